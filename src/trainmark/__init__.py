@@ -1,0 +1,45 @@
+"""Will this cluster train well, and if not, what is in the way?
+
+The names here and in `trainmark.plugin` are the public interface. Importing them does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainmark.cluster.local import launch
+    from trainmark.core.errors import RankError, RunError, TrainmarkError, UsageError
+    from trainmark.core.folder import load
+    from trainmark.core.result import Check, Finding, Metric, Result
+    from trainmark.suite.api import run, validate
+
+__version__ = "0.1.0"
+__all__ = [
+    "Check",
+    "Finding",
+    "Metric",
+    "RankError",
+    "Result",
+    "RunError",
+    "TrainmarkError",
+    "UsageError",
+    "launch",
+    "load",
+    "run",
+    "validate",
+]
+
+# Imported on first use, so that the fork server and the ranks load only what they need.
+_HOMES = ("core.errors", "core.result", "core.folder", "cluster.local", "suite.api")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for home in _HOMES:
+            if found := getattr(importlib.import_module(f"trainmark.{home}"), name, None):
+                return found
+    raise AttributeError(f"module 'trainmark' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from trainmark.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Statistics, verdicts, the score and diagnosis, as pure functions."""

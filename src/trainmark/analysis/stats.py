@@ -1,0 +1,79 @@
+"""Statistics of timings."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainmark.core.result import Interval, Stats
+
+_MOST_BATCHES = 10
+# Student's t at 97.5%, by degrees of freedom from 1.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    margin: float | None = None
+    """Half the width of the 95% interval."""
+
+    @property
+    def ci95(self) -> Interval | None:
+        return None if self.margin is None else (self.value - self.margin, self.value + self.margin)
+
+    def over(self, other: "Estimate") -> "Estimate":
+        """The ratio of two independent estimates."""
+        ratio = self.value / other.value
+        if self.margin is None or other.margin is None:
+            return Estimate(ratio)
+        return Estimate(ratio, math.hypot(self.margin, ratio * other.margin) / abs(other.value))
+
+
+def split(values: Sequence[float], parts: int) -> list[Sequence[float]]:
+    """At most `parts` runs of neighbours, as equal in length as can be."""
+    parts = min(parts, len(values))
+    edges = [len(values) * part // parts for part in range(parts + 1)]
+    return [values[start:end] for start, end in itertools.pairwise(edges)]
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    """The mean, with an interval from the means of batches of neighbours.
+
+    A slow step tends to follow a slow step, so an interval from single steps would be too narrow.
+    """
+    means = [statistics.fmean(batch) for batch in split(values, _MOST_BATCHES)]
+    if len(means) < 2:
+        return Estimate(statistics.fmean(values))
+    return Estimate(
+        statistics.fmean(values), _T[len(means) - 2] * statistics.stdev(means) / len(means) ** 0.5
+    )
+
+
+def paired_ratio(parts: Sequence[float], wholes: Sequence[float]) -> Estimate:
+    """The sum of `parts` over the sum of `wholes`, where each part was measured with its whole."""
+    ratio, whole = math.fsum(parts) / math.fsum(wholes), statistics.fmean(wholes)
+    residuals = [(part - ratio * each) / whole for part, each in zip(parts, wholes, strict=True)]
+    return Estimate(ratio, mean(residuals).margin)
+
+
+def percentile(values: Sequence[float], fraction: float) -> float:
+    """Interpolates between the two nearest values."""
+    ordered = sorted(values)
+    position = fraction * (len(ordered) - 1)
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    return below + (above - below) * (position % 1)
+
+
+def describe(values: Sequence[float]) -> Stats:
+    return Stats(
+        count=len(values),
+        mean=statistics.fmean(values),
+        std=statistics.stdev(values) if len(values) > 1 else 0.0,
+        min=min(values),
+        median=percentile(values, 0.5),
+        p90=percentile(values, 0.9),
+        p99=percentile(values, 0.99),
+        max=max(values),
+    )

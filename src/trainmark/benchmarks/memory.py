@@ -1,0 +1,47 @@
+"""Each rank's peak memory while it trains, and how much the peaks differ."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from trainmark.analysis import figures
+from trainmark.benchmarks.context import Context, Observation
+from trainmark.benchmarks.sweep import build_trainer
+from trainmark.cluster.rank import Rank
+from trainmark.core.result import Labels, Metric
+from trainmark.core.units import plural
+from trainmark.training.devices import PeakMeter
+from trainmark.training.recipe import Recipe
+
+# The first step makes the optimizer's state, the second rebuilds DDP's buckets, and the third is like the rest.
+_STEPS = 3
+
+
+def measure(rank: Rank, recipe: Recipe) -> tuple[int, int | None]:
+    """The peak, and on a GPU also the allocator's."""
+    meter, inject = PeakMeter(rank.device), recipe.settings.inject
+    ballast_bytes = inject.ballast if inject.ballast and rank.index == inject.ballast_rank else 0
+    _ballast = torch.ones(ballast_bytes, dtype=torch.uint8, device=rank.device)
+    trainer = build_trainer(rank, recipe, dist.group.WORLD)
+    for step in range(_STEPS):
+        rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
+        rank.tick()
+        trainer.compute_gradients()
+        trainer.update()
+        trainer.align()
+        meter.sample()
+    return meter.peak_bytes(), meter.allocator_peak_bytes()
+
+
+def run(context: Context) -> Iterator[Observation]:
+    for size in context.settings.ranks:
+        peaks = context.run(measure, context.recipe, ranks=size)
+        for index, (peak_bytes, allocator_bytes) in enumerate(peaks):
+            labels: Labels = {"ranks": size, "rank": index}
+            yield Metric(name="peak_memory", unit="bytes", labels=labels, value=peak_bytes)
+            if allocator_bytes is not None:
+                yield Metric(name="allocator_peak_memory", unit="bytes", labels=labels, value=allocator_bytes)
+        if size > 1:
+            imbalance = figures.imbalance([peak_bytes for peak_bytes, _ in peaks])
+            yield Metric(name="memory_imbalance", unit="fraction", labels={"ranks": size}, value=imbalance)

@@ -1,0 +1,136 @@
+"""Before anything is timed, one rank looks at the model and the devices.
+
+It runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
+"""
+
+import statistics
+import traceback
+from dataclasses import dataclass, replace
+
+import torch
+
+from trainmark.benchmarks.sweep import build_trainer
+from trainmark.cluster import host
+from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.rank import Rank
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Gpu
+from trainmark.core.settings import BUILT_IN_MODELS, Settings
+from trainmark.core.units import format_bytes, plural
+from trainmark.training import hf, paced
+from trainmark.training.recipe import Recipe, Weight
+from trainmark.training.workload import build_real, describe_weights
+
+
+@dataclass(frozen=True)
+class Survey:
+    recipe: Recipe
+    spare_bytes: int
+    gpus: list[Gpu]
+    versions: dict[str, str]
+    threads: int
+
+
+def survey(cluster: LocalCluster, settings: Settings) -> Survey:
+    """Raises UsageError for a model that cannot be built, or that does not fit."""
+    [answer] = cluster.run(_survey_or_refusal, settings, ranks=1)
+    if isinstance(answer, UsageError):
+        raise answer
+    return answer
+
+
+def _survey_or_refusal(rank: Rank, settings: Settings) -> Survey | UsageError:
+    rank.progress("inspecting the model")
+    gpus, versions, spare_bytes = [], {}, host.available_memory_bytes()
+    if settings.device == "cuda":
+        found = [torch.cuda.get_device_properties(index) for index in range(settings.largest_job)]
+        gpus = [
+            Gpu(index=index, name=gpu.name, memory_bytes=gpu.total_memory) for index, gpu in enumerate(found)
+        ]
+        versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+        spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
+    try:
+        recipe = _describe(settings)
+        _refuse_oversized(recipe, spare_bytes)
+        return Survey(_try_out(rank, recipe), spare_bytes, gpus, versions, torch.get_num_threads())
+    except UsageError as error:
+        return UsageError(str(error))
+
+
+def _describe(settings: Settings) -> Recipe:
+    if settings.model == "tensors":
+        shapes = (Weight(settings.tensor_dims, torch.float32, unit) for unit in range(settings.tensor_count))
+        return Recipe(settings, tuple(shapes))
+    name = settings.model.removeprefix("hf:")
+    recipe = Recipe(settings, hf_config=None if name == settings.model else hf.fetch_config(name))
+    try:
+        module, _ = build_real(recipe, settings.rank_batch(settings.ranks[-1]), torch.device("meta"))
+        weights = describe_weights(module)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"model={settings.model} cannot be built: {_locate(error)}") from None
+    if not any(weight.trained and weight.numel for weight in weights):
+        raise UsageError(f"model={settings.model} has no parameters to train")
+    if settings.strategy == "fsdp" and any(not weight.shape for weight in weights):
+        raise UsageError(f"model={settings.model} has a scalar parameter, which FSDP cannot shard; use ddp")
+    return replace(recipe, weights=weights)
+
+
+def _locate(error: BaseException) -> str:
+    """The error in one line, with the last place outside the libraries that it passed through."""
+    libraries = (
+        "<frozen",
+        "/importlib/",
+        "/site-packages/",
+        "/dist-packages/",
+        "/trainmark/training/",
+        __file__,
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}{where}"
+
+
+def _refuse_oversized(recipe: Recipe, spare_bytes: int) -> None:
+    settings = recipe.settings
+    on_gpu = settings.device == "cuda"
+    for ranks in sorted({*settings.ranks, settings.largest_job}, reverse=True):
+        needed_bytes = recipe.state_bytes(ranks) * (1 if on_gpu else ranks) + (settings.inject.ballast or 0)
+        if needed_bytes > spare_bytes:
+            what = "weights, gradients and momentum" + (
+                " with inject.ballast" if settings.inject.ballast else ""
+            )
+            raise UsageError(
+                f"at {plural(ranks, 'rank')}, {what} need {format_bytes(needed_bytes)}, but "
+                f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "
+                f"use a smaller model{'' if on_gpu or ranks == 1 else ', or fewer ranks'}"
+            )
+
+
+def _try_out(rank: Rank, recipe: Recipe) -> Recipe:
+    settings = recipe.settings
+    if settings.paced:
+        real = settings.device != "emulated"
+        return replace(recipe, products_per_s=paced.calibrate(rank.device) if real else None)
+    if settings.model in BUILT_IN_MODELS and not settings.inject.slow_by:
+        return recipe
+    try:
+        return _try_steps(rank, recipe)
+    except UsageError:
+        raise
+    except Exception:
+        return recipe  # the benchmarks meet the same error, and report it with its rank and traceback
+
+
+def _try_steps(rank: Rank, recipe: Recipe) -> Recipe:
+    trainer = build_trainer(rank, recipe, None)
+    rank.progress("trying a step")
+    trainer.step()
+    weights = trainer.workload.module.parameters()
+    recipe = replace(recipe, unused_weights=any(each.requires_grad and each.grad is None for each in weights))
+    if recipe.settings.inject.slow_by:
+        return replace(recipe, real_step_s=statistics.median(rank.time(trainer.step, warmup=1, repeat=5)))
+    return recipe

@@ -1,0 +1,85 @@
+"""The largest size under steady load: does it slow down, and does it leak?"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from trainmark.analysis import figures
+from trainmark.analysis.stats import mean, split
+from trainmark.benchmarks.context import Context, Observation
+from trainmark.benchmarks.sweep import build_trainer, figure, timing
+from trainmark.cluster.rank import Rank
+from trainmark.core.result import Finding, Labels, Metric
+from trainmark.core.units import format_bytes, name_ranks, plural
+from trainmark.training.devices import memory_in_use_bytes
+from trainmark.training.recipe import Recipe
+
+_WINDOWS = 20
+_STRETCH_S = 1.0
+_NOTABLE_DRIFT = 0.05
+_NOTABLE_GROWTH_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Endured:
+    stretches_s: list[list[float]]
+    growth_bytes: int
+
+
+def endure(rank: Rank, recipe: Recipe) -> Endured:
+    """Train in stretches of about a second. Between them, untimed, the ranks agree on whether to go on."""
+    settings = recipe.settings
+    trainer = build_trainer(rank, recipe, dist.group.WORLD)
+    rank.progress("warming up")
+    rank.time(trainer.step, repeat=settings.warmup)
+    start_bytes = memory_in_use_bytes(rank.device)
+    trainer.align()
+    stretches_s: list[list[float]] = []
+    elapsed_s, steps = 0.0, 1
+    while elapsed_s < settings.duration:
+        rank.progress(f"training at {plural(rank.world_size, 'rank')}", elapsed_s / settings.duration)
+        stretches_s.append(rank.time(trainer.step, repeat=steps))
+        took_s = torch.tensor(sum(stretches_s[-1]), dtype=torch.float64)
+        dist.all_reduce(took_s, dist.ReduceOp.MAX)
+        elapsed_s += float(took_s)
+        steps = math.ceil(min(_STRETCH_S, settings.duration - elapsed_s) * steps / float(took_s))
+    return Endured(stretches_s, memory_in_use_bytes(rank.device) - start_bytes)
+
+
+def run(context: Context) -> Iterator[Observation]:
+    size = context.settings.ranks[-1]
+    by_rank = context.run(endure, context.recipe, ranks=size)
+    stretches = zip(*(endured.stretches_s for endured in by_rank), strict=True)
+    step_s = [time_s for stretch in stretches for time_s in figures.job_step_times(stretch)]
+    labels: Labels = {"ranks": size}
+    samples = context.settings.samples_per_step(size)
+    yield figure("throughput", "samples/s", labels, figures.throughput(samples, mean(step_s)))
+    yield from timing("step_time", labels, step_s)
+    end_s = 0.0
+    for index, window_s in enumerate(split(step_s, _WINDOWS)):
+        end_s += sum(window_s)
+        window = labels | {"window": index, "end_s": round(end_s, 3)}
+        yield Metric(
+            name="window_throughput", unit="samples/s", labels=window, value=samples / mean(window_s).value
+        )
+
+    if drift := figures.drift(step_s):
+        yield figure("throughput_drift", "fraction", labels, drift)
+        if drift.ci95 and drift.ci95[1] < -_NOTABLE_DRIFT:
+            message = f"Throughput fell by {-drift.value:.0%} under load. Look for throttling, or other work."
+            yield Finding(kind="throughput_drift", message=message)
+    else:
+        context.warn(f"Drift needs 3 steps, and duration held {len(step_s)}. Raise duration.")
+
+    growth_bytes = max(endured.growth_bytes for endured in by_rank)
+    yield Metric(name="memory_growth", unit="bytes", labels=labels, value=growth_bytes)
+    if grown := [
+        index for index, endured in enumerate(by_rank) if endured.growth_bytes > _NOTABLE_GROWTH_BYTES
+    ]:
+        message = (
+            f"Memory grew by up to {format_bytes(growth_bytes)} after the warm-up on {name_ranks(grown)}."
+        )
+        yield Finding(kind="memory_growth", ranks=grown, message=message + " Look for a leak.")

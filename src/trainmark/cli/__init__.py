@@ -1,0 +1,1 @@
+"""The command line: the only layer that prints or picks an exit code."""

@@ -1,0 +1,152 @@
+"""The commands. Nothing here imports torch, so that help and refusals are instant."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from trainmark import __version__, registry
+from trainmark.cli import measuring
+from trainmark.cli.helptext import describe_settings, settings_epilog
+from trainmark.core import keys
+from trainmark.core.errors import TrainmarkError, UsageError
+from trainmark.report.terminal import plain
+from trainmark.suite.plan import read_request
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Ranks = Annotated[
+    str | None,
+    typer.Option(
+        "-n", "--ranks", metavar="N", help="A list such as 1,2,4,8, or a count, which scaling sweeps up to."
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="cuda, cpu, emulated, or auto: cuda if there is a GPU, else emulated."),
+]
+Out = Annotated[
+    Path | None, typer.Option("-o", "--out", metavar="DIR", help="Default: a new folder under runs/.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result that --out holds.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML settings; KEY=VALUE overrides them.")]
+Timeout = Annotated[str | None, typer.Option(metavar="TIME", help="How long a rank may be silent.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Fewer steps and a shorter duration; all sizes stay.")]
+Json = Annotated[bool, typer.Option("--json", help="Put the result alone on standard output.")]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Write no HTML report (none is written yet).")]
+ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Turn exits 1 and 4 into 0.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"trainmark {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Will this cluster train well, and if not, what is in the way?"""
+
+
+def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
+    def command(
+        context: typer.Context,
+        ranks: Ranks = None,
+        device: Device = None,
+        out: Out = None,
+        overwrite: Overwrite = False,
+        config: Config = None,
+        timeout: Timeout = None,
+        quick: Quick = False,
+        as_json: Json = False,
+        no_report: NoReport = False,
+        exit_zero: ExitZero = False,
+    ) -> None:
+        names = [] if scorecard else [word for word in context.args if "=" not in word]
+        values = keys.parse_assignments(word for word in context.args if word not in names)
+        for key, value in (("ranks", ranks), ("device", device), ("timeout", timeout)):
+            if value is not None:
+                values |= keys.parse_assignments([f"{key}={value}"])
+        with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
+            plan = read_request(None if scorecard else names, values, config, quick=quick)
+        raise typer.Exit(
+            measuring.measure(plan, out, overwrite=overwrite, as_json=as_json, exit_zero=exit_zero)
+        )
+
+    return command
+
+
+for _name, _words, _summary in (
+    ("validate", "", "Run the scorecard: five benchmarks, four targets, one score."),
+    ("run", "BENCHMARK... ", "Run the named benchmarks; trainmark list shows them."),
+):
+    app.command(
+        _name,
+        help=_summary,
+        epilog=settings_epilog(),
+        options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
+        context_settings={"allow_extra_args": True},
+    )(_measuring_command(scorecard=_name == "validate"))
+
+
+@app.command("list")
+def list_benchmarks() -> None:
+    """Show the benchmarks and models that exist."""
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    table.add_row(Text("Benchmarks", "bold"))
+    for name, summary in registry.BUILT_IN.items():
+        table.add_row(f"  {name}", summary)
+    options: list[str] = []
+    for name, entry in registry.plug_ins().items():
+        try:
+            benchmark = registry.load_plug_in(entry)
+        except UsageError as error:
+            table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
+        else:
+            table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
+            options += describe_settings(benchmark.options, f"{name}.") if benchmark.options else []
+    table.add_row(Text("Models", "bold"))
+    for name, summary in (
+        ("tensors", "Tensors of a given shape, with compute that takes step_time"),
+        ("mlp", "A multilayer perceptron"),
+        ("cnn", "A residual network; ResNet-50's sizes by default"),
+        ("transformer", "A decoder; GPT-2's sizes by default"),
+        ("hf:NAME", "A Hugging Face architecture, built from its config"),
+        ("FILE.py:FUNC", "Your own, also as module:FUNC"),
+    ):
+        table.add_row(plain(f"  {name}"), summary)
+    console = Console(highlight=False)
+    console.print(table)
+    if options:
+        console.print(
+            Text("Settings of plug-ins", "bold"), *(plain(f"  {line}") for line in options), sep="\n"
+        )
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a terminal that is not UTF-8 must not cost the result
+    try:
+        app(prog_name="trainmark")
+    except TrainmarkError as error:
+        message = Text.assemble(("Error: ", "bold red"), plain(str(error)))
+        Console(stderr=True).print(message, soft_wrap=True)
+        sys.exit(measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED)

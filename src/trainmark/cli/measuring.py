@@ -1,0 +1,99 @@
+"""What `validate` and `run` do: measure, print, and pick the exit code."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from trainmark.cli.progress import show_progress
+from trainmark.core.folder import RESULT, to_json
+from trainmark.core.result import Result
+from trainmark.report import terminal
+from trainmark.suite.execution import Execution
+from trainmark.suite.plan import Plan
+
+MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exit_zero: bool) -> int:
+    errors = Console(stderr=True, highlight=False)
+    execution = None
+    with _interruptions() as received, _stdout_to_stderr():
+        try:
+            with show_progress(errors, list(plan.benchmarks)) as progress:
+                execution = Execution(plan, out, overwrite, progress)
+                execution.run()
+        except BaseException:
+            # An interrupt that lands in an import can come out as any error.
+            if not received:
+                raise
+    result = execution.result if execution else None
+    # A hang-up has taken the terminal away.
+    with contextlib.suppress(OSError) if received else contextlib.nullcontext():
+        if result is None:
+            errors.print("Interrupted before anything ran.")
+        else:
+            _print(result, errors, as_json)
+    if received or result is None:
+        return 128 + received[0]
+    if result.status != "complete":
+        return FAILED
+    if exit_zero or result.meets_requirements:
+        return MET
+    return MISSED if result.verdict == "fail" else UNDECIDED
+
+
+def _print(result: Result, errors: Console, as_json: bool) -> None:
+    for line in terminal.render_errors(result):
+        errors.print(line, soft_wrap=True)
+    console = errors if as_json else Console(highlight=False)
+    console.print(terminal.render(result, console.width))
+    if result.folder:
+        folder = (
+            result.folder.relative_to(Path.cwd())
+            if result.folder.is_relative_to(Path.cwd())
+            else result.folder
+        )
+        console.print(terminal.plain(f"Saved {folder / RESULT}", "dim"), soft_wrap=True)
+    if as_json:
+        sys.stdout.write(to_json(result))
+
+
+@contextlib.contextmanager
+def _interruptions() -> Iterator[list[int]]:
+    """The first signal interrupts the run. Later ones are ignored, so that saving and cleaning up finish."""
+    received: list[int] = []
+
+    def interrupt(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise KeyboardInterrupt
+
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if received else handler)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Standard output is for the result, whatever a plug-in or a library prints."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,136 @@
+"""The process that ranks are forked from. It imports torch once, and never touches CUDA.
+
+It also owns the ranks: when one exits or its owner lets go of it, and when the supervisor dies, it kills
+that rank's whole process group and reaps it. `multiprocessing`'s fork server cannot serve here, because it
+re-imports the user's main module and its preload list is shared with the user's own pools.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import NoReturn
+
+from trainmark.cluster.channel import Channel
+
+# The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
+_PRELOAD = ("torch", "torch._dynamo", "trainmark.cluster.worker")
+_PARENT_CHECK_S = 0.5
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int
+    """Negative for a signal."""
+
+
+class _Server:
+    def __init__(self, control: socket.socket, parent: int) -> None:
+        self._control = control
+        self._parent = parent
+        self._children: dict[int, Channel] = {}
+        self._woken, self._wake = socket.socketpair()
+
+    def serve(self) -> None:
+        self._wake.setblocking(False)
+        signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        try:
+            # A fork of the supervisor may keep the control socket open, so its closing is not proof enough.
+            while os.getppid() == self._parent and self._turn():
+                pass
+        finally:
+            for pid in list(self._children):
+                self._end(pid)
+
+    def _turn(self) -> bool:
+        poller = select.poll()
+        for sock in (self._control, self._woken, *(status.socket for status in self._children.values())):
+            poller.register(sock, select.POLLIN)
+        ready = {fd for fd, _ in poller.poll(_PARENT_CHECK_S * 1000)}
+        if self._woken.fileno() in ready:
+            self._woken.recv(4096)
+        for pid, status in list(self._children.items()):
+            # Left unreaped for now, so that its id cannot be reused before its group is killed.
+            exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if exited or status.socket.fileno() in ready:
+                self._end(pid)
+        if self._control.fileno() in ready:
+            request, fds, _, _ = socket.recv_fds(self._control, 1, 4)
+            if not request:
+                return False
+            self._fork(*fds)
+        return True
+
+    def _fork(self, status_fd: int, *rank_fds: int) -> None:
+        status = Channel(socket.socket(fileno=status_fd))
+        status.socket.setblocking(True)
+        try:
+            for module in status.receive():
+                importlib.import_module(module)
+            gc.freeze()  # or the collector would dirty, and so copy, every page of the heap in each rank
+            server = os.getpid()
+            pid = os.fork()
+            if pid == 0:
+                status.socket.close()
+                self._become_rank(server, *rank_fds)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)
+            self._children[pid] = status
+            status.send(Started(pid))
+        except (EOFError, ConnectionError):
+            pass  # the owner was interrupted; the next turn ends the rank, if there is one
+        finally:
+            for fd in rank_fds:
+                os.close(fd)
+
+    def _become_rank(self, server: int, channel_fd: int, stdout_fd: int, stderr_fd: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for sock in (self._control, self._woken, self._wake):
+                sock.close()
+            for status in self._children.values():
+                status.socket.close()
+            for fd, target in ((stdout_fd, 1), (stderr_fd, 2)):
+                os.dup2(fd, target)
+                os.close(fd)
+            os.set_inheritable(channel_fd, False)
+            worker = importlib.import_module("trainmark.cluster.worker")
+            worker.serve(Channel(socket.socket(fileno=channel_fd)), server)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _end(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        _, wait_status = os.waitpid(pid, 0)
+        status = self._children.pop(pid)
+        with contextlib.suppress(OSError), status.socket:
+            status.send(Exited(os.waitstatus_to_exitcode(wait_status)))
+
+
+def main(control_fd: int, parent: int) -> NoReturn:
+    gc.disable()  # importing torch allocates much and frees little
+    for module in _PRELOAD:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    _Server(socket.socket(fileno=control_fd), parent).serve()
+    os._exit(0)  # tearing torch down takes a second, and there is nothing to save

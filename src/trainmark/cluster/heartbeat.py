@@ -1,0 +1,80 @@
+"""A rank's heartbeat: proof that the process runs, and a sign of whether its work moves."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from types import FrameType
+
+from trainmark.cluster.channel import Channel, Heartbeat
+
+INTERVAL_S = 0.25
+
+_WAITING_FILES = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/graph.py", "torch/cuda/")
+_STACK_FRAMES = 12
+
+
+class Pulse:
+    """Sends heartbeats from a thread, and ends the rank when the supervisor lets go of it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.state = Heartbeat()
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._main = threading.get_ident()
+        self._main_clock = (
+            time.pthread_getcpuclockid(self._main)
+            if hasattr(time, "pthread_getcpuclockid")
+            else time.CLOCK_PROCESS_CPUTIME_ID
+        )
+        self._updates = 0
+        self._counted = False
+        self._activity = 0
+        self._thread = threading.Thread(target=self._run, name="trainmark-heartbeat", daemon=True)
+        self._thread.start()
+
+    def update(self, state: Heartbeat, *, counted: bool) -> None:
+        """With `counted`, only another update shows progress. Without, so does any use of the CPU."""
+        self.state = state
+        self._counted = counted
+        self._updates += 1
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            self._channel.send(message)
+
+    def beat(self) -> None:
+        with self._lock:  # held from reading the state, so that an older one cannot overtake a newer
+            frame = sys._current_frames()[self._main]
+            activity = self._updates + (0 if self._counted else time.clock_gettime_ns(self._main_clock))
+            stack = _stack(frame, _STACK_FRAMES if activity == self._activity else 1)
+            self._activity = activity
+            waiting = any(part in frame.f_code.co_filename for part in _WAITING_FILES)
+            self._channel.send(replace(self.state, activity=activity, waiting=waiting, stack=stack))
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLIN)
+        try:
+            # Nothing follows the task on this channel, so it turns readable only by closing.
+            while not poller.poll(INTERVAL_S * 1000):
+                self.beat()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+
+def _stack(frame: FrameType, limit: int) -> str:
+    """Like a traceback, without the source lines, which would cost a rank file reads."""
+    frames = list(traceback.walk_stack(frame))[:limit]
+    return "".join(
+        f'  File "{each.f_code.co_filename}", line {line}, in {each.f_code.co_name}\n'
+        for each, line in reversed(frames)
+        if "trainmark/cluster/" not in each.f_code.co_filename
+    )

@@ -1,0 +1,92 @@
+"""Facts about this host."""
+
+import contextlib
+import os
+import platform
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Gpu, Host
+from trainmark.core.units import plural
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def cores() -> float:
+    """The cores that this process may use, after its affinity and its container's quota."""
+    quotas = [int(words[0]) / int(words[1]) for words in _cgroup_limits("cpu.max")]
+    return min([len(usable_cpus()), *quotas])
+
+
+def available_memory_bytes() -> int:
+    limits = [int(words[0]) for words in _cgroup_limits("memory.max")]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def wants_batch_scheduling(ranks: int) -> bool:
+    """SCHED_BATCH stops ranks that share a core from preempting each other at every small message."""
+    return hasattr(os, "SCHED_BATCH") and ranks > cores() and os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def require_gpus(ranks: int, found: int) -> None:
+    import torch
+
+    if found == 0:
+        build = (
+            "" if torch.version.cuda or torch.version.hip else f", and torch {torch.__version__} has no CUDA"
+        )
+        raise UsageError(f"device cuda needs a GPU, but none was found{build}; use device cpu or emulated")
+    if found < ranks:
+        raise UsageError(
+            f"{ranks} ranks need a GPU each, but {plural(found, 'GPU')} found; "
+            f"use at most {plural(found, 'rank')}, or device cpu or emulated"
+        )
+
+
+def describe(ranks: int, gpus: list[Gpu]) -> Host:
+    return Host(
+        name=socket.gethostname(),
+        ranks=ranks,
+        cores=cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        cpu=_cpu_name(),
+        platform=platform.platform(),
+        gpus=gpus,
+    )
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _cgroup_limits(name: str) -> Iterator[list[str]]:
+    """The words of a cgroup v2 limit, for this process's group and each above it that sets one."""
+    try:
+        own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+    except OSError:
+        return
+    for folder in (own, *own.parents):
+        with contextlib.suppress(OSError):
+            words = (folder / name).read_text().split()
+            if words and words[0].isdigit():
+                yield words

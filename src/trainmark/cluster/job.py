@@ -1,0 +1,185 @@
+"""The supervisor of one job: it holds the rendezvous store, starts the ranks, listens, and reaps them."""
+
+import contextlib
+import pickle
+import selectors
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from trainmark.cluster.blame import Watch, find_death, find_error, find_silence
+from trainmark.cluster.channel import Channel, Heartbeat, Returned
+from trainmark.cluster.forkserver import Exited
+from trainmark.cluster.spawner import Spawner
+from trainmark.cluster.task import Task
+from trainmark.core.errors import RankError, RunError
+
+LOOPBACK = "127.0.0.1"
+
+_START_TIMEOUT_S = 300.0  # importing torch from a cold network file system can take minutes
+_REAP_TIMEOUT_S = 30.0
+_TURN_S = 0.05
+# A killed rank's sockets close before its exit is reported, so a peer's error can arrive first.
+_ERROR_GRACE_S = 0.5
+_SERVER_LOST = "the process that starts the ranks has ended; if it failed, its error is printed above"
+
+
+class Job:
+    """Use it as a context manager: on the way out, no process of the job is left."""
+
+    def __init__(
+        self, spawner: Spawner, task: Task, ranks: int, preload: Sequence[str], stdout_fd: int
+    ) -> None:
+        self._task = task
+        self._links: list[tuple[Channel, Channel]] = []
+        self._watches: list[Watch] = []
+        self._stack = contextlib.ExitStack()
+        try:
+            port = self._stack.enter_context(_store(task.timeout_s))
+            self._selector = self._stack.enter_context(selectors.DefaultSelector())
+            self._stack.callback(self._reap)
+            for _ in range(ranks):
+                self._links.append(spawner.fork(preload, stdout_fd))
+            for rank in range(ranks):
+                self._start(rank, _variables(rank, ranks, port))
+        except BaseException as error:
+            self._stack.close()
+            if isinstance(error, EOFError | ConnectionError):
+                raise RunError(_SERVER_LOST) from None
+            if isinstance(error, OSError):
+                raise RunError(f"cannot start {ranks} ranks: {error}") from None
+            raise
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def wait(self, on_heartbeat: Callable[[Heartbeat], None] | None = None) -> list[Any]:
+        """The ranks' values in rank order. Raises RankError as soon as one has failed."""
+        for watch in self._watches:
+            watch.heard_at = watch.moved_at = time.monotonic()
+        first_error_at: float | None = None
+        while not all(isinstance(watch.answer, Returned) for watch in self._watches):
+            now = self._listen()
+            if failure := find_death(self._watches):
+                raise failure
+            if failure := find_error(self._watches):
+                first_error_at = first_error_at or now
+                if now - first_error_at > _ERROR_GRACE_S or all(watch.answer for watch in self._watches):
+                    raise failure
+            elif failure := find_silence(self._watches, now, self._task.timeout_s):
+                raise failure
+            if on_heartbeat:
+                on_heartbeat(self._watches[0].heartbeat)
+        return [_value(watch) for watch in self._watches]
+
+    def _start(self, rank: int, variables: dict[str, str]) -> None:
+        status, channel = self._links[rank]
+        status.socket.settimeout(_START_TIMEOUT_S)
+        status.receive()
+        watch = Watch(rank, heard_at=0.0, moved_at=0.0)
+        self._watches.append(watch)
+        channel.socket.settimeout(self._task.timeout_s)
+        # If the rank is dead or frozen already, `wait` finds out and names it.
+        with contextlib.suppress(ConnectionError, TimeoutError):
+            channel.send(replace(self._task, environment=self._task.environment | variables))
+        self._selector.register(status.socket, selectors.EVENT_READ, (watch, status))
+        self._selector.register(channel.socket, selectors.EVENT_READ, (watch, channel))
+        self._note(watch, status.pending())
+
+    def _listen(self) -> float:
+        """Take in what has arrived, and return the time up to which the ranks have been heard."""
+        before = time.monotonic()
+        ready = self._selector.select(_TURN_S)
+        now = time.monotonic()
+        for key, _ in ready:
+            watch, channel = key.data
+            try:
+                self._note(watch, channel.poll())
+                watch.heard_at = now
+            except EOFError:
+                self._selector.unregister(channel.socket)
+                if channel is self._links[watch.rank][0] and watch.exit_code is None:
+                    raise RunError(_SERVER_LOST) from None
+        # Time for which the supervisor itself was stopped, as by Ctrl-Z, is not the ranks' silence.
+        if now - before > 10 * _TURN_S:
+            for watch in self._watches:
+                watch.heard_at = watch.moved_at = now
+        return before
+
+    @staticmethod
+    def _note(watch: Watch, messages: list[Any]) -> None:
+        for message in messages:
+            if isinstance(message, Exited):
+                watch.exit_code = message.code
+            elif isinstance(message, Heartbeat):
+                if message.activity != watch.heartbeat.activity:
+                    watch.moved_at = time.monotonic()
+                watch.heartbeat = message
+            else:
+                watch.answer = message
+
+    def _reap(self) -> None:
+        for link in self._links:
+            for channel in link:
+                with contextlib.suppress(OSError):
+                    channel.socket.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + _REAP_TIMEOUT_S
+        for rank, (status, channel) in enumerate(self._links):
+            with contextlib.suppress(EOFError, OSError), status.socket, channel.socket:
+                # The server closes this once the rank is reaped. One that it never started needs no wait.
+                while rank < len(self._watches):
+                    status.socket.settimeout(max(deadline - time.monotonic(), 0.001))
+                    status.receive()
+
+
+@contextlib.contextmanager
+def _store(timeout_s: float) -> Iterator[int]:
+    """Serve the rendezvous on a loopback port that stays bound from the moment it is chosen."""
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=timedelta(seconds=max(timeout_s, 30)),
+        master_listen_fd=listener.detach(),
+    )
+    try:
+        yield port
+    finally:
+        del store
+
+
+def _variables(rank: int, ranks: int, port: int) -> dict[str, str]:
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "GROUP_RANK": "0",
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # so that rank 0 of a new `env://` group does not bind the port
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }
+
+
+def _value(watch: Watch) -> Any:
+    assert isinstance(watch.answer, Returned)
+    data, watch.answer = watch.answer.value, Returned(b"")
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise RankError(watch.rank, "returning its value", f"it cannot be rebuilt here: {error!r}") from error

@@ -1,0 +1,96 @@
+"""The supervisor's handle on the fork server."""
+
+import atexit
+import functools
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+import psutil
+
+from trainmark.cluster.channel import Channel
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; from trainmark.cluster.forkserver import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+# Read when a process starts or torch is imported, so a change needs a new server.
+_STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
+_EXIT_WAIT_S = 5.0
+_LOCK = threading.Lock()
+
+
+class Spawner:
+    """Starts a fork server without waiting for it, and asks it for processes."""
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        self._owner = os.getpid()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(self._owner), *map(str, sys.path)],
+                env=rank_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C goes to the supervisor alone, which ends the ranks in order
+            )
+        atexit.register(self.close)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, preload: Sequence[str], stdout_fd: int) -> tuple[Channel, Channel]:
+        """Ask for a rank. Returns the server's channel about it, and the rank's own.
+
+        The rank lives until the first is shut down.
+        """
+        status, their_status = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        with their_status, their_channel:
+            their_channel.setblocking(True)
+            Channel(status).send(list(preload))
+            fds = [their_status.fileno(), their_channel.fileno(), stdout_fd, 2]
+            socket.send_fds(self._control, [b"f"], fds)
+        return Channel(status), Channel(channel)
+
+    def cpu_s(self) -> float:
+        """CPU time of the server and of every rank that it has reaped."""
+        try:
+            return sum(psutil.Process(self._process.pid).cpu_times()[:4])
+        except psutil.Error:
+            return 0.0
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        self._control.close()
+        self._process.terminate()
+        try:
+            self._process.wait(_EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def rank_environment() -> dict[str, str]:
+    """This process's variables, with one compute thread for each rank unless told otherwise, as in torchrun."""
+    return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
+
+
+def warm_spawner() -> Spawner:
+    """The fork server of this process. It is kept until exit, so only the first job waits for imports."""
+    startup = frozenset(item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES))
+    with _LOCK:
+        if not _spawner(os.getpid(), startup).alive:
+            _spawner.cache_clear()
+        return _spawner(os.getpid(), startup)
+
+
+@functools.cache
+def _spawner(_pid: int, _startup: frozenset[tuple[str, str]]) -> Spawner:
+    return Spawner()

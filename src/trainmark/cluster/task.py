@@ -1,0 +1,54 @@
+"""What a rank is told to do."""
+
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cloudpickle
+
+from trainmark.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Task:
+    call: bytes
+    """A function that takes the Rank, and its further arguments."""
+    environment: dict[str, str]
+    folder: str
+    import_path: list[str]
+    argv: list[str]
+    cuda: bool
+    timeout_s: float
+    batch_scheduling: bool
+
+
+def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> bytes:
+    """Pickle a call. Code that a new process could not import, as in a script or a notebook, goes by value."""
+    names = {getattr(item, "__module__", None) for item in (function, *args) if callable(item)}
+    registered = cloudpickle.list_registry_pickle_by_value()
+    by_value = [
+        sys.modules[name]
+        for name in names - registered
+        if isinstance(name, str) and name in sys.modules and not _importable(name)
+    ]
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps((function, args)))
+    except Exception as error:
+        raise UsageError(
+            f"the function or its arguments cannot be sent to the ranks: {error}; "
+            "make such objects inside the function"
+        ) from error
+    finally:
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _importable(name: str) -> bool:
+    """False for a module loaded from its path, as pytest's importlib mode loads tests."""
+    top = name.partition(".")[0]
+    finders = [finder for finder in sys.meta_path if "pytest" not in type(finder).__module__]
+    specs: list[importlib.machinery.ModuleSpec | None] = [finder.find_spec(top, None) for finder in finders]
+    return any(specs)

@@ -1,0 +1,114 @@
+"""The life of a rank, from the fork to its answer."""
+
+import contextlib
+import ctypes
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from dataclasses import replace
+from datetime import timedelta
+
+import cloudpickle
+import numpy.random
+import torch
+import torch.distributed as dist
+
+from trainmark.cluster.channel import Channel, Raised, Returned
+from trainmark.cluster.heartbeat import Pulse
+from trainmark.cluster.rank import Rank
+from trainmark.cluster.task import Task
+
+_PR_SET_PDEATHSIG = 1
+# The supervisor should be first to notice a stall, since it can tell the culprit from those who wait for it.
+_COLLECTIVE_GRACE_S = 30
+
+
+def serve(channel: Channel, server_pid: int) -> None:
+    _die_with(server_pid)
+    try:
+        task: Task = channel.receive()
+    except EOFError:
+        return
+    if task.batch_scheduling:  # before any thread starts, so that all inherit it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    pulse = Pulse(channel)
+    answer: Returned | Raised
+    try:
+        _adopt(task)
+        function, args = pickle.loads(task.call)
+        rank = _join(task, pulse)
+        rank.progress("running")
+        value = function(rank, *args)
+        rank.progress("returning its value")
+        answer = Returned(cloudpickle.dumps(value))
+    except BaseException as error:
+        answer = Raised(time.monotonic(), pulse.state.phase, _one_line(error), _traceback(error))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    with contextlib.suppress(OSError):
+        pulse.send(answer)
+    # Leaving now would break the peers' connections, and bury the first error under theirs.
+    pulse.join()
+
+
+def _die_with(server_pid: int) -> None:
+    """Have the kernel end this rank with the server, which works even while it is stopped."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server_pid:
+        os._exit(1)
+
+
+def _adopt(task: Task) -> None:
+    """Look like a process that the supervisor has just started, not like a copy of the server."""
+    os.environ.clear()
+    os.environ.update(task.environment)
+    os.chdir(task.folder)
+    sys.path[:] = task.import_path
+    sys.argv[:] = task.argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable()
+    numpy.random.seed()
+    torch.default_generator.seed()
+
+
+def _join(task: Task, pulse: Pulse) -> Rank:
+    pulse.update(replace(pulse.state, phase="joining the process group"), counted=False)
+    index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if task.cuda else torch.device("cpu")
+    if task.cuda:
+        torch.cuda.set_device(device)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if task.cuda else "gloo",
+        store=dist.PrefixStore("trainmark/group", store),
+        rank=index,
+        world_size=world_size,
+        timeout=timeout,
+    )
+    # NCCL connects on first use, which belongs to joining and not to the first step.
+    joined = torch.ones(1, device=device)
+    dist.all_reduce(joined)
+    joined.item()
+    return Rank(device, dist.PrefixStore("trainmark/rank", store), pulse, timeout)
+
+
+def _one_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _traceback(error: BaseException) -> str:
+    """Without the launcher's own frames at the top."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and "trainmark/cluster/" in frames.tb_frame.f_code.co_filename:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))

@@ -1,0 +1,1 @@
+"""Settings, units, results and errors. Nothing here imports torch."""

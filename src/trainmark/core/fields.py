@@ -1,0 +1,49 @@
+"""The kinds of value that a setting can take."""
+
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from trainmark.core.units import parse_bytes, parse_count, parse_fraction, parse_seconds
+
+T = TypeVar("T")
+
+LARGEST_COUNT = 2**31 - 1
+LONGEST_TIME_S = 30 * 24 * 3600
+
+
+class Section(BaseModel):
+    """A group of settings. A field's docstring is its help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+def _for_text(convert: Callable[[str], object]) -> BeforeValidator:
+    return BeforeValidator(lambda value: convert(value.strip()) if isinstance(value, str) else value)
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        text = value.strip()
+        return [] if text.lower() in ("", "none") else [item.strip() for item in text.split(",")]
+    if value is None:
+        return []
+    return [value] if isinstance(value, int | float | dict) else value
+
+
+Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), BeforeValidator(parse_count)]
+Index = Annotated[int, Field(ge=0, le=LARGEST_COUNT), BeforeValidator(parse_count)]
+Bytes = Annotated[int, Field(ge=0), BeforeValidator(parse_bytes)]
+Seconds = Annotated[float, Field(ge=0, le=LONGEST_TIME_S), BeforeValidator(parse_seconds)]
+Duration = Annotated[float, Field(gt=0, le=LONGEST_TIME_S), BeforeValidator(parse_seconds)]
+Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(parse_fraction)]
+Ratio = Annotated[float, Field(ge=0, le=1000), BeforeValidator(parse_fraction)]
+
+Choice = Annotated[T, _for_text(str.lower)]
+"""One of some words, in any letter case."""
+
+Maybe = Annotated[T | None, _for_text(lambda text: None if text.lower() in ("none", "null") else text)]
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+"""A list, also as `1,2,4` or as one value alone."""

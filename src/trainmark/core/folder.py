@@ -1,0 +1,106 @@
+"""A run's folder: `result.json`, and the raw samples beside it."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.result import SCHEMA, Result, Samples
+from trainmark.core.secrets import redact_text
+
+RESULT = "result.json"
+SAMPLES = "samples.jsonl"
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Read a result back from a run's folder, or from its `result.json`."""
+    file = Path(path) / RESULT if Path(path).is_dir() else Path(path)
+    try:
+        tree = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is damaged or is not a result: {error}") from None
+    if not isinstance(tree, dict) or not isinstance(tree.get("schema"), int):
+        raise UsageError(f"{file} is not a trainmark result: it has no schema number")
+    if tree["schema"] > SCHEMA:
+        raise UsageError(
+            f"{file} has format {tree['schema']}, and this version reads up to {SCHEMA}; upgrade trainmark"
+        )
+    try:
+        return Result.model_validate(tree | {"folder": file.parent.resolve()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{file} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def to_json(result: Result) -> str:
+    return json.dumps(result.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
+
+
+def refuse_occupied(path: Path, overwrite: bool) -> None:
+    if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112 (these never raise)
+        raise UsageError(f"{path} is a file; give --out a folder")
+    for name in (RESULT, SAMPLES):
+        if not overwrite and os.path.lexists(path / name):
+            raise UsageError(f"{path} already holds {name}; choose another --out, or add --overwrite")
+
+
+class RunFolder:
+    """Writes a run's two files, and touches nothing else in the folder."""
+
+    def __init__(self, path: Path | None, name: str, overwrite: bool) -> None:
+        try:
+            self.path = (_new_folder(name) if path is None else path).resolve()
+            self.path.mkdir(parents=True, exist_ok=True)
+            refuse_occupied(self.path, overwrite)
+            # Exclusive, so that of two runs that race for a folder only one gets it.
+            (self.path / SAMPLES).open("w" if overwrite else "x").close()
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {error.filename or path}: {error.strerror}; choose another --out"
+            ) from None
+
+    def add(self, samples: Samples, secrets: list[str]) -> None:
+        with self._writing(), (self.path / SAMPLES).open("a", encoding="utf-8") as file:
+            file.write(redact_text(samples.model_dump_json(), secrets) + "\n")
+
+    def save(self, result: Result) -> None:
+        """Replace `result.json` atomically."""
+        draft = self.path / f".{RESULT}.{os.getpid()}"
+        with self._writing():
+            try:
+                with draft.open("w", encoding="utf-8") as file:
+                    file.write(to_json(result))
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.path / RESULT)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"cannot save to {self.path}: {error.strerror}") from None
+
+
+def _new_folder(name: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
+    attempts = itertools.count(2)
+    path = Path("runs", stem)
+    while True:
+        try:
+            path.mkdir()
+        except FileExistsError:
+            path = Path("runs", f"{stem}-{next(attempts)}")
+        else:
+            return path

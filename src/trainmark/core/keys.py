@@ -1,0 +1,118 @@
+"""Dotted keys: from files, command lines and keyword arguments to a checked settings object."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from trainmark.core.errors import UsageError, nearest
+from trainmark.core.yamlfile import parse_yaml, read_yaml
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_RANGES = {
+    "greater_than": "must be above {gt:,.10g}",
+    "greater_than_equal": "must be at least {ge:,.10g}",
+    "less_than": "must be under {lt:,.10g}",
+    "less_than_equal": "must be at most {le:,.10g}",
+    "literal_error": "must be {expected}",
+    "too_short": "must hold at least {min_length} value",
+    "tuple_type": "must be a list such as [1,2]",
+    "string_type": "must be text",
+}
+
+
+def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key of `model`."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Turn nested mappings into dotted keys."""
+    flat: dict[str, object] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        entries = flatten(value, key + ".") if isinstance(value, Mapping) else {key: value}
+        if twice := flat.keys() & entries.keys():
+            raise UsageError(f"{min(twice)} is set twice, as a dotted key and inside its section; keep one")
+        flat |= entries
+    return flat
+
+
+def parse_assignments(words: Iterable[str]) -> dict[str, object]:
+    """`KEY=VALUE` words. The last one for a key wins."""
+    values: dict[str, object] = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not (key and equals):
+            raise UsageError(f"{word!r} is not KEY=VALUE; write a setting as in steps=20, without spaces")
+        if not text:
+            raise UsageError(f"{key}= has no value; give one, or leave the key out")
+        values |= flatten({key: parse_yaml(text, word) if text[0] in "[{'\"" else text})
+    return values
+
+
+def read_config(path: Path) -> dict[str, object]:
+    tree = read_yaml(path)
+    if not isinstance(tree, dict | None):
+        raise UsageError(f"{path} must hold settings as 'key: value' lines, such as 'steps: 20'")
+    return flatten(tree or {})
+
+
+def refuse_unknown(values: Mapping[str, object], known: Iterable[str]) -> None:
+    names = list(known)
+    for key, value in values.items():
+        if key in names:
+            continue
+        if inside := [name for name in names if name.startswith(key + ".")]:
+            if value is None:  # a section whose keys are all commented out
+                continue
+            raise UsageError(f"{key} is a section; set one of its keys, such as {inside[0]}")
+        guess = nearest(key, names)
+        hint = f"did you mean {guess}?" if guess else "--help lists the settings"
+        raise UsageError(f"unknown setting {key!r}; {hint}")
+
+
+def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
+    """Check those of `values` that belong to `model`, whose keys begin with `prefix`."""
+    tree: dict[str, Any] = {}
+    for key, _ in fields(model, prefix):
+        if key in values:
+            *sections, name = key.removeprefix(prefix).split(".")
+            branch = tree
+            for section in sections:
+                branch = branch.setdefault(section, {})
+            branch[name] = values[key]
+    try:
+        return model.model_validate(tree)
+    except ValidationError as error:
+        raise UsageError(_explain(error.errors()[0], values, prefix)) from None
+
+
+def _explain(error: ErrorDetails, values: Mapping[str, object], prefix: str) -> str:
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] in _RANGES:
+        problem = _RANGES[error["type"]].format(**error.get("ctx", {})).replace("'", "")
+    path = [part for part in error["loc"] if isinstance(part, str)]
+    for length in range(len(path), 0, -1):
+        key = prefix + ".".join(path[:length])
+        if key in values:
+            inner = "".join(f"{part} " for part in path[length:])
+            return f"{key}={show(values[key])[:80]}: {inner}{problem}"
+    return f"{prefix}{'.'.join(path)} must be given" if error["type"] == "missing" else problem
+
+
+def show(value: object) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(show, value))}]" if value else "none"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "none" if value is None else str(value)

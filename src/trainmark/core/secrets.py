@@ -1,0 +1,44 @@
+"""Keeping credentials out of everything that is saved or printed."""
+
+import re
+from collections.abc import Mapping
+
+from pydantic import JsonValue
+
+REDACTED = "[redacted]"
+
+_SECRET_NAME = re.compile(
+    r"(^|[_.])(token|secret|password|passwd|credentials?|(api|access|private)_?key)($|_)", re.I
+)
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]+):[^/\s@]+@")
+# A shorter value, such as `1` or `false`, would also match ordinary text.
+_SHORTEST_SECRET = 8
+
+
+def secret_values(*sources: Mapping[str, object]) -> list[str]:
+    """The values whose names mark them as secret, longest first."""
+    values = {
+        value
+        for source in sources
+        for name, value in source.items()
+        if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= _SHORTEST_SECRET
+    }
+    return sorted(values, key=len, reverse=True)
+
+
+def redact_text(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, REDACTED)
+    return _URL_PASSWORD.sub(rf"\1:{REDACTED}@", text)
+
+
+def redact(tree: JsonValue, secrets: list[str]) -> JsonValue:
+    """Blank text under a secret's name, and the given secrets wherever they stand."""
+    if isinstance(tree, dict):
+        return {
+            name: REDACTED if isinstance(value, str) and _SECRET_NAME.search(name) else redact(value, secrets)
+            for name, value in tree.items()
+        }
+    if isinstance(tree, list):
+        return [redact(value, secrets) for value in tree]
+    return redact_text(tree, secrets) if isinstance(tree, str) else tree

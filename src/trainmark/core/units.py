@@ -1,0 +1,99 @@
+"""Numbers as people type them, and as they like to read them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from numbers import Real
+
+_QUANTITY = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(\D*)", re.ASCII)
+
+_SECONDS = {
+    name: Decimal(factor)
+    for factor, names in {
+        "1e-6": ("us", "µs", "μs"),
+        "1e-3": ("ms",),
+        "1": ("", "s", "sec", "secs", "second", "seconds"),
+        "60": ("m", "min", "mins", "minute", "minutes"),
+        "3600": ("h", "hour", "hours"),
+    }.items()
+    for name in names
+}
+_BYTES = {"": Decimal(1), "b": Decimal(1)} | {
+    prefix + suffix: Decimal(base) ** power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def _quantity(value: object, units: Mapping[str, Decimal], expected: str) -> Decimal:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = Decimal(str(value))
+        if number.is_finite():
+            return number
+    elif isinstance(value, str):
+        match = _QUANTITY.fullmatch(value.strip().lower())
+        if match and match[2] in units:
+            return Decimal(match[1]) * units[match[2]]
+    raise ValueError(f"must be {expected}")
+
+
+def parse_count(value: object) -> int:
+    """A whole number, also when written as `1e2` or `100.0`."""
+    number = _quantity(value, {"": Decimal(1)}, "a whole number")
+    if number != number.to_integral_value():
+        raise ValueError("must be a whole number")
+    return int(number)
+
+
+def parse_bytes(value: object) -> int:
+    """`4MB` is decimal; `4MiB` and `4M` are binary."""
+    return round(_quantity(value, _BYTES, "a size such as 4096, 4MB or 4MiB"))
+
+
+def parse_seconds(value: object) -> float:
+    """`20ms`, `2min`; a bare number is seconds."""
+    return float(_quantity(value, _SECONDS, "a time such as 20ms, 1.5s or 2min"))
+
+
+def parse_fraction(value: object) -> float:
+    return float(_quantity(value, {"": Decimal(1), "%": Decimal("0.01")}, "a fraction such as 0.25 or 25%"))
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, but never an exponent for a large number."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{format_number(seconds)} s" if abs(seconds) >= 0.9995 else f"{format_number(seconds * 1e3)} ms"
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size_bytes) < 1024:
+            return f"{format_number(size_bytes)} {unit}"
+        size_bytes /= 1024
+    return f"{format_number(size_bytes)} TiB"
+
+
+def format_value(value: float, unit: str) -> str:
+    match unit:
+        case "seconds":
+            return format_seconds(value)
+        case "bytes":
+            return format_bytes(value)
+        case "fraction":
+            return f"{value:.1%}"
+        case "count":
+            return format_number(value)
+    return f"{format_number(value)} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def name_ranks(ranks: Sequence[object]) -> str:
+    """`rank 1`, or `ranks 2 and 5`."""
+    *others, last = map(str, ranks)
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

@@ -1,0 +1,152 @@
+"""A result for the terminal: one table, then what was missed and why.
+
+Everything is built from `Text`, so that what a user typed is never read as markup.
+"""
+
+import re
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from trainmark.core.result import Check, Result
+from trainmark.core.settings import SCORECARD
+from trainmark.core.units import format_value, plural
+from trainmark.report import scorecard
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text as it is, but for control characters, which could steer the terminal."""
+    return Text(_CONTROL.sub("?", text), style)
+
+
+def render(result: Result, width: int) -> RenderableType:
+    parts = [_heading(result), *_scorecard(result, width), *_plug_in_metrics(result), _bottom_line(result)]
+    return Group(*parts, *_notes(result))
+
+
+def render_errors(result: Result) -> Iterator[Text]:
+    """Benchmarks that failed in the same way share one traceback."""
+    shown = set()
+    for error in result.errors:
+        yield Text.assemble(
+            ("Error: ", "bold red"), plain(f"{error.benchmark or 'preparing'}: {error.message}")
+        )
+        if error.traceback and error.message not in shown:
+            yield plain(error.traceback.rstrip(), "dim")
+        shown.add(error.message)
+
+
+def _heading(result: Result) -> Text:
+    settings, system = result.settings, result.system
+    gpus = [gpu.name for host in system.hosts for gpu in host.gpus]
+    device = {"emulated": "EMULATED compute", "cpu": "CPU", "cuda": gpus[0] if gpus else "CUDA"}[
+        system.device
+    ]
+    facts = [
+        system.backend,
+        *(str(settings[key]) for key in ("model", "strategy", "precision") if key in settings),
+    ]
+    if settings.get("mode") == "strong":
+        facts.append("strong scaling")
+    if sent := result.select("gradient_bytes", benchmark="gradient-sync"):
+        facts.append(f"{sent[0].value:,.0f} gradient bytes")
+    style = "bold yellow" if system.device == "emulated" else "bold"
+    return Text.assemble(plain(device, style), plain(", " + ", ".join(facts)))
+
+
+def _scorecard(result: Result, width: int) -> Iterator[RenderableType]:
+    if not (rows := scorecard.rows(result)):
+        return
+    every_size = sorted({size for row in rows for size in row.cells})
+    sizes = list(every_size)
+    while len(sizes) > 2 and sum(max(map(len, column)) + 1 for column in _columns(rows, sizes)) > width + 1:
+        del sizes[1]
+    titles, *others = _columns(rows, sizes)
+    roomy = sum(max(map(len, column)) + 2 for column in (titles, *others)) <= width + 2
+    table = Table(
+        box=None, pad_edge=False, padding=(0, 2 if roomy else 1, 0, 0), header_style="bold underline"
+    )
+    for column in (titles, *others):
+        table.add_column(
+            column[0], justify="left" if column in (titles, others[-1]) else "right", overflow="fold"
+        )
+    for index, row in enumerate(rows, start=1):
+        *cells, verdict = (plain(column[index]) for column in (titles, *others))
+        verdict.stylize(_STYLES[row.check.verdict] if row.check else "")
+        table.add_row(*cells, verdict, style="dim" if row.title.startswith(" ") else "")
+    yield table
+    if hidden := [str(size) for size in every_size if size not in sizes]:
+        yield plain(f"Too narrow to show {', '.join(hidden)} ranks, which result.json holds.", "dim")
+
+
+def _columns(rows: list[scorecard.Row], sizes: list[int]) -> list[list[str]]:
+    """Each with its heading first."""
+    judged = any(row.check for row in rows)
+    return [
+        ["", *(row.title for row in rows)],
+        *([plural(size, "rank"), *(row.cells.get(size, "") for row in rows)] for size in sizes),
+        ["Target" * judged, *(scorecard.show_target(row.check) if row.check else "" for row in rows)],
+        ["Verdict" * judged, *(row.check.verdict.upper() if row.check else "" for row in rows)],
+    ]
+
+
+def _plug_in_metrics(result: Result) -> Iterator[Table]:
+    for benchmark in dict.fromkeys(m.benchmark for m in result.metrics if m.benchmark not in SCORECARD):
+        table = Table(Column(plain(benchmark)), "", Column(justify="right"), box=None, pad_edge=False)
+        for metric in result.metrics:
+            if metric.benchmark == benchmark:
+                labels = " ".join(f"{key}={value}" for key, value in metric.labels.items())
+                table.add_row(plain(metric.name), plain(labels), plain(scorecard.show_value(metric)))
+        yield table
+
+
+def _bottom_line(result: Result) -> Text:
+    word = result.verdict.upper() if result.verdict != "skipped" else "DONE"
+    style = _STYLES[result.verdict]
+    if result.status != "complete":
+        word, style = f"RUN {result.status.upper()}", _STYLES["fail"]
+    line = Text.assemble((word, style))
+    if {part.name for part in result.score_parts} <= {check.name for check in result.checks}:
+        line.append(f"  Score {result.score:.1f} of 100", "bold")
+        if unmeasured := sum(part.weight for part in result.score_parts if not part.measured):
+            line.append(f" ({unmeasured:g} not measured)")
+    if result.system.device == "emulated":
+        line.append("  Emulated: no claim about GPUs or their links.", "yellow")
+    return line
+
+
+def _notes(result: Result) -> Iterator[RenderableType]:
+    for check in result.checks:
+        if check.verdict != "pass" and check.requested:
+            yield from _miss(check)
+    remarks = [("Found", finding.message) for finding in result.findings]
+    remarks += [("Note", warning) for warning in result.warnings]
+    if remarks:
+        yield Text()
+        yield _labelled(remarks)
+
+
+def _miss(check: Check) -> Iterator[RenderableType]:
+    words = [scorecard.TITLES.get(check.name, check.name) + ":"]
+    if check.value is not None:
+        words.append(format_value(check.value, check.unit or "count"))
+    if check.verdict != "skipped":
+        yield Text()
+    yield Text.assemble(
+        (check.verdict.upper(), _STYLES[check.verdict]), " ", plain(" ".join([*words, check.reason]))
+    )
+    if lines := [(label, text) for label, text in (("Cause", check.cause), ("Try", check.advice)) if text]:
+        yield Padding(_labelled(lines), (0, 0, 0, 2), expand=False)
+
+
+def _labelled(lines: list[tuple[str, str]]) -> Table:
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for label, text in lines:
+        table.add_row(label + ":", plain(text))
+    return table

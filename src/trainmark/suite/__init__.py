@@ -1,0 +1,1 @@
+"""The Python entry: resolve the settings, run, judge and save."""

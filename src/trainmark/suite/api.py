@@ -1,0 +1,57 @@
+"""`trainmark.validate` and `trainmark.run`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainmark.core import keys
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Result
+from trainmark.suite.execution import Execution
+from trainmark.suite.plan import read_request
+
+PathLike = str | os.PathLike[str]
+
+
+def validate(
+    *,
+    quick: bool = False,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Result:
+    """Run the scorecard, as `trainmark validate` does.
+
+    `settings` are those of the command, with `ranks`, `device` and `timeout`. A section is a dict, as in
+    `inject={"sync_delay": "20ms"}`. Bad input raises UsageError. A run that fails does not raise: it
+    returns a result whose `status` is `failed`, with what finished and the `errors`.
+    """
+    return _execute(None, settings, quick, out, overwrite, config)
+
+
+def run(
+    *benchmarks: str,
+    quick: bool = False,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Result:
+    """Run the named benchmarks, as `trainmark run` does. The other arguments are those of `validate`."""
+    if not all(isinstance(name, str) for name in benchmarks):
+        raise UsageError('give each benchmark as its own argument, as in run("scaling", "memory")')
+    return _execute(benchmarks, settings, quick, out, overwrite, config)
+
+
+def _execute(
+    names: Sequence[str] | None,
+    settings: dict[str, Any],
+    quick: bool,
+    out: PathLike | None,
+    overwrite: bool,
+    config: PathLike | None,
+) -> Result:
+    plan = read_request(names, keys.flatten(settings), None if config is None else Path(config), quick=quick)
+    return Execution(plan, None if out is None else Path(out), overwrite).run()

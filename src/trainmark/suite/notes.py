@@ -1,0 +1,46 @@
+"""Warnings about settings that are allowed, but do not do what one might think."""
+
+from collections.abc import Collection, Iterator
+
+from trainmark.core import keys
+from trainmark.core.settings import SCORECARD, Settings
+
+_READ_BY = {
+    "steps": ("scaling", "gradient-sync"),
+    "duration": ("sustained",),
+    "fault": ("recovery",),
+    "scenarios": ("recovery",),
+    "heartbeat_timeout": ("recovery",),
+    "inject.ballast": ("memory",),
+}
+
+
+def notes_on(
+    settings: Settings, given: Collection[str], names: list[str], *, scorecard: bool
+) -> Iterator[str]:
+    if set(names) <= set(SCORECARD):  # a plug-in may read any setting
+        for key in sorted(given):
+            if reason := _why_unused(key, settings, names, scorecard):
+                yield f"{key} has no effect: {reason}."
+    if settings.warmup < 2 and {"scaling", "gradient-sync", "sustained"} & set(names):
+        yield "With warmup under 2, the timed steps include start-up work such as DDP's rebuilding its buckets."
+    if planted := [f"inject.{key}={keys.show(value)}" for key, value in settings.inject if value is not None]:
+        yield f"The figures include planted effects: {' '.join(planted)}."
+
+
+def _why_unused(key: str, settings: Settings, names: list[str], scorecard: bool) -> str | None:
+    section, model = key.partition(".")[0], settings.model
+    owner = "tensors" if key.startswith("tensor_") else section
+    if owner in ("tensors", "mlp", "cnn", "transformer") and owner != model:
+        return f"it is for model={owner}"
+    if key == "step_time" and not settings.paced:
+        return f"on a real device, {model} takes as long as it takes"
+    if key == "sequence_length" and (
+        settings.paced or not (model == "transformer" or model.startswith("hf:"))
+    ):
+        return "it is for transformer and hf: models on a real device"
+    if key == "skip" and not scorecard:
+        return "it is for validate"
+    if key in _READ_BY and not set(_READ_BY[key]) & set(names):
+        return f"it is for {' and '.join(_READ_BY[key])}"
+    return None

@@ -1,0 +1,107 @@
+"""From what the user asked for to what will run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainmark import registry
+from trainmark.benchmarks.context import Benchmark
+from trainmark.cluster import host
+from trainmark.core import keys
+from trainmark.core.errors import UsageError
+from trainmark.core.settings import QUICK, SCORECARD, Scenario, Settings, is_count
+from trainmark.core.units import format_seconds, plural
+from trainmark.suite.notes import notes_on
+
+
+@dataclass(frozen=True)
+class Plan:
+    scorecard: bool
+    benchmarks: dict[str, Benchmark]
+    settings: Settings
+    options: dict[str, BaseModel]
+    """Each plug-in's own settings."""
+    given: frozenset[str]
+    warnings: tuple[str, ...] = ()
+
+
+def read_request(
+    names: Sequence[str] | None, values: Mapping[str, object], config: Path | None, *, quick: bool
+) -> Plan:
+    """Check all that can be checked without torch. No `names` means the scorecard."""
+    if names is not None and not names:
+        raise UsageError(f"name a benchmark to run: {', '.join(SCORECARD)}")
+    benchmarks = {name: registry.find(name) for name in names or SCORECARD}
+    models = {name: benchmark.options for name, benchmark in benchmarks.items() if benchmark.options}
+    given = (keys.read_config(config) if config else {}) | dict(values)
+    sections = [("", Settings), *((f"{name}.", model) for name, model in models.items())]
+    keys.refuse_unknown(given, (key for prefix, model in sections for key, _ in keys.fields(model, prefix)))
+    settings = keys.build(Settings, (QUICK if quick else {}) | given)
+    if names is None:
+        benchmarks = {name: benchmark for name, benchmark in benchmarks.items() if name not in settings.skip}
+        if not benchmarks:
+            raise UsageError("skip leaves out every benchmark; keep at least one")
+    else:
+        settings = settings.model_copy(update={"skip": ()})
+    if "scaling" in benchmarks:
+        sizes = _doublings(settings.ranks[0]) if is_count(given.get("ranks")) else {1, *settings.ranks}
+        settings = settings.model_copy(update={"ranks": tuple(sorted(sizes))})
+    options = {name: keys.build(model, given, f"{name}.") for name, model in models.items()}
+    return Plan(names is None, benchmarks, settings, options, frozenset(given))
+
+
+def fit_to_host(plan: Plan, gpus: int) -> Plan:
+    """Choose the device, fit the default sizes and scenarios to it, and refuse what cannot work."""
+    settings, warnings = plan.settings, []
+    device = ("cuda" if gpus else "emulated") if settings.device == "auto" else settings.device
+    sizes = settings.ranks
+    if device == "cuda" and "ranks" not in plan.given and gpus and gpus != sizes[-1]:
+        sizes = tuple(sorted(_doublings(gpus)))
+        warnings.append(f"With {plural(gpus, 'GPU')} found, the sizes are {', '.join(map(str, sizes))}.")
+    scenarios = settings.scenarios
+    if "scenarios" not in plan.given or "recovery" not in plan.benchmarks:
+        scenarios = tuple(dict.fromkeys(_shrink(scenario, sizes[-1]) for scenario in scenarios))
+        if scenarios != settings.scenarios and "recovery" in plan.benchmarks:
+            listed = ", ".join(map(str, scenarios))
+            warnings.append(f"The recovery scenarios shrank to fit {plural(sizes[-1], 'rank')}: {listed}.")
+    settings = settings.model_copy(update={"device": device, "ranks": sizes, "scenarios": scenarios})
+    _refuse_impossible(settings, "recovery" in plan.benchmarks)
+    if device == "cuda":
+        host.require_gpus(settings.largest_job, gpus)
+    warnings += notes_on(settings, plan.given, list(plan.benchmarks), scorecard=plan.scorecard)
+    return replace(plan, settings=settings, warnings=tuple(warnings))
+
+
+def _doublings(largest: int) -> set[int]:
+    return {2**power for power in range(largest.bit_length())} | {largest}
+
+
+def _shrink(scenario: Scenario, largest: int) -> Scenario:
+    """The victims wrap around, and one rank survives if there is more than one."""
+    if scenario.ranks <= largest:
+        return scenario
+    failed = sorted({victim % largest for victim in scenario.failed})
+    return Scenario(ranks=largest, failed=tuple(failed[-max(1, largest - 1) :]))
+
+
+def _refuse_impossible(settings: Settings, recovers: bool) -> None:
+    largest = settings.ranks[-1]
+    for key in ("slow_rank", "ballast_rank"):
+        if (rank := getattr(settings.inject, key)) is not None and rank >= largest:
+            raise UsageError(
+                f"inject.{key}={rank}: must be at most {largest - 1}, with {plural(largest, 'rank')}"
+            )
+    for size in sorted({*settings.ranks, *(scenario.ranks for scenario in settings.scenarios if recovers)}):
+        if settings.mode == "strong" and settings.batch_size % size:
+            raise UsageError(
+                f"mode=strong shares batch_size={settings.batch_size} among {size} ranks; "
+                f"make it a multiple of {size}"
+            )
+        step_s = (settings.paced_step_s(size) if settings.paced else 0) + (settings.inject.sync_delay or 0)
+        if step_s >= settings.timeout:
+            raise UsageError(
+                f"a step would take {format_seconds(step_s)}, and a rank is taken for hung after "
+                f"{format_seconds(settings.timeout)}; lower step_time (a bare number is seconds), or raise --timeout"
+            )

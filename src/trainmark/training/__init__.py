@@ -1,0 +1,1 @@
+"""Models, emulated compute and the trainer."""

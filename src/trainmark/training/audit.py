@@ -1,0 +1,86 @@
+"""Checking that synchronisation leaves every rank with the mean of the ranks' gradients."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from trainmark.training.recipe import DTYPES
+from trainmark.training.torchapi import gathered, is_sharded
+from trainmark.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Audit:
+    compared: int
+    """Parameters whose mean gradient was finite and not all zero."""
+    wrong: tuple[str, ...]
+
+
+def audit_gradients(trainer: Trainer) -> Audit:
+    """Compare one step's synchronised gradients, element by element, with a plain sum made on the CPU.
+
+    Both come from the same backward pass, so dropout and kernels that are not deterministic do no harm.
+    """
+    group, settings = trainer.group, trainer.settings
+    assert group is not None
+    ranks = group.size()
+    with _own_gradients(trainer) as own:
+        # Weighted by rank, so that ranks with the same inputs still have something to average.
+        trainer.compute_gradients(weight=1 + group.rank() / ranks)
+    passes_through = [settings.compression, settings.precision if settings.strategy == "fsdp" else "fp32"]
+    compared, wrong = 0, []
+    for name, weight in trainer.workload.module.named_parameters():
+        if not weight.requires_grad:
+            continue
+        total = own.pop(name) if name in own else torch.zeros(weight.shape)
+        magnitude = total.abs()
+        dist.all_reduce(total, group=group)
+        dist.all_reduce(magnitude, group=group)
+        actual = torch.zeros(()) if weight.grad is None else _dense(gathered(weight.grad))
+        if not magnitude.isfinite().all():
+            continue
+        formats = [torch.finfo(DTYPES.get(word, weight.dtype)) for word in (*passes_through, "own")]
+        # Each rank and each batch adds one rounding, of at most half an epsilon of the sum of magnitudes.
+        roundings = (ranks + settings.accumulate + 1) / 2
+        underflow = ranks * max(each.smallest_normal * each.eps for each in formats) + 1e-35
+        scale = magnitude.add_(magnitude.mean()).div_(ranks)
+        allowed = scale.mul_(roundings * max(each.eps for each in formats)).add_(underflow)
+        compared += bool(total.any())
+        if not (total.div_(ranks).sub_(actual).abs_() <= allowed).all():
+            wrong.append(name)
+    return Audit(compared, tuple(wrong))
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.detach().to_dense().to("cpu", torch.float32)
+
+
+@contextlib.contextmanager
+def _own_gradients(trainer: Trainer) -> Iterator[dict[str, torch.Tensor]]:
+    """Collect this rank's gradients as autograd hands them over, before anything averages them."""
+    root = trainer.workload.module
+    gradients: dict[str, torch.Tensor] = {}
+    hooked: set[str] = set()
+
+    def collect(name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            gradients[name] = (_dense(gradient) + gradients.get(name, 0)).contiguous()
+
+    with contextlib.ExitStack() as hooks:
+
+        def hook_weights(*_: object) -> None:
+            # Under FSDP a layer's whole weights are in place only while it runs.
+            for name, weight in root.named_parameters():
+                if weight.requires_grad and name not in hooked and not is_sharded(weight):
+                    hooked.add(name)
+                    hooks.enter_context(weight.register_hook(functools.partial(collect, name)))
+
+        hook_weights()
+        if trainer.settings.strategy == "fsdp":
+            for unit in (root, *trainer.workload.units):
+                hooks.enter_context(unit.register_forward_pre_hook(hook_weights))
+        yield gradients

@@ -1,0 +1,79 @@
+"""A trainer's state: saving it, restoring it, and telling whether two are bit-identical."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from trainmark.training.torchapi import local_part
+from trainmark.training.trainer import Trainer
+
+_MOMENTUM = "momentum_buffer"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    weights: str
+    optimizer: str
+    finite: bool
+
+
+def save(trainer: Trainer, folder: Path, rank: int, steps_done: int) -> None:
+    """Under DDP rank 0 writes for all. Under FSDP each rank writes its shards."""
+    if rank == 0 or trainer.settings.strategy == "fsdp":
+        state = {
+            "steps_done": steps_done,
+            "weights": _weights(trainer),
+            "momentum": _momentum(trainer),
+            "scaler": trainer.scaler.state_dict(),
+        }
+        torch.save(state, _file(trainer, folder, rank))
+
+
+def restore(trainer: Trainer, folder: Path, rank: int) -> int:
+    """Load what `save` wrote, and return the number of steps that were done by then."""
+    state = torch.load(_file(trainer, folder, rank), map_location="cpu", weights_only=True)
+    for name, tensor in _weights(trainer).items():
+        tensor.copy_(state["weights"][name])
+    for name, weight in trainer.workload.module.named_parameters():
+        if name in state["momentum"]:
+            trainer.optimizer.state[weight][_MOMENTUM] = momentum = torch.empty_like(weight)
+            local_part(momentum).copy_(state["momentum"][name])
+    trainer.scaler.load_state_dict(state["scaler"])
+    return int(state["steps_done"])
+
+
+def fingerprint(trainer: Trainer) -> Fingerprint:
+    weights, momentum = _weights(trainer), _momentum(trainer)
+    # Buffers are left out here: an attention mask may rightly hold infinities.
+    finite = all(local_part(weight).isfinite().all() for weight in trainer.workload.module.parameters())
+    return Fingerprint(_digest(weights), _digest(momentum) + repr(trainer.scaler.state_dict()), finite)
+
+
+def _file(trainer: Trainer, folder: Path, rank: int) -> Path:
+    return folder / f"checkpoint-{rank if trainer.settings.strategy == 'fsdp' else 0}.pt"
+
+
+def _weights(trainer: Trainer) -> dict[str, torch.Tensor]:
+    module = trainer.workload.module
+    return {
+        name: local_part(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+
+
+def _momentum(trainer: Trainer) -> dict[str, torch.Tensor]:
+    return {
+        name: local_part(momentum).to_dense()
+        for name, weight in trainer.workload.module.named_parameters()
+        if (momentum := trainer.optimizer.state.get(weight, {}).get(_MOMENTUM)) is not None
+    }
+
+
+def _digest(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        digest.update(name.encode())
+        if tensor.numel():
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

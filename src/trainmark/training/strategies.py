@@ -1,0 +1,170 @@
+"""How ranks share a model: not at all, by DDP or by FSDP."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainmark.core.settings import Settings
+from trainmark.training import torchapi
+from trainmark.training.devices import synchronize
+from trainmark.training.recipe import DTYPES
+from trainmark.training.workload import Workload
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The gradient messages of one step, to be sent on their own."""
+
+    size_bytes: int
+    messages: int
+    send: Callable[[], None]
+
+
+class Strategy(Protocol):
+    def batch(self, *, sync: bool) -> contextlib.AbstractContextManager[nn.Module]:
+        """Give the module to call. One forward and backward pass runs inside."""
+
+
+class Alone:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def batch(self, *, sync: bool) -> contextlib.AbstractContextManager[nn.Module]:
+        return contextlib.nullcontext(self._module)
+
+
+class Replicated:
+    """DDP. With `search_unused` it also keeps its first bucket layout, which it otherwise rebuilds."""
+
+    def __init__(
+        self, module: nn.Module, settings: Settings, group: dist.ProcessGroup, *, search_unused: bool
+    ) -> None:
+        self._group = group
+        self._sent_dtype = DTYPES.get(settings.compression)
+        self._delay_s = settings.inject.sync_delay
+        if search_unused:  # DDP warns on every rank if its search finds nothing
+            module.register_parameter(_SPARE, nn.Parameter(next(module.parameters()).new_zeros(1, dtype=torch.float32)))
+        self._wrapper = DistributedDataParallel(
+            module,
+            process_group=group,
+            bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,  # type: ignore[arg-type]
+            find_unused_parameters=search_unused,
+            gradient_as_bucket_view=True,
+        )
+        self._hook = _Averager(group, self._sent_dtype, self._delay_s)
+        # A hook in Python costs time, so plain DDP runs without one.
+        self._hooked = bool(self._sent_dtype or self._delay_s)
+        if self._hooked:
+            self._wrapper.register_comm_hook(self._hook, _Averager.on_bucket)
+
+    @contextlib.contextmanager
+    def batch(self, *, sync: bool) -> Iterator[nn.Module]:
+        with contextlib.nullcontext() if sync else self._wrapper.no_sync():
+            yield self._wrapper
+
+    def exchange(self) -> Exchange:
+        buffers = torchapi.bucket_buffers(self._wrapper)
+
+        def send() -> None:
+            pending: list[Any] = [
+                self._hook.average(buffer, last=buffer is buffers[-1])
+                if self._hooked
+                else dist.all_reduce(buffer, group=self._group, async_op=True)
+                for buffer in buffers
+            ]
+            for work in pending:
+                work.wait()
+
+        size_bytes = sum(buffer.numel() * (self._sent_dtype or buffer.dtype).itemsize for buffer in buffers)
+        return Exchange(size_bytes, len(buffers), send)
+
+
+@dataclass(frozen=True)
+class _Averager:
+    group: dist.ProcessGroup
+    sent_dtype: torch.dtype | None
+    delay_s: float | None
+
+    def on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        return self.average(bucket.buffer(), last=bucket.is_last())
+
+    def average(self, buffer: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
+        # Divided first, so that the sum does not overflow fp16.
+        sent = buffer.div_(self.group.size()).to(self.sent_dtype or buffer.dtype)
+
+        def arrive(_: object) -> torch.Tensor:
+            if last:
+                _delay(buffer.device, self.delay_s)
+            return buffer.copy_(sent)
+
+        work = dist.all_reduce(sent, group=self.group, async_op=True)
+        future: torch.futures.Future[torch.Tensor] = work.get_future().then(arrive)
+        return future
+
+
+class Sharded:
+    """FSDP, with one unit for each layer and one for the rest."""
+
+    def __init__(self, workload: Workload, settings: Settings, group: dist.ProcessGroup) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        self._module: Any = workload.module
+        self._group = group
+        self._device = next(workload.module.parameters()).device
+        self._delay_s = settings.inject.sync_delay
+        compute_dtype = None if settings.precision == "fp32" else DTYPES[settings.precision]
+        sent_dtype = DTYPES.get(settings.compression, torch.float32 if compute_dtype else None)
+        for tensor in (*workload.module.parameters(), *workload.module.buffers()):
+            dist.broadcast(tensor.detach(), group=group, group_src=0)  # DDP does this itself; FSDP does not
+        if compute_dtype:
+            _cast_running_statistics(workload.module, compute_dtype)
+        mesh = dist.DeviceMesh.from_group(group, self._device.type)
+        policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=sent_dtype)
+        self._messages: list[tuple[int, torch.dtype]] = []
+        for unit in (*reversed(workload.units), workload.module):
+            if own := [w for w in unit.parameters() if w.requires_grad and not torchapi.is_sharded(w)]:
+                self._messages.append((sum(weight.numel() for weight in own), sent_dtype or own[0].dtype))
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+    @contextlib.contextmanager
+    def batch(self, *, sync: bool) -> Iterator[nn.Module]:
+        self._module.set_requires_gradient_sync(sync)
+        yield self._module
+        if sync:
+            _delay(self._device, self._delay_s)
+
+    def exchange(self) -> Exchange:
+        ranks = self._group.size()
+        shards = [
+            torch.zeros(-(-numel // ranks), dtype=dtype, device=self._device)
+            for numel, dtype in self._messages
+        ]
+        wholes = [shard.repeat(ranks) for shard in shards]
+
+        def send() -> None:
+            for shard, whole in zip(shards, wholes, strict=True):
+                torchapi.reduce_scatter(shard, whole, self._group)
+            _delay(self._device, self._delay_s)
+
+        return Exchange(sum(numel * dtype.itemsize for numel, dtype in self._messages), len(shards), send)
+
+
+def _cast_running_statistics(module: nn.Module, dtype: torch.dtype) -> None:
+    """FSDP casts a batch norm's weights and not its buffers, and the kernel needs them alike."""
+    for layer in module.modules():
+        for name in ("running_mean", "running_var"):
+            if isinstance(buffer := getattr(layer, name, None), torch.Tensor):
+                setattr(layer, name, buffer.to(dtype))
+
+
+def _delay(device: torch.device, seconds: float | None) -> None:
+    if seconds:
+        synchronize(device)  # or a GPU would work through its queue meanwhile, and hide the delay
+        time.sleep(seconds)

@@ -1,0 +1,45 @@
+"""The calls into torch that are private, or that differ between its versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+
+def reduce_scatter(shard: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+    # reduce_scatter_tensor is deprecated from 2.13, and its successor is missing before.
+    collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    collective(shard, whole, group=group)
+
+
+def bucket_buffers(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    """Zeroed copies of DDP's buckets, in the order in which it sends them."""
+    return [bucket.buffer() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    # Not isinstance: importing DTensor would cost every DDP rank time and memory.
+    return hasattr(tensor, "to_local")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a tensor, or all of one that is not sharded. It shares the tensor's memory."""
+    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return part
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """A whole tensor. For a sharded one, every rank must call it."""
+    whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole
