@@ -166,7 +166,7 @@ def _imbalance(figure: Metric, evidence: Evidence) -> Explanation:
     if tensors[0] is not None and tensors[1] is not None and tensors[0] - tensors[1] < extra_bytes / 2:
         return (
             f"{cause} Most of that is not in its tensors.",
-            "Look with nvidia-smi for another process on that GPU, or a context that other ranks opened on it.",
+            "Look with nvidia-smi for another process on that GPU, or for other ranks' contexts on it.",
         )
     return cause, "Look for state that only this rank keeps, a larger batch on it, or uneven shards."
 

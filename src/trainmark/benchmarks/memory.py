@@ -14,7 +14,7 @@ from trainmark.core.units import plural
 from trainmark.training.devices import PeakMeter
 from trainmark.training.recipe import Recipe
 
-# The first step makes the optimizer's state, the second rebuilds DDP's buckets, and the third is like the rest.
+# The first step makes the optimizer's state, the second rebuilds DDP's buckets, the third is like the rest.
 _STEPS = 3
 
 

@@ -109,7 +109,7 @@ def _strike(rank: Rank, victims: tuple[int, ...], fault: str, folder: Path) -> N
 def run(context: Context) -> Iterator[Observation]:
     deterministic = True
     references: dict[int, list[state.Fingerprint]] = {}
-    checks = []
+    checks: list[Check | None] = []
     for scenario in context.settings.scenarios:
         if deterministic and scenario.ranks not in references:
             try:

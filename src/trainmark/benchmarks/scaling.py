@@ -115,7 +115,7 @@ def run(context: Context) -> Iterator[Observation]:
 
 
 def _room_for_all_sizes(context: Context) -> bool:
-    """Whether each size can keep its own model between rounds, with most of the memory left for activations."""
+    """Whether each size can keep its own model between rounds, and leave most memory for activations."""
     recipe, sizes = context.recipe, context.settings.ranks
     if context.settings.device == "cuda":
         return sum(map(recipe.state_bytes, sizes)) < context.spare_bytes / 4

@@ -170,7 +170,7 @@ def _variables(rank: int, ranks: int, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": str(ranks),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # so that rank 0 of a new `env://` group does not bind the port
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # or rank 0 of a new `env://` group would bind the port
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }

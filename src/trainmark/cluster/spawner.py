@@ -78,7 +78,7 @@ class Spawner:
 
 
 def rank_environment() -> dict[str, str]:
-    """This process's variables, with one compute thread for each rank unless told otherwise, as in torchrun."""
+    """This process's variables. As in torchrun, a rank has one compute thread unless told otherwise."""
     return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
 
 

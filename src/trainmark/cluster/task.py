@@ -24,7 +24,7 @@ class Task:
 
 
 def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> bytes:
-    """Pickle a call. Code that a new process could not import, as in a script or a notebook, goes by value."""
+    """Pickle a call. Code that a new process cannot import, as in a script or a notebook, goes by value."""
     names = {getattr(item, "__module__", None) for item in (function, *args) if callable(item)}
     registered = cloudpickle.list_registry_pickle_by_value()
     by_value = [

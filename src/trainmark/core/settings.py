@@ -24,7 +24,7 @@ Device = Literal["cuda", "cpu", "emulated"]
 
 BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
 SCORECARD = ("scaling", "gradient-sync", "memory", "recovery", "sustained")
-QUICK = {"steps": 12, "warmup": 3, "duration": 5.0}
+QUICK = {"steps": 10, "warmup": 2, "duration": 5.0}
 DEFAULT_TIMEOUT_S = 120.0
 MAX_LOCAL_RANKS = 256
 

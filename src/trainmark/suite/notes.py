@@ -23,7 +23,7 @@ def notes_on(
             if reason := _why_unused(key, settings, names, scorecard):
                 yield f"{key} has no effect: {reason}."
     if settings.warmup < 2 and {"scaling", "gradient-sync", "sustained"} & set(names):
-        yield "With warmup under 2, the timed steps include start-up work such as DDP's rebuilding its buckets."
+        yield "With warmup under 2, the timed steps include start-up work, such as rebuilding DDP's buckets."
     if planted := [f"inject.{key}={keys.show(value)}" for key, value in settings.inject if value is not None]:
         yield f"The figures include planted effects: {' '.join(planted)}."
 

@@ -36,8 +36,10 @@ def read_request(
     benchmarks = {name: registry.find(name) for name in names or SCORECARD}
     models = {name: benchmark.options for name, benchmark in benchmarks.items() if benchmark.options}
     given = (keys.read_config(config) if config else {}) | dict(values)
-    sections = [("", Settings), *((f"{name}.", model) for name, model in models.items())]
-    keys.refuse_unknown(given, (key for prefix, model in sections for key, _ in keys.fields(model, prefix)))
+    sections = {"": Settings} | {f"{name}.": model for name, model in models.items()}
+    keys.refuse_unknown(
+        given, (key for prefix, model in sections.items() for key, _ in keys.fields(model, prefix))
+    )
     settings = keys.build(Settings, (QUICK if quick else {}) | given)
     if names is None:
         benchmarks = {name: benchmark for name, benchmark in benchmarks.items() if name not in settings.skip}
@@ -103,5 +105,6 @@ def _refuse_impossible(settings: Settings, recovers: bool) -> None:
         if step_s >= settings.timeout:
             raise UsageError(
                 f"a step would take {format_seconds(step_s)}, and a rank is taken for hung after "
-                f"{format_seconds(settings.timeout)}; lower step_time (a bare number is seconds), or raise --timeout"
+                f"{format_seconds(settings.timeout)}; lower step_time (a bare number is seconds), "
+                "or raise --timeout"
             )

@@ -117,7 +117,7 @@ class PacedLayer(nn.Module):
     def forward(self, state: torch.Tensor) -> torch.Tensor:
         trained = [weight for weight in self.weights if weight.requires_grad]
         for weight, slot in zip(trained, self._slots, strict=True):
-            state = _Stage.apply(state, weight, slot)
+            state = _Stage.apply(state, weight, slot)  # type: ignore[no-untyped-call]
         return state
 
 

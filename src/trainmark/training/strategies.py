@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainmark.core.settings import Settings
 from trainmark.training import torchapi
 from trainmark.training.devices import synchronize
-from trainmark.training.recipe import DTYPES
+from trainmark.training.recipe import DTYPES, Recipe
 from trainmark.training.workload import Workload
 
 
@@ -41,23 +41,24 @@ class Alone:
 
 
 class Replicated:
-    """DDP. With `search_unused` it also keeps its first bucket layout, which it otherwise rebuilds."""
+    """DDP."""
 
     def __init__(
-        self, module: nn.Module, settings: Settings, group: dist.ProcessGroup, *, search_unused: bool
+        self, module: nn.Module, recipe: Recipe, group: dist.ProcessGroup, *, fixed_buckets: bool
     ) -> None:
+        settings = recipe.settings
         self._group = group
         self._sent_dtype = DTYPES.get(settings.compression)
         self._delay_s = settings.inject.sync_delay
-        if search_unused:  # DDP warns on every rank if its search finds nothing
-            module.register_parameter(_SPARE, nn.Parameter(next(module.parameters()).new_zeros(1, dtype=torch.float32)))
-        self._wrapper = DistributedDataParallel(
-            module,
-            process_group=group,
-            bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,  # type: ignore[arg-type]
-            find_unused_parameters=search_unused,
-            gradient_as_bucket_view=True,
-        )
+        # DDP keeps its first bucket layout only while it searches for unused parameters.
+        with _spare_parameter(module) if fixed_buckets else contextlib.nullcontext():
+            self._wrapper = DistributedDataParallel(
+                module,
+                process_group=group,
+                bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,
+                find_unused_parameters=fixed_buckets or recipe.unused_weights,
+                gradient_as_bucket_view=True,
+            )
         self._hook = _Averager(group, self._sent_dtype, self._delay_s)
         # A hook in Python costs time, so plain DDP runs without one.
         self._hooked = bool(self._sent_dtype or self._delay_s)
@@ -84,6 +85,14 @@ class Replicated:
 
         size_bytes = sum(buffer.numel() * (self._sent_dtype or buffer.dtype).itemsize for buffer in buffers)
         return Exchange(size_bytes, len(buffers), send)
+
+
+@contextlib.contextmanager
+def _spare_parameter(module: nn.Module) -> Iterator[None]:
+    """Something for DDP's search to find, or every rank prints a warning that no filter can stop."""
+    module.trainmark_spare = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
+    yield
+    del module.trainmark_spare
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,7 @@ class Trainer:
         if group is not None and settings.strategy == "fsdp":
             self._shared = Sharded(workload, settings, group)
         elif group is not None:
-            search_unused = fixed_buckets or recipe.unused_weights
-            self._shared = Replicated(workload.module, settings, group, search_unused=search_unused)
+            self._shared = Replicated(workload.module, recipe, group, fixed_buckets=fixed_buckets)
         trained = [weight for weight in workload.module.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.SGD(trained, lr=LEARNING_RATE, momentum=MOMENTUM)
         self.scaler = torch.amp.GradScaler(device.type, _LOSS_SCALE, enabled=settings.precision == "fp16")
