@@ -33,7 +33,7 @@ class Conditions:
         """Why a timing's miss may not be the cluster's fault."""
         if self.crowded(settings, ranks):
             threads = f" of {self.threads} threads" if self.threads > 1 else ""
-            return f"{plural(ranks, 'rank')}{threads} computed on {self.cores:g} cores"
+            return f"{plural(ranks, 'rank')}{threads} computed on {plural(self.cores, 'core')}"
         if self.disturbed(ranks):
             return f"other work used {self.other_cores:.1f} of {self.cores:g} cores"
         return None

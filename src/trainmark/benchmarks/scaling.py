@@ -22,6 +22,7 @@ from trainmark.training.recipe import Recipe
 from trainmark.training.trainer import Trainer
 
 _LEAST_SOLO_STEPS = 4
+_SHORT_STEP_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,19 +52,19 @@ def time_blocks(rank: Rank, recipe: Recipe, blocks: list[Block], keep_trainers: 
     groups = {size: rank.subgroup(size) if size > 1 else None for size in settings.ranks}
 
     @functools.cache
-    def warm_trainer(size: int) -> Trainer:
+    def warm_trainer(size: int) -> tuple[Trainer, int]:
+        """A trainer, and the number of untimed steps that lead into each of its blocks."""
         trainer = build_trainer(rank, recipe, groups[size])
         rank.progress(f"warming up at {plural(size, 'rank')}")
-        rank.time(trainer.step, repeat=settings.warmup)
-        return trainer
+        step_s = trainer.largest(min(rank.time(trainer.step, repeat=settings.warmup), default=math.inf))
+        # A real device loses its clocks and caches while it is idle, which shows in a short step.
+        return trainer, int(settings.device != "emulated" and step_s < _SHORT_STEP_S)
 
     def time_block(block: Block) -> list[float]:
-        trainer = warm_trainer(len(block.members))
+        trainer, lead_in = warm_trainer(len(block.members))
         rank.progress(f"timing {plural(len(block.members), 'rank')}")
         trainer.align()
-        # A real device has cooled down and lost its caches while it was idle.
-        lead_in = settings.device != "emulated" and settings.warmup > 0
-        return rank.time(trainer.step, warmup=int(lead_in), repeat=block.steps)
+        return rank.time(trainer.step, warmup=lead_in, repeat=block.steps)
 
     for size in settings.ranks if keep_trainers else ():
         if size == 1 or rank.index < size:

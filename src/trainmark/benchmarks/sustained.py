@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 
 from trainmark.analysis import figures
@@ -42,10 +41,9 @@ def endure(rank: Rank, recipe: Recipe) -> Endured:
     while elapsed_s < settings.duration:
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", elapsed_s / settings.duration)
         stretches_s.append(rank.time(trainer.step, repeat=steps))
-        took_s = torch.tensor(sum(stretches_s[-1]), dtype=torch.float64)
-        dist.all_reduce(took_s, dist.ReduceOp.MAX)
-        elapsed_s += float(took_s)
-        steps = math.ceil(min(_STRETCH_S, settings.duration - elapsed_s) * steps / float(took_s))
+        took_s = trainer.largest(sum(stretches_s[-1]))
+        elapsed_s += took_s
+        steps = math.ceil(min(_STRETCH_S, settings.duration - elapsed_s) * steps / took_s)
     return Endured(stretches_s, memory_in_use_bytes(rank.device) - start_bytes)
 
 

@@ -89,8 +89,8 @@ def format_value(value: float, unit: str) -> str:
     return f"{format_number(value)} {unit}"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+def plural(count: float, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:g} {noun}s"
 
 
 def name_ranks(ranks: Sequence[object]) -> str:

@@ -1,0 +1,103 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import MODELS, TINY_WORDS
+
+import trainmark
+from trainmark.core import keys
+from trainmark.core.settings import SCORECARD, Settings
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["validate", "--help"], ["list"], ["run", "scaling", "stepz=1"]]
+)
+def test_help_and_refusals_do_not_import_torch(start, words):
+    done = start("-X", "importtime", "-m", "trainmark", *words).finish()
+    imported = re.findall(r"\| +(\S+)$", done.err, re.MULTILINE)
+    assert "trainmark.cli.main" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("command", ["validate", "run"])
+def test_help_lists_every_setting_with_its_default(cli, command):
+    words = cli(command, "--help").out.split()
+    assert [
+        key for key, field in keys.fields(Settings) if f"{key}={keys.show(field.default)}" not in words
+    ] == []
+
+
+def test_list(cli):
+    assert {*SCORECARD, "transformer", "hf:NAME"} <= set(cli("list").out.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run"], "name a benchmark"),
+        (["run", "gradient_sync"], "did you mean gradient-sync"),
+        (["validate", "scaling"], "not KEY=VALUE"),
+        (["validate", "[bold]x=1"], "'[bold]x'"),
+        (["validate", "-n", "two"], "ranks=two"),
+        (["validate", "--config", "absent.yaml"], "cannot read absent.yaml"),
+        (["validate", "--device", "cuda"], "needs a GPU"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(cli, words, message):
+    done = cli(*words, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.code, done.out) == (2, "")
+    assert message in done.err.splitlines()[-1] and "Traceback" not in done.err
+    assert not Path("runs").exists()
+
+
+def test_the_scorecard(cli):
+    done = cli("validate", *TINY_WORDS, "duration=300ms", "inject.ballast_rank=1", "inject.ballast=64MiB")
+    assert done.code == 1, done.err
+    assert done.err.splitlines() == ["preparing", *(f"[{n}/5] {name}" for n, name in enumerate(SCORECARD, 1))]
+    card = done.out.partition("\n\n")[0].splitlines()
+    assert len(card) <= 24 and max(map(len, card)) <= 80
+    assert card[0].startswith("EMULATED") and re.search("1 rank +2 ranks +4 ranks +8 ranks", card[1])
+    assert re.search(r"Memory imbalance .* < 10% +FAIL", done.out)
+    assert re.search(r"Cause: Rank 1 holds 6\d(\.\d)? MiB more.*\n +Try: ", done.out)
+    [folder] = Path("runs").iterdir()
+    assert f"Score {trainmark.load(folder).score:.1f} of 100" in card[-1]
+    assert f"Saved {folder}/result.json" in done.out
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "verdict"),
+    [
+        (["-n", "2", "targets.memory_imbalance=0.9"], 0, "pass"),
+        (["-n", "1"], 4, "inconclusive"),
+        (["-n", "1", "--exit-zero"], 0, "inconclusive"),
+        (["-n", "2", "inject.ballast_rank=0", "inject.ballast=64MB", "--exit-zero"], 0, "fail"),
+    ],
+)
+def test_exit_codes_and_json(cli, words, code, verdict):
+    skip = "skip=[scaling,gradient-sync,recovery,sustained]"
+    done = cli("validate", skip, *TINY_WORDS, *words, "--json", "--no-report", "-o", "r")
+    assert (done.code, json.loads(done.out)["verdict"]) == (code, verdict)
+    assert done.out == Path("r/result.json").read_text()
+
+
+def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
+    words = [
+        "memory",
+        "sustained",
+        f"model={MODELS}:fails_once",
+        "--device",
+        "cpu",
+        "-n",
+        "2",
+        "duration=200ms",
+    ]
+    done = cli("run", *words, "--json", "--exit-zero", "-o", "r", env={"SOME_TOKEN": "very-secret-words"})
+    result = json.loads(done.out)
+    assert (done.code, result["status"]) == (3, "failed")
+    assert [(error["benchmark"], error["rank"]) for error in result["errors"]] == [("memory", 1)]
+    assert {metric["benchmark"] for metric in result["metrics"]} == {"sustained"}
+    assert (
+        "rank 1 failed" in done.err and "own_models.py" in done.err and "chatter from the model" in done.err
+    )
+    assert "a [red]planted[/red] error, with [redacted]" in done.err
+    assert "very-secret-words" not in done.out + done.err

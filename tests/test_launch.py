@@ -1,0 +1,206 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from support import wait_for
+
+import trainmark
+from trainmark import RankError, UsageError
+
+
+def launch(*args, **options):
+    return trainmark.launch(*args, device="cpu", **options)
+
+
+def total(offset=0):
+    value = torch.tensor(float(dist.get_rank() + offset))
+    dist.all_reduce(value)
+    return int(value)
+
+
+def note_pid():
+    Path(f"pid-{dist.get_rank()}").write_text(str(os.getpid()))
+    dist.barrier()
+
+
+def living():
+    pids = [int(file.read_text()) for file in Path().glob("pid-*")]
+    assert pids
+    return [pid for pid in pids if psutil.pid_exists(pid)]
+
+
+def test_ranks_get_torchruns_variables_and_a_working_group():
+    def report(offset):
+        return [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")], total(
+            offset
+        )
+
+    expected = [([str(rank), str(rank), "3", "127.0.0.1"], 33) for rank in range(3)]
+    assert launch(report, 10, ranks=3) == expected
+
+
+def test_values_come_in_rank_order_however_large():
+    def block():
+        time.sleep(0.2 if dist.get_rank() == 0 else 0)
+        return torch.full((20_000_000,), dist.get_rank(), dtype=torch.int32)
+
+    assert [(len(each), int(each.min()), int(each.max())) for each in launch(block, ranks=2)] == [
+        (20_000_000, 0, 0),
+        (20_000_000, 1, 1),
+    ]
+
+
+def test_every_socket_is_on_loopback():
+    def addresses():
+        total()
+        processes = [psutil.Process(), psutil.Process().parent().parent()]
+        return {
+            (each.laddr.ip, each.status)
+            for process in processes
+            for each in process.net_connections("tcp")
+            if process is processes[0] or each.laddr.port == int(os.environ["MASTER_PORT"])
+        }
+
+    found = set().union(*launch(addresses, ranks=2))
+    assert ("127.0.0.1", "LISTEN") in found
+    assert {address.removeprefix("::ffff:") for address, _ in found} == {"127.0.0.1"}
+
+
+def test_many_jobs_leak_neither_files_nor_threads():
+    launch(total, ranks=2)
+    me = psutil.Process()
+    before = me.num_fds(), me.num_threads()
+    assert [launch(total, job, ranks=2) for job in range(10)] == [[2 * job + 1] * 2 for job in range(10)]
+    assert me.num_fds() <= before[0] + 2 and me.num_threads() <= before[1] + 2
+
+
+def test_jobs_can_run_side_by_side():
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda job: launch(total, job, ranks=2), range(3))) == [[1, 1], [3, 3], [5, 5]]
+
+
+def test_ranks_see_the_present_environment_and_folder(monkeypatch):
+    launch(total, ranks=1)
+    monkeypatch.setenv("SET_LATER", "yes")
+    assert launch(lambda: (os.environ["SET_LATER"], Path.cwd()), ranks=1) == [("yes", Path.cwd())]
+
+
+def test_ranks_do_not_share_random_numbers():
+    assert len(set(launch(lambda: float(torch.rand(())), ranks=3))) == 3
+
+
+def test_the_first_to_raise_is_named_with_its_traceback():
+    def work():
+        note_pid()
+        if dist.get_rank() == 2:
+            raise ValueError("planted")
+        total()
+
+    with pytest.raises(RankError) as failure:
+        launch(work, ranks=3)
+    assert failure.value.rank == 2
+    assert 'raise ValueError("planted")' in str(failure.value)
+    assert living() == []
+
+
+@pytest.mark.parametrize(
+    ("end", "reason"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: os._exit(0), "exited with code 0"),
+        (lambda: sys.exit(3), "SystemExit"),
+        (lambda: os.kill(os.getpid(), signal.SIGSTOP), "silent"),
+        (lambda: threading.Event().wait(), "progress|waiting"),
+    ],
+)
+def test_a_dead_or_silent_rank_is_named_and_not_its_peers(end, reason):
+    def work():
+        note_pid()
+        if dist.get_rank() == 1:
+            time.sleep(0.2)
+            end()
+        total()
+
+    with pytest.raises(RankError, match=reason) as failure:
+        launch(work, ranks=3, timeout=4)
+    assert failure.value.rank == 1
+    assert living() == []
+
+
+def test_a_rank_that_skips_a_collective_is_named():
+    with pytest.raises(RankError, match="it returned, and left rank 0 waiting") as failure:
+        launch(lambda: dist.get_rank() or total(), ranks=2, timeout=4)
+    assert failure.value.rank == 1
+
+
+def test_the_timeout_does_not_limit_a_job_that_works():
+    def work():
+        for _ in range(50):
+            time.sleep(0.1)
+        return total()
+
+    assert launch(work, ranks=2, timeout=3) == [1, 1]
+
+
+def test_a_ranks_own_children_end_with_it():
+    [pid] = launch(lambda: subprocess.Popen(["sleep", "600"]).pid, ranks=1)
+
+    def gone():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert wait_for(gone, within_s=20)
+
+
+def test_what_cannot_be_sent_is_explained():
+    with pytest.raises(UsageError, match="cannot be sent"):
+        launch(print, threading.Lock(), ranks=1)
+    with pytest.raises(RankError, match="returning its value"):
+        launch(lambda: threading.Lock(), ranks=1)
+    with pytest.raises(UsageError, match="ranks=0"):
+        launch(total, ranks=0)
+
+
+PROGRAM = """
+import torch, torch.distributed as dist, trainmark
+OFFSET = 5
+def work(scale):
+    value = torch.tensor(scale * dist.get_rank() + OFFSET)
+    dist.all_reduce(value)
+    return int(value)
+print("got", trainmark.launch(work, 10, ranks=2, device="cpu"))
+"""
+
+
+def test_from_a_script_without_a_main_guard(start):
+    Path("job.py").write_text(PROGRAM)
+    done = start("job.py").finish()
+    assert (done.code, done.out) == (0, "got [20, 20]\n"), done.err
+
+
+def test_from_a_notebook():
+    manager = pytest.importorskip("jupyter_client.manager")
+    kernel = manager.KernelManager(transport="ipc", ip="kernel")
+    kernel.start_kernel()
+    client = kernel.client()
+    messages = []
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        reply = client.execute_interactive(PROGRAM, timeout=200, output_hook=messages.append)
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    assert "got [20, 20]" in "".join(message["content"].get("text", "") for message in messages)

@@ -1,0 +1,79 @@
+import re
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import trainmark
+
+FLAWED = """
+from trainmark.plugin import Benchmark, Metric
+
+def crash(context):
+    yield Metric(name="first", unit="count", value=1)
+    yield Metric(name="second", unit="count", value=float("nan"))
+
+crashing = Benchmark(summary="Crashes", run=crash)
+wrong = Benchmark(summary="Yields a number", run=lambda context: [3])
+"""
+
+
+@pytest.fixture(autouse=True)
+def installed(tmp_path, monkeypatch):
+    """A package with the example from the docs and some flawed plug-ins, laid out as pip installs one."""
+    site = tmp_path / "site"
+    (site / "extras-1.0.dist-info").mkdir(parents=True)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    (site / "barrier_bench.py").write_text(next(block for block in blocks if "Benchmark(" in block))
+    (site / "flawed.py").write_text(FLAWED)
+    (site / "extras-1.0.dist-info" / "METADATA").write_text(
+        "Metadata-Version: 2.1\nName: extras\nVersion: 1.0\n"
+    )
+    (site / "extras-1.0.dist-info" / "entry_points.txt").write_text(
+        "[trainmark.benchmarks]\nbarrier = barrier_bench:benchmark\nbroken = absent:benchmark\n"
+        "crashing = flawed:crashing\nwrong = flawed:wrong\nscaling = flawed:wrong\n"
+    )
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+
+
+def test_the_example_runs_with_its_own_setting(cli):
+    done = cli("run", "barrier", "barrier.repeat=7", "-n", "2", "--device", "cpu", "-o", "r")
+    assert done.code == 0, done.err
+    assert re.search(r"barrier_time +ranks=2 +[\d.]+ ms", done.out)
+    result = trainmark.load("r")
+    assert result.settings["barrier"] == {"repeat": 7}
+    assert result.metric("barrier_time", benchmark="barrier", ranks=2).value > 0
+    assert Path("r/samples.jsonl").read_text().partition('"values"')[2].count(",") == 6
+
+
+def test_list_shows_plug_ins_and_survives_broken_ones(cli):
+    done = cli("list", env={"COLUMNS": "200"})
+    assert done.code == 0
+    for line in (
+        "barrier .*plug-in",
+        "barrier.repeat=100",
+        "broken .*No module named",
+        "scaling .*name of a built-in",
+    ):
+        assert re.search(line, done.out)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("broken", {}, "cannot be loaded"),
+        ("barier", {}, "did you mean barrier"),
+        ("barrier", {"barrier.repeat": 0}, "repeat=0"),
+    ],
+)
+def test_refusals(name, settings, message):
+    with pytest.raises(trainmark.UsageError, match=message):
+        trainmark.run(name, **settings)
+
+
+def test_a_plug_in_that_fails_keeps_what_it_measured(cli):
+    assert cli("run", "crashing", "wrong", "--device", "cpu", "-o", "r").code == 3
+    result = trainmark.load("r")
+    assert [metric.name for metric in result.metrics] == ["first"]
+    assert [error.benchmark for error in result.errors] == ["crashing", "wrong"]

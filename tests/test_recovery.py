@@ -1,0 +1,61 @@
+import pytest
+from support import MODELS, TINY
+
+import trainmark
+
+
+@pytest.mark.parametrize("fault", ["kill", "hang"])
+def test_the_default_scenarios_recover_bit_for_bit(fault):
+    result = trainmark.run("recovery", fault=fault, **TINY | {"step_time": "90ms"})
+    assert (result.errors, result.check("recovered_state").verdict) == ([], "pass")
+    totals = result.select("recovery_time", fault=fault)
+    assert [(each.labels["ranks"], each.labels["failed"]) for each in totals] == [
+        (4, "1"),
+        (8, "2,5"),
+        (4, "0"),
+    ]
+    for total in totals:
+        phases = {
+            each.labels["phase"]: each.value for each in result.select("recovery_phase_time", **total.labels)
+        }
+        assert list(phases) == ["detect", "regroup", "restore", "redo"]
+        assert min(phases.values()) > 0 and sum(phases.values()) == pytest.approx(total.value)
+        assert phases["redo"] > 0.05
+        assert result.metric("lost_steps", **total.labels).value == 1
+    assert sorted(path.name for path in result.folder.iterdir()) == ["result.json", "samples.jsonl"]
+
+
+def test_a_hang_is_noticed_only_by_missing_heartbeats():
+    result = trainmark.run("recovery", fault="hang", scenarios="2:1", heartbeat_timeout=5, **TINY)
+    assert result.metric("recovery_phase_time", phase="detect").value > 4
+
+
+def recover(model, **settings):
+    result = trainmark.run(
+        "recovery", model=f"{MODELS}:{model}", device="cpu", ranks=2, scenarios="2:0", **settings
+    )
+    assert result.errors == [] and result.metric("recovery_time").value > 0
+    return result
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_model_with_dropout_recovers(strategy):
+    assert recover("plain", strategy=strategy).check("recovered_state").verdict == "pass"
+
+
+@pytest.mark.parametrize("model", ["damaged_weights", "damaged_momentum", "state_outside_the_checkpoint"])
+def test_a_damaged_restore_fails(model):
+    result = recover(model)
+    assert (result.check("recovered_state").verdict, result.verdict) == ("fail", "fail")
+    assert not result.meets_requirements
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [("never_the_same", "two undisturbed runs"), ("no_deterministic_kernel", "no deterministic")],
+)
+def test_a_model_that_cannot_repeat_itself_is_skipped_and_does_not_pass(model, reason):
+    result = recover(model)
+    check = result.check("recovered_state")
+    assert (check.verdict, result.verdict) == ("skipped", "inconclusive")
+    assert reason in check.reason
