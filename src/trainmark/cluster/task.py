@@ -1,9 +1,12 @@
 """What a rank is told to do."""
 
 import importlib.machinery
+import io
+import marshal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 
 import cloudpickle
 
@@ -23,6 +26,14 @@ class Task:
     batch_scheduling: bool
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> object:
+        # cloudpickle drops the name of the file that code came from, which a rank's traceback needs.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> bytes:
     """Pickle a call. Code that a new process cannot import, as in a script or a notebook, goes by value."""
     names = {getattr(item, "__module__", None) for item in (function, *args) if callable(item)}
@@ -35,7 +46,9 @@ def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
     for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps((function, args)))
+        with io.BytesIO() as file:
+            _Pickler(file).dump((function, args))
+            return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"the function or its arguments cannot be sent to the ranks: {error}; "
