@@ -34,6 +34,8 @@ class Rank:
         self._pulse.update(
             replace(state, phase=phase, done=state.done if done is None else done), counted=False
         )
+        if phase != state.phase:  # at once, so that a death is put down to the right phase
+            self._pulse.beat()
 
     def tick(self) -> None:
         """Begin a step. Until the next tick or `progress`, using the CPU does not count as being alive."""

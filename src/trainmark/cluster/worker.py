@@ -81,6 +81,7 @@ def _adopt(task: Task) -> None:
 
 def _join(task: Task, pulse: Pulse) -> Rank:
     pulse.update(replace(pulse.state, phase="joining the process group"), counted=False)
+    pulse.beat()
     index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if task.cuda else torch.device("cpu")
