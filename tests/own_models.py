@@ -145,3 +145,12 @@ def gives_no_gradient(batch_size):
 
 def raises(batch_size):
     return 1 / 0
+
+
+def dies_before_the_staged_fault(batch_size):
+    def die(_):
+        if _rank() == 0 and list(Path().glob("**/checkpoint-0.pt")):
+            print("last words", flush=True)
+            os._exit(7)
+
+    return plain(batch_size, die)

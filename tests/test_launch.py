@@ -204,3 +204,18 @@ def test_from_a_notebook():
         kernel.shutdown_kernel(now=True)
     assert reply["content"]["status"] == "ok", reply["content"]
     assert "got [20, 20]" in "".join(message["content"].get("text", "") for message in messages)
+
+
+def test_a_rank_that_is_slow_to_die_is_still_the_one_named():
+    """As on a GPU, where a killed process's sockets close well before it is gone."""
+
+    def work():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os.execvp("sh", ["sh", "-c", "sleep 1.5; kill -9 $$"])
+        time.sleep(0.5)
+        raise ConnectionError("the peer went away")
+
+    with pytest.raises(RankError, match="SIGKILL") as failure:
+        launch(work, ranks=2)
+    assert failure.value.rank == 1

@@ -161,3 +161,20 @@ def test_other_work_is_noticed_and_makes_a_miss_inconclusive(start):
     check = trainmark.load("r").check("communication_overhead")
     assert (done.code, check.verdict) == (4, "inconclusive")
     assert "other work" in check.reason and "Other work used" in done.out
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_scaling_is_the_same_when_memory_holds_only_one_size_at_a_time(monkeypatch, strategy):
+    monkeypatch.setattr("trainmark.benchmarks.scaling._room_for_all_sizes", lambda _: False)
+    inject = {"slow_rank": 2, "slow_by": 1}
+    result = trainmark.run(
+        "scaling",
+        ranks=[2, 3],
+        steps=4,
+        warmup=2,
+        strategy=strategy,
+        inject=inject,
+        **TINY | {"step_time": 0.1},
+    )
+    efficiencies = [metric.value for metric in result.select("scaling_efficiency")]
+    assert efficiencies[0] > 0.7 > 0.6 > efficiencies[1]

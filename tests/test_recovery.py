@@ -59,3 +59,12 @@ def test_a_model_that_cannot_repeat_itself_is_skipped_and_does_not_pass(model, r
     check = result.check("recovered_state")
     assert (check.verdict, result.verdict) == ("skipped", "inconclusive")
     assert reason in check.reason
+
+
+def test_a_fault_that_was_not_staged_is_an_error_and_no_recovery():
+    result = trainmark.run(
+        "recovery", model=f"{MODELS}:dies_before_the_staged_fault", device="cpu", scenarios="2:0"
+    )
+    [error] = result.errors
+    assert "exited with code 7" in error.message and "last words" in error.traceback
+    assert (result.metrics, result.check("recovery_time").verdict) == ([], "skipped")

@@ -119,3 +119,25 @@ def test_secrets_are_redacted():
         "tokens": "kept",
         "n": 1,
     }
+
+
+def test_what_was_measured_is_returned_when_the_disk_is_full():
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    Path("r").mkdir()
+    Path("r/samples.jsonl").symlink_to("/dev/full")
+    result = trainmark.run("memory", "sustained", ranks=1, out="r", overwrite=True, **BRIEF, **TINY)
+    assert result.status == "failed" and "No space left" in result.errors[0].message
+    assert result.metric("peak_memory").value > 0
+
+
+def test_what_was_measured_is_returned_when_the_folder_goes_away():
+    Path("remover.py").write_text(
+        "import shutil, torch\n"
+        "def build(batch_size):\n"
+        "    shutil.rmtree('r', ignore_errors=True)\n"
+        "    return torch.nn.Linear(2, 2), torch.ones(batch_size, 2)\n"
+    )
+    result = trainmark.run("memory", ranks=1, out="r", model="remover.py:build", device="cpu")
+    assert (result.status, result.folder) == ("failed", None) and "cannot save" in result.errors[0].message
+    assert result.metric("peak_memory").value > 0

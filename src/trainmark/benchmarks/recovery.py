@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -37,6 +37,7 @@ _STEPS = 4
 _FAULT_STEP = 2
 """Counted from 0, so also the number of steps in the checkpoint."""
 _SIGNAL_NOTE = "signalled"
+_OUTPUT_SHOWN = 4000
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
 
@@ -133,26 +134,35 @@ def _undisturbed(context: Context, ranks: int) -> list[state.Fingerprint]:
 
 def _recover(context: Context, scenario: Scenario, deterministic: bool) -> tuple[list[float], list[Trained]]:
     """The moment of the signal and the end of each phase, and what the new ranks returned."""
-    cluster, recipe = context.cluster, context.recipe
     with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=context.folder) as name:
-        folder = Path(name)
-        with cluster.start(
-            train, recipe, Attempt(deterministic, folder, scenario.failed), ranks=scenario.ranks
-        ) as job:
+        signalled_at, detected_at = _train_until_fault(context, scenario, Path(name), deterministic)
+        resumed = Attempt(deterministic, Path(name), resume=True)
+        trained = context.cluster.run(train, context.recipe, resumed, ranks=scenario.ranks, restarts=1)
+    ends = zip(*((each.joined_at, each.restored_at, each.stepped_at) for each in trained), strict=True)
+    return [signalled_at, detected_at, *map(max, ends)], trained
+
+
+def _train_until_fault(
+    context: Context, scenario: Scenario, folder: Path, deterministic: bool
+) -> tuple[float, float]:
+    """When the victims were signalled, and when the supervisor noticed."""
+    attempt = Attempt(deterministic, folder, scenario.failed)
+    # The survivors complain at length of the fault, which matters only if it is not the one that was staged.
+    with (folder / "output").open("ab+") as output:
+        cluster = replace(context.cluster, output_fds=(output.fileno(), output.fileno()))
+        with cluster.start(train, context.recipe, attempt, ranks=scenario.ranks) as job:
             try:
                 job.wait(cluster.on_heartbeat)
             except RankError as error:
                 detected_at, failure = time.monotonic(), error
             else:
                 raise RunError(f"the job finished although it was to lose {name_ranks(scenario.failed)}")
-        trained = None
-        if failure.rank in scenario.failed and (note := folder / _SIGNAL_NOTE).exists():
-            resumed = Attempt(deterministic, folder, resume=True)
-            trained = cluster.run(train, recipe, resumed, ranks=scenario.ranks, restarts=1)
-        if trained is None or (signalled_at := float(note.read_bytes() or "inf")) > detected_at:
-            raise failure  # not the fault that was staged
-    ends = zip(*((each.joined_at, each.restored_at, each.stepped_at) for each in trained), strict=True)
-    return [signalled_at, detected_at, *map(max, ends)], trained
+        note = folder / _SIGNAL_NOTE
+        if note.exists() and (signalled_at := float(note.read_bytes() or "inf")) < detected_at:
+            return signalled_at, detected_at
+        output.seek(0)
+        failure.traceback += output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
+        raise failure
 
 
 def _report(context: Context, scenario: Scenario, marks: list[float], first_step: int) -> Iterator[Metric]:

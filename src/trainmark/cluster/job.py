@@ -25,8 +25,9 @@ LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 300.0  # importing torch from a cold network file system can take minutes
 _REAP_TIMEOUT_S = 30.0
 _TURN_S = 0.05
-# A killed rank's sockets close before its exit is reported, so a peer's error can arrive first.
-_ERROR_GRACE_S = 0.5
+# A killed rank's sockets close before its exit is reported, on a GPU long before, so a peer's error can
+# arrive first. An error is believed once every other rank has shown that it lives, or after this long.
+_ERROR_GRACE_S = 5.0
 _SERVER_LOST = "the process that starts the ranks has ended; if it failed, its error is printed above"
 
 
@@ -34,7 +35,7 @@ class Job:
     """Use it as a context manager: on the way out, no process of the job is left."""
 
     def __init__(
-        self, spawner: Spawner, task: Task, ranks: int, preload: Sequence[str], stdout_fd: int
+        self, spawner: Spawner, task: Task, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
         self._task = task
         self._links: list[tuple[Channel, Channel]] = []
@@ -45,7 +46,7 @@ class Job:
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
             self._stack.callback(self._reap)
             for _ in range(ranks):
-                self._links.append(spawner.fork(preload, stdout_fd))
+                self._links.append(spawner.fork(preload, output_fds))
             for rank in range(ranks):
                 self._start(rank, _variables(rank, ranks, port))
         except BaseException as error:
@@ -72,8 +73,9 @@ class Job:
             if failure := find_death(self._watches):
                 raise failure
             if failure := find_error(self._watches):
-                first_error_at = first_error_at or now
-                if now - first_error_at > _ERROR_GRACE_S or all(watch.answer for watch in self._watches):
+                first_error_at = first_error_at or time.monotonic() + _TURN_S
+                alive = all(watch.answer or watch.heard_at > first_error_at for watch in self._watches)
+                if alive or now - first_error_at > _ERROR_GRACE_S:
                     raise failure
             elif failure := find_silence(self._watches, now, self._task.timeout_s):
                 raise failure

@@ -29,7 +29,7 @@ class LocalCluster:
     timeout_s: float
     preload: Sequence[str] = ()
     """Modules for the fork server to import once, instead of every rank."""
-    stdout_fd: int = STDOUT
+    output_fds: tuple[int, int] = (STDOUT, STDERR)
     on_heartbeat: Callable[[Heartbeat], None] | None = None
     before_job: Callable[[], None] | None = None
     spawner: Spawner = field(default_factory=warm_spawner)
@@ -53,7 +53,7 @@ class LocalCluster:
             batch_scheduling=host.wants_batch_scheduling(ranks),
         )
         spawner = self.spawner if self.spawner.alive else warm_spawner()
-        return Job(spawner, task, ranks, self.preload, self.stdout_fd)
+        return Job(spawner, task, ranks, self.preload, self.output_fds)
 
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:
         with self.start(function, *args, ranks=ranks, restarts=restarts) as job:

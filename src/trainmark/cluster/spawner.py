@@ -44,7 +44,7 @@ class Spawner:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, preload: Sequence[str], stdout_fd: int) -> tuple[Channel, Channel]:
+    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
         """Ask for a rank. Returns the server's channel about it, and the rank's own.
 
         The rank lives until the first is shut down.
@@ -54,7 +54,7 @@ class Spawner:
         with their_status, their_channel:
             their_channel.setblocking(True)
             Channel(status).send(list(preload))
-            fds = [their_status.fileno(), their_channel.fileno(), stdout_fd, 2]
+            fds = [their_status.fileno(), their_channel.fileno(), *output_fds]
             socket.send_fds(self._control, [b"f"], fds)
         return Channel(status), Channel(channel)
 

@@ -35,7 +35,8 @@ def render_errors(result: Result) -> Iterator[Text]:
     shown = set()
     for error in result.errors:
         yield Text.assemble(
-            ("Error: ", "bold red"), plain(f"{error.benchmark or 'preparing'}: {error.message}")
+            ("Error: ", "bold red"),
+            plain(f"{error.benchmark}: {error.message}" if error.benchmark else error.message),
         )
         if error.traceback and error.message not in shown:
             yield plain(error.traceback.rstrip(), "dim")

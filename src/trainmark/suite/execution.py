@@ -71,6 +71,11 @@ class Execution:
         except KeyboardInterrupt:
             self._save("interrupted")
             raise
+        except RunError as error:  # the folder cannot be written, so the caller gets the only copy
+            if (failure := _failure(None, error)).message not in {each.message for each in ledger.errors}:
+                ledger.errors.append(failure)
+            self.result = ledger.result("failed")
+            return self.result
 
     def _run_benchmark(self, name: str, survey: "Survey") -> None:
         ledger, cluster = self._ledger, self._cluster(name)
@@ -123,7 +128,12 @@ class Execution:
             self._progress(name, heartbeat.phase, heartbeat.done)
 
         return LocalCluster(
-            settings.device == "cuda", settings.timeout, preload, STDERR, on_heartbeat, self._save_if_new
+            settings.device == "cuda",
+            settings.timeout,
+            preload,
+            (STDERR, STDERR),
+            on_heartbeat,
+            self._save_if_new,
         )
 
     def _save_if_new(self) -> None:

@@ -68,6 +68,8 @@ def fit_to_host(plan: Plan, gpus: int) -> Plan:
         if scenarios != settings.scenarios and "recovery" in plan.benchmarks:
             listed = ", ".join(map(str, scenarios))
             warnings.append(f"The recovery scenarios shrank to fit {plural(sizes[-1], 'rank')}: {listed}.")
+    elif list(plan.benchmarks) == ["recovery"]:
+        sizes = tuple(sorted({scenario.ranks for scenario in scenarios}))
     settings = settings.model_copy(update={"device": device, "ranks": sizes, "scenarios": scenarios})
     _refuse_impossible(settings, "recovery" in plan.benchmarks)
     if device == "cuda":
