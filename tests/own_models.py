@@ -154,3 +154,31 @@ def dies_before_the_staged_fault(batch_size):
             os._exit(7)
 
     return plain(batch_size, die)
+
+
+def sparse(batch_size):
+    return nn.Embedding(100, 4, sparse=True), (torch.arange(batch_size),)
+
+
+def polls_for_ever(batch_size):
+    def poll(_):
+        while True:
+            time.sleep(0.05)
+
+    return plain(batch_size, poll)
+
+
+def tells_a_secret(batch_size):
+    raise PermissionError(f"bad token {os.environ['SOME_TOKEN']}")
+
+
+def deep_and_uneven(batch_size):
+    """128 MiB of weights. Rank 1 holds 25 MiB more once it trains."""
+
+    def keep(module, _):
+        if _rank() == 1 and not hasattr(module, "kept"):
+            module.kept = torch.ones(25 * 2**20, dtype=torch.uint8)
+
+    module = nn.Sequential(*(nn.Linear(512, 512) for _ in range(128)))
+    module.register_forward_pre_hook(keep)
+    return module, (torch.randn(batch_size, 512),)

@@ -42,4 +42,4 @@ def update_error(ranks, **settings):
     """How far the ranks' change of the weights is from the single process's, as a fraction of that change."""
     settings = Settings(ranks=ranks, scenarios="1:0", batch_size=4, **settings)
     cluster = LocalCluster(settings.device == "cuda", 120, ["torch.distributed.fsdp"])
-    return max(cluster.run(_both_ways, survey(cluster, settings).recipe, ranks=ranks))
+    return max(cluster.run(_both_ways, survey(cluster, settings, ()).recipe, ranks=ranks))

@@ -11,8 +11,8 @@ from trainmark.core.result import Check, Metric
 from trainmark.core.settings import Settings
 
 EFFICIENCY, OVERHEAD, IMBALANCE, RECOVERY = TARGETS
-QUIET = verdicts.Conditions(cores=2)
-BUSY = verdicts.Conditions(cores=2, other_cores=1.5)
+QUIET = verdicts.Conditions(cores=2, cpus=2)
+BUSY = verdicts.Conditions(cores=2, cpus=2, other_cores=1.5)
 
 
 def metric(target, value, ci95=None, ranks=8, name=None, **labels):
@@ -133,7 +133,12 @@ def test_the_host_can_excuse_a_missed_timing_and_nothing_else():
     busy, crowded = judge(EFFICIENCY, missed, BUSY), judge(EFFICIENCY, missed, device="cpu")
     assert busy.verdict == crowded.verdict == "inconclusive"
     assert "Other work" in busy.cause and "too few cores" in crowded.cause
-    assert judge(EFFICIENCY, missed, verdicts.Conditions(cores=64, other_cores=1.5)).verdict == "fail"
+    assert (
+        judge(EFFICIENCY, missed, verdicts.Conditions(cores=64, cpus=64, other_cores=1.5)).verdict == "fail"
+    )
+    assert (
+        judge(EFFICIENCY, missed, verdicts.Conditions(cores=16, cpus=128, other_cores=20)).verdict == "fail"
+    )
     assert judge(EFFICIENCY, [metric(EFFICIENCY, 0.9)], BUSY).verdict == "pass"
     peaks = [metric(IMBALANCE, 50 + 50 * rank, name="peak_memory", rank=rank) for rank in range(2)]
     assert judge(IMBALANCE, [metric(IMBALANCE, 0.5), *peaks], BUSY).verdict == "fail"

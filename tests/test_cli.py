@@ -101,3 +101,18 @@ def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
     )
     assert "a [red]planted[/red] error, with [redacted]" in done.err
     assert "very-secret-words" not in done.out + done.err
+
+
+def test_a_refusal_keeps_secrets(cli):
+    done = cli(
+        "run", "memory", "-n", "1", f"model={MODELS}:tells_a_secret", env={"SOME_TOKEN": "very-secret-words"}
+    )
+    assert done.code == 2 and "bad token [redacted]" in done.err
+
+
+def test_a_reader_that_goes_away_does_not_change_the_exit_code(start):
+    program = (
+        "import os; r, w = os.pipe(); os.close(r); os.dup2(w, 1); from trainmark.__main__ import main; main()"
+    )
+    done = start("-c", program, "run", "sustained", "-n", "1", "duration=0.1", *TINY_WORDS).finish()
+    assert (done.code, done.err) == (0, "preparing\n[1/1] sustained\n")

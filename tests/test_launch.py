@@ -219,3 +219,13 @@ def test_a_rank_that_is_slow_to_die_is_still_the_one_named():
     with pytest.raises(RankError, match="SIGKILL") as failure:
         launch(work, ranks=2)
     assert failure.value.rank == 1
+
+
+def test_work_on_another_thread_is_progress():
+    def spin():
+        end = time.monotonic() + 5
+        while time.monotonic() < end:
+            pass
+        return "done"
+
+    assert launch(lambda: ThreadPoolExecutor(1).submit(spin).result(), ranks=1, timeout=3) == ["done"]

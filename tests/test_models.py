@@ -1,5 +1,6 @@
 import shutil
 
+import psutil
 import pytest
 import torch
 from reference import update_error
@@ -7,6 +8,8 @@ from support import BRIEF, MODELS, SMALL_MODELS
 
 import trainmark
 from trainmark import UsageError
+from trainmark.benchmarks.preflight import survey
+from trainmark.cluster.local import LocalCluster
 from trainmark.core.settings import Settings
 from trainmark.training import networks
 
@@ -108,6 +111,7 @@ def test_own_model_by_module_name_from_the_current_folder():
         (f"{MODELS}:returns_only_a_module", r"must return \(module, inputs\)"),
         (f"{MODELS}:has_no_parameters", "no parameters to train"),
         (f"{MODELS}:gives_no_gradient", "has no gradient"),
+        (f"{MODELS}:sparse", "sparse gradients"),
         (f"{MODELS}:raises", r"ZeroDivisionError: .*own_models.py, line \d+"),
     ],
     ids=lambda value: value.rpartition(":")[2],
@@ -130,3 +134,18 @@ def test_a_bad_model_is_refused_before_anything_is_written(model, message, tmp_p
 def test_more_than_memory_holds_is_refused(settings):
     with pytest.raises(UsageError, match=r"need .* TiB, but .* is available"):
         trainmark.run("memory", device="emulated", **settings)
+
+
+def test_fsdp_is_refused_when_the_ranks_cannot_each_build_the_model():
+    rows = psutil.virtual_memory().total // (4 * 1024 * 16)
+    settings = Settings(
+        device="emulated", strategy="fsdp", ranks=64, tensor_dims=[rows, 1024], tensor_count=1
+    )
+    with pytest.raises(UsageError, match="at 64 ranks"):
+        survey(LocalCluster(cuda=False, timeout_s=120), settings, ["memory"])
+
+
+def test_a_model_that_never_finishes_a_step_runs_into_the_timeout():
+    result = trainmark.run("scaling", model=f"{MODELS}:polls_for_ever", device="cpu", ranks=2, timeout=4)
+    [error] = result.errors
+    assert result.status == "failed" and "no progress" in error.message and "in poll" in error.traceback

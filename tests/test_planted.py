@@ -1,5 +1,6 @@
 """Known effects that the benchmarks must find. Each is large beside the noise of a shared host."""
 
+import statistics
 import sys
 
 import pytest
@@ -10,6 +11,10 @@ from trainmark.benchmarks.scaling import schedule
 from trainmark.core.settings import Settings
 
 MIB = 2**20
+PINNED = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+COMMAND = "from trainmark.__main__ import main; main()"
+
+needs_affinity = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -123,13 +128,11 @@ def test_emulation_that_cannot_keep_up_says_so():
     assert any("Raise step_time" in warning for warning in result.warnings)
 
 
+@needs_affinity
 def test_too_few_cores_make_a_miss_inconclusive(start):
-    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import trainmark.__main__"
-    if sys.platform != "linux":
-        pytest.skip("needs CPU affinity")
     done = start(
         "-c",
-        program,
+        PINNED + COMMAND,
         "run",
         "scaling",
         "--device",
@@ -146,15 +149,19 @@ def test_too_few_cores_make_a_miss_inconclusive(start):
     assert "4 ranks computed on 1 core" in check.reason and "Too few cores" in done.out
 
 
+@needs_affinity
 def test_other_work_is_noticed_and_makes_a_miss_inconclusive(start):
-    if sys.platform != "linux":
-        pytest.skip("needs CPU affinity")
-    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    hog = start("-c", pin + "while True: pass")
+    hog = start("-c", PINNED + "while True: pass")
     try:
         words = ["--device", "emulated", "-n", "2", "steps=10", "step_time=50ms", "inject.sync_delay=100ms"]
         done = start(
-            "-c", pin + "import trainmark.__main__", "run", "gradient-sync", *words, "-o", "r"
+            "-c",
+            PINNED + COMMAND,
+            "run",
+            "gradient-sync",
+            *words,
+            "-o",
+            "r",
         ).finish()
     finally:
         hog.process.kill()
@@ -178,3 +185,20 @@ def test_scaling_is_the_same_when_memory_holds_only_one_size_at_a_time(monkeypat
     )
     efficiencies = [metric.value for metric in result.select("scaling_efficiency")]
     assert efficiencies[0] > 0.7 > 0.6 > efficiencies[1]
+
+
+def test_under_fsdp_building_the_whole_model_does_not_hide_an_imbalance():
+    result = trainmark.run(
+        "memory", model=f"{MODELS}:deep_and_uneven", device="cpu", strategy="fsdp", ranks=8, batch_size=1
+    )
+    peaks = [metric.value for metric in result.select("peak_memory")]
+    assert peaks[1] - statistics.median(peaks) == pytest.approx(25 * MIB, rel=0.2)
+    assert min(peaks) < 128 * MIB
+    assert result.check("memory_imbalance").verdict == "fail"
+
+
+def test_the_first_steps_are_not_taken_for_a_leak():
+    result = trainmark.run(
+        "sustained", device="cpu", ranks=1, tensor_count=16, step_time=0, warmup=0, duration=0.3
+    )
+    assert result.metric("memory_growth").value < 32 * MIB

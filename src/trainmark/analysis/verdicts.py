@@ -18,13 +18,17 @@ class Conditions:
     """The state of the host while a benchmark ran."""
 
     cores: float
+    """What the ranks may use."""
+    cpus: int
+    """The CPUs that they run on: more than `cores` under a container's quota."""
     other_cores: float = 0.0
     """Cores' worth of work that was not ours."""
     threads: int = 1
     """Compute threads of each rank."""
 
     def disturbed(self, ranks: int) -> bool:
-        return self.other_cores >= NOTICEABLE_CORES and self.other_cores + ranks * self.threads > self.cores
+        wanted = min(ranks * self.threads, self.cores)
+        return self.other_cores >= NOTICEABLE_CORES and self.other_cores + wanted > self.cpus
 
     def crowded(self, settings: Settings, ranks: int) -> bool:
         return settings.device == "cpu" and ranks * self.threads > self.cores
@@ -35,7 +39,7 @@ class Conditions:
             threads = f" of {self.threads} threads" if self.threads > 1 else ""
             return f"{plural(ranks, 'rank')}{threads} computed on {plural(self.cores, 'core')}"
         if self.disturbed(ranks):
-            return f"other work used {self.other_cores:.1f} of {self.cores:g} cores"
+            return f"other work used {self.other_cores:.1f} of {plural(self.cpus, 'core')}"
         return None
 
 

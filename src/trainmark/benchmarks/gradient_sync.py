@@ -41,6 +41,7 @@ def measure(rank: Rank, recipe: Recipe) -> Measured:
         )
 
     def time_together(work: Callable[[], None]) -> list[float]:
+        rank.tick()
         trainer.align()
         return rank.time(work, repeat=1)
 

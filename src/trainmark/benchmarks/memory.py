@@ -24,10 +24,10 @@ def measure(rank: Rank, recipe: Recipe) -> tuple[int, int | None]:
     ballast_bytes = inject.ballast if inject.ballast and rank.index == inject.ballast_rank else 0
     _ballast = torch.ones(ballast_bytes, dtype=torch.uint8, device=rank.device)
     trainer = build_trainer(rank, recipe, dist.group.WORLD)
+    meter.begin_training()
     for step in range(_STEPS):
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
-        rank.tick()
-        trainer.compute_gradients()
+        trainer.compute_gradients(midway=meter.sample)
         trainer.update()
         trainer.align()
         meter.sample()

@@ -5,6 +5,7 @@ It runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
 
 import statistics
 import traceback
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +22,8 @@ from trainmark.training import hf, paced
 from trainmark.training.recipe import Recipe, Weight
 from trainmark.training.workload import build_real, describe_weights
 
+_SPARSE = "has sparse gradients, whose size trainmark cannot measure; build it with sparse=False"
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -31,15 +34,15 @@ class Survey:
     threads: int
 
 
-def survey(cluster: LocalCluster, settings: Settings) -> Survey:
+def survey(cluster: LocalCluster, settings: Settings, benchmarks: Collection[str]) -> Survey:
     """Raises UsageError for a model that cannot be built, or that does not fit."""
-    [answer] = cluster.run(_survey_or_refusal, settings, ranks=1)
+    [answer] = cluster.run(_survey_or_refusal, settings, "gradient-sync" in benchmarks, ranks=1)
     if isinstance(answer, UsageError):
         raise answer
     return answer
 
 
-def _survey_or_refusal(rank: Rank, settings: Settings) -> Survey | UsageError:
+def _survey_or_refusal(rank: Rank, settings: Settings, keeps_copy: bool) -> Survey | UsageError:
     rank.progress("inspecting the model")
     gpus, versions, spare_bytes = [], {}, host.available_memory_bytes()
     if settings.device == "cuda":
@@ -51,7 +54,7 @@ def _survey_or_refusal(rank: Rank, settings: Settings) -> Survey | UsageError:
         spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
     try:
         recipe = _describe(settings)
-        _refuse_oversized(recipe, spare_bytes)
+        _refuse_oversized(recipe, spare_bytes, keeps_copy)
         return Survey(_try_out(rank, recipe), spare_bytes, gpus, versions, torch.get_num_threads())
     except UsageError as error:
         return UsageError(str(error))
@@ -74,6 +77,8 @@ def _describe(settings: Settings) -> Recipe:
         raise UsageError(f"model={settings.model} has no parameters to train")
     if settings.strategy == "fsdp" and any(not weight.shape for weight in weights):
         raise UsageError(f"model={settings.model} has a scalar parameter, which FSDP cannot shard; use ddp")
+    if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
+        raise UsageError(f"model={settings.model} {_SPARSE}")
     return replace(recipe, weights=weights)
 
 
@@ -94,11 +99,18 @@ def _locate(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}{where}"
 
 
-def _refuse_oversized(recipe: Recipe, spare_bytes: int) -> None:
+def _refuse_oversized(recipe: Recipe, spare_bytes: int, keeps_copy: bool) -> None:
+    """Activations are not known yet, so this refuses only what surely cannot fit."""
     settings = recipe.settings
     on_gpu = settings.device == "cuda"
     for ranks in sorted({*settings.ranks, settings.largest_job}, reverse=True):
-        needed_bytes = recipe.state_bytes(ranks) * (1 if on_gpu else ranks) + (settings.inject.ballast or 0)
+        rank_bytes = recipe.state_bytes(ranks)
+        if settings.strategy == "fsdp":  # it is built whole, and gradient-sync trains a whole copy beside it
+            whole_bytes = sum(weight.size_bytes for weight in recipe.weights)
+            gradient_bytes = sum(weight.size_bytes for weight in recipe.weights if weight.trained)
+            copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
+            rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
+        needed_bytes = rank_bytes * (1 if on_gpu else ranks) + (settings.inject.ballast or 0)
         if needed_bytes > spare_bytes:
             what = "weights, gradients and momentum" + (
                 " with inject.ballast" if settings.inject.ballast else ""
@@ -129,7 +141,9 @@ def _try_steps(rank: Rank, recipe: Recipe) -> Recipe:
     trainer = build_trainer(rank, recipe, None)
     rank.progress("trying a step")
     trainer.step()
-    weights = trainer.workload.module.parameters()
+    weights = list(trainer.workload.module.parameters())
+    if any(each.grad is not None and each.grad.is_sparse for each in weights):
+        raise UsageError(f"model={recipe.settings.model} {_SPARSE}")
     recipe = replace(recipe, unused_weights=any(each.requires_grad and each.grad is None for each in weights))
     if recipe.settings.inject.slow_by:
         return replace(recipe, real_step_s=statistics.median(rank.time(trainer.step, warmup=1, repeat=5)))

@@ -79,16 +79,16 @@ def train(rank: Rank, recipe: Recipe, attempt: Attempt) -> Trained:
             rank.progress("saving the checkpoint")
             state.save(trainer, attempt.folder, rank.index, step)
             trainer.align()
-            rank.expect_heartbeats(recipe.settings.heartbeat_timeout)
             midway = functools.partial(_strike, rank, attempt.victims, recipe.settings.fault, attempt.folder)
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
-        rank.tick()
         # Gradients differ by rank and by step, so a step that is lost, repeated or one rank short shows.
         seed_all(recipe.settings.seed, rank.index, step)
         trainer.compute_gradients(weight=0.5 + float(torch.rand(())), midway=midway)
         trainer.update()
         synchronize(rank.device)
         ended_at.append(time.monotonic())
+        # In every job alike, once the first step has loaded what it needs.
+        rank.expect_heartbeats(recipe.settings.heartbeat_timeout)
     rank.progress("comparing the state")
     return Trained(joined_at, restored_at, ended_at[0], first_step, state.fingerprint(trainer))
 

@@ -33,7 +33,8 @@ def endure(rank: Rank, recipe: Recipe) -> Endured:
     settings = recipe.settings
     trainer = build_trainer(rank, recipe, dist.group.WORLD)
     rank.progress("warming up")
-    rank.time(trainer.step, repeat=settings.warmup)
+    # The first two steps make the gradients, the momentum and the buckets, which are no leak.
+    rank.time(trainer.step, repeat=max(2, settings.warmup))
     start_bytes = memory_in_use_bytes(rank.device)
     trainer.align()
     stretches_s: list[list[float]] = []

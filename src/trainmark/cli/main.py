@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from trainmark.cli import measuring
 from trainmark.cli.helptext import describe_settings, settings_epilog
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
+from trainmark.core.secrets import redact_text, secret_values
 from trainmark.report.terminal import plain
 from trainmark.suite.plan import read_request
 
@@ -147,6 +149,8 @@ def main() -> None:
     try:
         app(prog_name="trainmark")
     except TrainmarkError as error:
-        message = Text.assemble(("Error: ", "bold red"), plain(str(error)))
+        message = Text.assemble(
+            ("Error: ", "bold red"), plain(redact_text(str(error), secret_values(os.environ)))
+        )
         Console(stderr=True).print(message, soft_wrap=True)
         sys.exit(measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED)

@@ -20,8 +20,15 @@ MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone, as after `| head`, must not change the exit code."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exit_zero: bool) -> int:
-    errors = Console(stderr=True, highlight=False)
+    errors = _Console(stderr=True, highlight=False)
     execution = None
     with _interruptions() as received, _stdout_to_stderr():
         try:
@@ -51,7 +58,7 @@ def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exi
 def _print(result: Result, errors: Console, as_json: bool) -> None:
     for line in terminal.render_errors(result):
         errors.print(line, soft_wrap=True)
-    console = errors if as_json else Console(highlight=False)
+    console = errors if as_json else _Console(highlight=False)
     console.print(terminal.render(result, console.width))
     if result.folder:
         folder = (
@@ -61,7 +68,7 @@ def _print(result: Result, errors: Console, as_json: bool) -> None:
         )
         console.print(terminal.plain(f"Saved {folder / RESULT}", "dim"), soft_wrap=True)
     if as_json:
-        sys.stdout.write(to_json(result))
+        _Console().out(to_json(result), end="", highlight=False)
 
 
 @contextlib.contextmanager

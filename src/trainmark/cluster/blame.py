@@ -49,7 +49,10 @@ def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> Rank
     for watch in working:
         limit_s = watch.heartbeat.limit_s or timeout_s
         if now - watch.heard_at > limit_s:
-            return watch.blame(f"it was silent for {format_seconds(limit_s)}, so it is stopped or frozen")
+            key = "heartbeat_timeout" if watch.heartbeat.limit_s else "the timeout"
+            return watch.blame(
+                f"it was silent for {format_seconds(limit_s)} ({key}), so it is stopped or frozen"
+            )
     active = [watch for watch in working if not watch.heartbeat.parked] or working
     stalled = [watch for watch in active if now - watch.moved_at > timeout_s]
     if not stalled:
@@ -67,7 +70,7 @@ def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> Rank
     waiting = name_ranks([watch.rank for watch in stalled])
     if returned := [watch for watch in watches if watch.answer is not None]:
         return returned[0].blame(f"it returned, and left {waiting} waiting in a collective for {waited}")
-    first = min(stalled, key=lambda watch: watch.moved_at)
+    first = min(stalled, key=lambda watch: (watch.heartbeat.updates, watch.moved_at))
     return first.blame(
         f"{waiting} stayed in a collective or a backward pass for {waited}; {hint}", stack=True
     )

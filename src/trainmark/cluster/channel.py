@@ -18,6 +18,8 @@ class Heartbeat:
     done: float | None = None
     """The finished share of the rank's work, if it says."""
     activity: int = 0
+    updates: int = 0
+    """Steps and phases begun. Of ranks that run the same code, the one with the fewest is behind."""
     waiting: bool = False
     """It is inside a collective, so it is held up by another rank."""
     parked: bool = False

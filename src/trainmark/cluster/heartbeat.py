@@ -10,6 +10,8 @@ import traceback
 from dataclasses import replace
 from types import FrameType
 
+import psutil
+
 from trainmark.cluster.channel import Channel, Heartbeat
 
 INTERVAL_S = 0.25
@@ -23,6 +25,8 @@ class Pulse:
 
     def __init__(self, channel: Channel) -> None:
         self.state = Heartbeat()
+        self.cpu_is_progress = True
+        """Otherwise only an update is, so that a loop that never ends is noticed."""
         self._channel = channel
         self._lock = threading.Lock()
         self._main = threading.get_ident()
@@ -32,15 +36,12 @@ class Pulse:
             else time.CLOCK_PROCESS_CPUTIME_ID
         )
         self._updates = 0
-        self._counted = False
         self._activity = 0
         self._thread = threading.Thread(target=self._run, name="trainmark-heartbeat", daemon=True)
         self._thread.start()
 
-    def update(self, state: Heartbeat, *, counted: bool) -> None:
-        """With `counted`, only another update shows progress. Without, so does any use of the CPU."""
+    def update(self, state: Heartbeat) -> None:
         self.state = state
-        self._counted = counted
         self._updates += 1
 
     def send(self, message: object) -> None:
@@ -50,14 +51,25 @@ class Pulse:
     def beat(self) -> None:
         with self._lock:  # held from reading the state, so that an older one cannot overtake a newer
             frame = sys._current_frames()[self._main]
-            activity = self._updates + (0 if self._counted else time.clock_gettime_ns(self._main_clock))
+            activity = self._updates + (self._cpu_ns() if self.cpu_is_progress else 0)
             stack = _stack(frame, _STACK_FRAMES if activity == self._activity else 1)
             self._activity = activity
             waiting = any(part in frame.f_code.co_filename for part in _WAITING_FILES)
-            self._channel.send(replace(self.state, activity=activity, waiting=waiting, stack=stack))
+            self._channel.send(
+                replace(self.state, updates=self._updates, activity=activity, waiting=waiting, stack=stack)
+            )
 
     def join(self) -> None:
         self._thread.join()
+
+    def _cpu_ns(self) -> int:
+        """Of Python's threads only: Gloo's own wake up all the time, also in a rank that is stuck."""
+        main_ns = time.clock_gettime_ns(self._main_clock)
+        others = {each.native_id for each in threading.enumerate() if each.ident != self._main}
+        if not (others := others - {self._thread.native_id}):
+            return main_ns
+        threads = [each for each in psutil.Process().threads() if each.id in others]
+        return main_ns + round(1e9 * sum(each.user_time + each.system_time for each in threads))
 
     def _run(self) -> None:
         poller = select.poll()

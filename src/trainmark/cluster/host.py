@@ -24,12 +24,12 @@ def usable_cpus() -> list[int]:
 
 def cores() -> float:
     """The cores that this process may use, after its affinity and its container's quota."""
-    quotas = [int(words[0]) / int(words[1]) for words in _cgroup_limits("cpu.max")]
+    quotas = [int(words[0]) / int(words[1]) for _, words in _cgroup_limits("cpu.max")]
     return min([len(usable_cpus()), *quotas])
 
 
 def available_memory_bytes() -> int:
-    limits = [int(words[0]) for words in _cgroup_limits("memory.max")]
+    limits = [int(words[0]) - _held_bytes(folder) for folder, words in _cgroup_limits("memory.max")]
     return min([psutil.virtual_memory().available, *limits])
 
 
@@ -79,7 +79,7 @@ def _cpu_name() -> str:
     return platform.machine()
 
 
-def _cgroup_limits(name: str) -> Iterator[list[str]]:
+def _cgroup_limits(name: str) -> Iterator[tuple[Path, list[str]]]:
     """The words of a cgroup v2 limit, for this process's group and each above it that sets one."""
     try:
         own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
@@ -89,4 +89,13 @@ def _cgroup_limits(name: str) -> Iterator[list[str]]:
         with contextlib.suppress(OSError):
             words = (folder / name).read_text().split()
             if words and words[0].isdigit():
-                yield words
+                yield folder, words
+
+
+def _held_bytes(cgroup: Path) -> int:
+    """What a group's processes hold, without the page cache, which gives way."""
+    with contextlib.suppress(OSError):
+        for line in (cgroup / "memory.stat").read_text().splitlines():
+            if line.startswith("anon "):
+                return int(line.split()[1])
+    return 0

@@ -4,7 +4,6 @@ import contextlib
 import pickle
 import selectors
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -163,7 +162,6 @@ def _store(timeout_s: float) -> Iterator[int]:
 
 
 def _variables(rank: int, ranks: int, port: int) -> dict[str, str]:
-    interface = "lo" if sys.platform == "linux" else "lo0"
     return {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
@@ -173,8 +171,6 @@ def _variables(rank: int, ranks: int, port: int) -> dict[str, str]:
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # or rank 0 of a new `env://` group would bind the port
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": interface,
     }
 
 

@@ -17,6 +17,7 @@ from trainmark.core.settings import DEFAULT_TIMEOUT_S, RankCount, Timeout
 
 if TYPE_CHECKING:
     from trainmark.cluster.job import Job
+    from trainmark.cluster.rank import Rank
 
 T = TypeVar("T")
 
@@ -89,5 +90,6 @@ def launch(
     return LocalCluster(cuda, options.timeout, spawner=spawner).run(_call, fn, *args, ranks=options.ranks)
 
 
-def _call(_rank: object, function: Callable[..., T], *args: object) -> T:
+def _call(rank: "Rank", function: Callable[..., T], *args: object) -> T:
+    rank.count_cpu_as_progress()
     return function(*args)

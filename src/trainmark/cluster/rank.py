@@ -31,15 +31,17 @@ class Rank:
     def progress(self, phase: str, done: float | None = None) -> None:
         """Say what this rank is doing, such as `"timing steps"`, and what share of its work is done."""
         state = self._pulse.state
-        self._pulse.update(
-            replace(state, phase=phase, done=state.done if done is None else done), counted=False
-        )
+        self._pulse.update(replace(state, phase=phase, done=state.done if done is None else done))
         if phase != state.phase:  # at once, so that a death is put down to the right phase
             self._pulse.beat()
 
     def tick(self) -> None:
-        """Begin a step. Until the next tick or `progress`, using the CPU does not count as being alive."""
-        self._pulse.update(self._pulse.state, counted=True)
+        """Show that the work moves on. A rank that does not, here or by `progress`, runs into the timeout."""
+        self._pulse.update(self._pulse.state)
+
+    def count_cpu_as_progress(self) -> None:
+        """For code that knows nothing of ticks."""
+        self._pulse.cpu_is_progress = True
 
     def time(self, work: Callable[[], object], *, repeat: int, warmup: int = 0) -> list[float]:
         """Seconds for each of `repeat` calls, with the device idle at both ends of each.
@@ -55,9 +57,9 @@ class Rank:
             marks.append(time.perf_counter())
         return [end - start for start, end in zip(marks[warmup:], marks[warmup + 1 :], strict=False)]
 
-    def expect_heartbeats(self, within_s: float | None) -> None:
+    def expect_heartbeats(self, within_s: float) -> None:
         """Have the supervisor take this rank for hung after this long without a heartbeat."""
-        self._pulse.update(replace(self._pulse.state, limit_s=within_s), counted=False)
+        self._pulse.update(replace(self._pulse.state, limit_s=within_s))
         self._pulse.beat()
 
     def subgroup(self, size: int) -> dist.ProcessGroup | None:
@@ -69,9 +71,9 @@ class Rank:
 
     def park(self) -> None:
         """Wait, off the device and the CPU, until every rank has come here, however long their work takes."""
-        self._pulse.update(replace(self._pulse.state, parked=True), counted=False)
+        self._pulse.update(replace(self._pulse.state, parked=True))
         dist.barrier(self._parking)
-        self._pulse.update(replace(self._pulse.state, parked=False), counted=False)
+        self._pulse.update(replace(self._pulse.state, parked=False))
 
     @functools.cached_property
     def _parking(self) -> dist.ProcessGroup:

@@ -78,8 +78,13 @@ class Spawner:
 
 
 def rank_environment() -> dict[str, str]:
-    """This process's variables. As in torchrun, a rank has one compute thread unless told otherwise."""
-    return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
+    """This process's variables, with every socket on loopback.
+
+    As in torchrun, a rank has one compute thread unless told otherwise.
+    """
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
 
 
 def warm_spawner() -> Spawner:

@@ -43,7 +43,9 @@ def serve(channel: Channel, server_pid: int) -> None:
         function, args = pickle.loads(task.call)
         rank = _join(task, pulse)
         rank.progress("running")
+        pulse.cpu_is_progress = False
         value = function(rank, *args)
+        pulse.cpu_is_progress = True
         rank.progress("returning its value")
         answer = Returned(cloudpickle.dumps(value))
     except BaseException as error:
@@ -80,7 +82,7 @@ def _adopt(task: Task) -> None:
 
 
 def _join(task: Task, pulse: Pulse) -> Rank:
-    pulse.update(replace(pulse.state, phase="joining the process group"), counted=False)
+    pulse.update(replace(pulse.state, phase="joining the process group"))
     pulse.beat()
     index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)

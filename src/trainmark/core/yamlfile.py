@@ -42,6 +42,8 @@ def parse_yaml(text: str, source: str) -> Tree:
         raise UsageError(f"{source}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise UsageError(f"{source} is not a text file; save it as UTF-8") from None
+    except (ValueError, OverflowError):
+        raise UsageError(f"{source}: not valid YAML: an escape in double quotes names no character") from None
 
 
 class _Builder:

@@ -56,7 +56,7 @@ class Execution:
         self._ledger = ledger = Ledger(self._plan, describe_system(settings, [], {}))
         survey = None
         try:
-            survey = preflight.survey(self._cluster(PREPARING), settings)
+            survey = preflight.survey(self._cluster(PREPARING), settings, self._plan.benchmarks)
             ledger.system = describe_system(settings, survey.gpus, survey.versions)
         except RunError as error:
             ledger.errors.append(_failure(None, error))
@@ -89,7 +89,7 @@ class Execution:
             spare_bytes=survey.spare_bytes,
         )
         self._progress(name, "starting", None)
-        ledger.conditions[name] = Conditions(host.cores(), threads=survey.threads)
+        ledger.conditions[name] = Conditions(host.cores(), len(host.usable_cpus()), threads=survey.threads)
         meter = LoadMeter(cluster.spawner)
         try:
             for observation in self._plan.benchmarks[name].run(context):

@@ -9,6 +9,7 @@ from trainmark.analysis import diagnosis, verdicts
 from trainmark.analysis.targets import TARGETS, score_part
 from trainmark.core import keys, secrets
 from trainmark.core.result import Check, Failure, Finding, Metric, Result, Status, System
+from trainmark.core.units import plural
 from trainmark.suite.plan import Plan
 
 
@@ -72,7 +73,7 @@ class Ledger:
         if disturbed := {name: each for name, each in timed.items() if each.disturbed(settings.largest_job)}:
             worst = max(disturbed.values(), key=lambda conditions: conditions.other_cores)
             warnings.append(
-                f"Other work used up to {worst.other_cores:.1f} of the {worst.cores:g} cores during "
+                f"Other work used up to {worst.other_cores:.1f} of {plural(worst.cpus, 'core')} during "
                 f"{', '.join(disturbed)}, which may have spoiled the timings."
             )
         if crowded := [each for each in timed.values() if each.crowded(settings, settings.largest_job)]:

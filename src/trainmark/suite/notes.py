@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from trainmark.analysis.targets import TARGETS
 from trainmark.core import keys
 from trainmark.core.settings import SCORECARD, Settings
 
@@ -12,7 +13,7 @@ _READ_BY = {
     "scenarios": ("recovery",),
     "heartbeat_timeout": ("recovery",),
     "inject.ballast": ("memory",),
-}
+} | {f"targets.{target.name}": (target.benchmark,) for target in TARGETS}
 
 
 def notes_on(
@@ -22,7 +23,7 @@ def notes_on(
         for key in sorted(given):
             if reason := _why_unused(key, settings, names, scorecard):
                 yield f"{key} has no effect: {reason}."
-    if settings.warmup < 2 and {"scaling", "gradient-sync", "sustained"} & set(names):
+    if settings.warmup < 2 and {"scaling", "gradient-sync"} & set(names):
         yield "With warmup under 2, the timed steps include start-up work, such as rebuilding DDP's buckets."
     if planted := [f"inject.{key}={keys.show(value)}" for key, value in settings.inject if value is not None]:
         yield f"The figures include planted effects: {' '.join(planted)}."
@@ -39,6 +40,8 @@ def _why_unused(key: str, settings: Settings, names: list[str], scorecard: bool)
         settings.paced or not (model == "transformer" or model.startswith("hf:"))
     ):
         return "it is for transformer and hf: models on a real device"
+    if key == "precision" and settings.precision != "fp32" and settings.paced and settings.strategy == "ddp":
+        return "compute takes step_time, and DDP sends fp32 gradients unless compression is set"
     if key == "skip" and not scorecard:
         return "it is for validate"
     if key in _READ_BY and not set(_READ_BY[key]) & set(names):

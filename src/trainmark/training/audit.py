@@ -40,7 +40,7 @@ def audit_gradients(trainer: Trainer) -> Audit:
         magnitude = total.abs()
         dist.all_reduce(total, group=group)
         dist.all_reduce(magnitude, group=group)
-        actual = torch.zeros(()) if weight.grad is None else _dense(gathered(weight.grad))
+        actual = torch.zeros(()) if weight.grad is None else _on_cpu(gathered(weight.grad))
         if not magnitude.isfinite().all():
             continue
         formats = [torch.finfo(DTYPES.get(word, weight.dtype)) for word in (*passes_through, "own")]
@@ -55,8 +55,8 @@ def audit_gradients(trainer: Trainer) -> Audit:
     return Audit(compared, tuple(wrong))
 
 
-def _dense(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.detach().to_dense().to("cpu", torch.float32)
+def _on_cpu(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.detach().to("cpu", torch.float32)
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def _own_gradients(trainer: Trainer) -> Iterator[dict[str, torch.Tensor]]:
 
     def collect(name: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            gradients[name] = (_dense(gradient) + gradients.get(name, 0)).contiguous()
+            gradients[name] = (_on_cpu(gradient) + gradients.get(name, 0)).contiguous()
 
     with contextlib.ExitStack() as hooks:
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import gc
 import resource
-import sys
+from pathlib import Path
 
 import psutil
 import torch
 
 _M_MMAP_THRESHOLD = -3
+_RESET_PEAK = "5"
 
 
 def synchronize(device: torch.device) -> None:
@@ -28,25 +30,38 @@ def memory_in_use_bytes(device: torch.device) -> int:
 
 
 class PeakMeter:
-    """A rank's peak memory from now on. Use it once in a new process, as a resident peak cannot be reset."""
+    """A rank's peak memory in training. Make it before the model, so that the model counts."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # Left alone, glibc keeps freed tensors resident or not by chance, which would pass for imbalance.
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-        self._start_bytes = memory_in_use_bytes(device)
+        self._start_bytes = 0 if device.type == "cuda" else memory_in_use_bytes(device)
         self._most_bytes = 0
+        self._kernel_keeps_peak = False
+
+    def begin_training(self) -> None:
+        """Forget what building took. FSDP builds the whole model on every rank, which would hide the rest."""
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            memory_in_use_bytes(self._device)
+            with contextlib.suppress(OSError):
+                Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+                self._kernel_keeps_peak = True
 
     def sample(self) -> None:
-        """Call it after each step. A GPU's allocator keeps what it took, so a step's peak is still in use."""
+        """A GPU's allocator keeps what it took, and Linux keeps a peak. Elsewhere only the samples count."""
         self._most_bytes = max(self._most_bytes, memory_in_use_bytes(self._device))
 
     def peak_bytes(self) -> int:
-        if self._device.type == "cuda":
-            return self._most_bytes
-        unit_bytes = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes - self._start_bytes
+        kept_bytes = (
+            1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if self._kernel_keeps_peak else 0
+        )
+        return max(self._most_bytes, kept_bytes) - self._start_bytes
 
     def allocator_peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainmark.core.errors import UsageError
 from trainmark.core.settings import Cnn, Mlp, Settings, Transformer
 
 _MLP_CLASSES = 10
@@ -17,6 +18,11 @@ def build(settings: Settings, batch_size: int) -> tuple[nn.Module, tuple[Any, ..
         return Classifier(_perceptron(settings.mlp)), (torch.randn(batch_size, settings.mlp.width), labels)
     if settings.model == "cnn":
         side = settings.cnn.image_size
+        if batch_size == 1 and side <= 2 ** (1 + len(settings.cnn.blocks)) and not settings.paced:
+            raise UsageError(
+                f"cnn.image_size={side} shrinks to one pixel, which batch norm cannot train on with "
+                "one sample on a rank; raise it or batch_size"
+            )
         labels = torch.randint(settings.cnn.classes, (batch_size,))
         return Classifier(_residual_network(settings.cnn)), (torch.randn(batch_size, 3, side, side), labels)
     tokens = torch.randint(settings.transformer.vocab_size, (batch_size, settings.sequence_length + 1))

@@ -64,7 +64,7 @@ def _weights(trainer: Trainer) -> dict[str, torch.Tensor]:
 
 def _momentum(trainer: Trainer) -> dict[str, torch.Tensor]:
     return {
-        name: local_part(momentum).to_dense()
+        name: local_part(momentum)
         for name, weight in trainer.workload.module.named_parameters()
         if (momentum := trainer.optimizer.state.get(weight, {}).get(_MOMENTUM)) is not None
     }

@@ -75,13 +75,13 @@ class Trainer:
     def align(self) -> None:
         """Wait for the other ranks, so that all begin what follows together."""
         self.largest(0.0)
-        synchronize(self.device)
 
     def largest(self, value: float) -> float:
         """The largest of the ranks' values, for a decision that all must take alike."""
         values = torch.tensor(value, dtype=torch.float64, device=self.device)
         if self.group is not None:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
+        synchronize(self.device)  # where a heartbeat can tell that this rank is waiting
         return float(values)
 
     def _run_batches(self, strategy: Strategy, weight: float, midway: Callable[[], None] | None) -> None:
