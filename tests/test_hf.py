@@ -65,8 +65,10 @@ def test_a_model_with_tied_weights_trains_under_fsdp():
 
 def test_a_folder_without_a_config_is_refused():
     Path("empty").mkdir()
-    with pytest.raises(trainmark.UsageError, match=r"cannot read the config of hf:\./empty"):
+    with pytest.raises(trainmark.UsageError, match=r"cannot read the config of hf:.*empty"):
         hf.fetch_config("./empty")
+    with pytest.raises(trainmark.UsageError, match="there is no folder"):
+        hf.fetch_config("./absent")
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ def fetch_config(name: str) -> bytes:
         raise UsageError(
             f"model=hf:{name} needs transformers; in trainmark's folder, run: pip install '.[hf]'"
         ) from None
+    if name.startswith((".", "/", "~")):
+        name = str(Path(name).expanduser().resolve())
+        if not Path(name).exists():
+            raise UsageError(f"there is no folder {name}; give a hub name, or a folder with config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
