@@ -111,8 +111,8 @@ def test_a_refusal_keeps_secrets(cli):
 
 
 def test_a_reader_that_goes_away_does_not_change_the_exit_code(start):
-    program = (
-        "import os; r, w = os.pipe(); os.close(r); os.dup2(w, 1); from trainmark.__main__ import main; main()"
-    )
-    done = start("-c", program, "run", "sustained", "-n", "1", "duration=0.1", *TINY_WORDS).finish()
+    program = "import os, sys; os.dup2(os.pipe()[1], 1)\n"  # the reading end closes at exec
+    program += "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    words = ["-m", "trainmark", "run", "sustained", "-n", "1", "duration=0.1", *TINY_WORDS]
+    done = start("-c", program, *words).finish()
     assert (done.code, done.err) == (0, "preparing\n[1/1] sustained\n")
