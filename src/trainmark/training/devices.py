@@ -24,9 +24,13 @@ def memory_in_use_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return total - free
+    _return_freed_memory()
+    return psutil.Process().memory_info().rss
+
+
+def _return_freed_memory() -> None:
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_info().rss
 
 
 class PeakMeter:
@@ -48,7 +52,7 @@ class PeakMeter:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self._device)
         else:
-            memory_in_use_bytes(self._device)
+            _return_freed_memory()
             with contextlib.suppress(OSError):
                 Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
                 self._kernel_keeps_peak = True
