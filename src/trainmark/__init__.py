@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trainmark.core.errors import RankError, RunError, TrainmarkError, UsageError
     from trainmark.core.folder import load
     from trainmark.core.result import Check, Finding, Metric, Result
-    from trainmark.suite.api import run, validate
+    from trainmark.suite.api import io, run, validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "RunError",
     "TrainmarkError",
     "UsageError",
+    "io",
     "launch",
     "load",
     "run",

@@ -1,7 +1,39 @@
-"""What a package needs to add a benchmark. docs/python.md has an example."""
+"""What a package needs to add a benchmark, a format, a store or a loader. docs/python.md has examples."""
+
+from typing import TYPE_CHECKING
 
 from trainmark.benchmarks.context import Benchmark, Context
-from trainmark.cluster.rank import Rank
 from trainmark.core.result import Check, Finding, Metric, Samples
+from trainmark.data.content import Content
+from trainmark.data.feed import Batch, Feed
+from trainmark.data.formats.base import Format
+from trainmark.data.loaders.base import Loader
+from trainmark.data.stores.base import Source, Store
 
-__all__ = ["Benchmark", "Check", "Context", "Finding", "Metric", "Rank", "Samples"]
+if TYPE_CHECKING:
+    from trainmark.cluster.rank import Rank
+
+__all__ = [
+    "Batch",
+    "Benchmark",
+    "Check",
+    "Content",
+    "Context",
+    "Feed",
+    "Finding",
+    "Format",
+    "Loader",
+    "Metric",
+    "Rank",
+    "Samples",
+    "Source",
+    "Store",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name != "Rank":
+        raise AttributeError(f"module 'trainmark.plugin' has no attribute {name!r}")
+    from trainmark.cluster.rank import Rank  # it imports torch, which a format does not need
+
+    return Rank

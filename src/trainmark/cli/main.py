@@ -1,6 +1,7 @@
 """The commands. Nothing here imports torch, so that help and refusals are instant."""
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -15,12 +16,17 @@ from rich.text import Text
 
 from trainmark import __version__, registry
 from trainmark.cli import measuring
-from trainmark.cli.helptext import describe_settings, settings_epilog
+from trainmark.cli.helptext import describe_settings, describe_workload, settings_epilog
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import redact_text, secret_values
-from trainmark.report.terminal import plain
+from trainmark.core.settings import Settings
+from trainmark.core.workload.reading import presets, read_workload
+from trainmark.data.catalog import FORMATS, LOADERS, STORES
+from trainmark.report.terminal import error_line, plain
+from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
+from trainmark.suite.workload import plan_workload
 
 app = typer.Typer(
     add_completion=False,
@@ -67,6 +73,12 @@ def _root(
     """Will this cluster train well, and if not, what is in the way?"""
 
 
+def _settings(words: list[str], **options: str | None) -> dict[str, object]:
+    return keys.parse_assignments(
+        [*words, *(f"{key}={text}" for key, text in options.items() if text is not None)]
+    )
+
+
 def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
     def command(
         context: typer.Context,
@@ -82,15 +94,12 @@ def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
         exit_zero: ExitZero = False,
     ) -> None:
         names = [] if scorecard else [word for word in context.args if "=" not in word]
-        values = keys.parse_assignments(word for word in context.args if word not in names)
-        for key, value in (("ranks", ranks), ("device", device), ("timeout", timeout)):
-            if value is not None:
-                values |= keys.parse_assignments([f"{key}={value}"])
+        words = [word for word in context.args if word not in names]
+        values = _settings(words, ranks=ranks, device=device, timeout=timeout)
         with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
             plan = read_request(None if scorecard else names, values, config, quick=quick)
-        raise typer.Exit(
-            measuring.measure(plan, out, overwrite=overwrite, as_json=as_json, exit_zero=exit_zero)
-        )
+        make = functools.partial(Execution, plan, out, overwrite)
+        raise typer.Exit(measuring.measure(make, list(plan.benchmarks), as_json=as_json, exit_zero=exit_zero))
 
     return command
 
@@ -102,15 +111,54 @@ for _name, _words, _summary in (
     app.command(
         _name,
         help=_summary,
-        epilog=settings_epilog(),
+        epilog=settings_epilog(describe_settings(Settings)),
         options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
     )(_measuring_command(scorecard=_name == "validate"))
 
 
+@app.command(
+    "io",
+    epilog=settings_epilog(describe_workload()),
+    options_metavar="[OPTIONS]",
+)
+def run_workload(
+    workload: Annotated[
+        str, typer.Argument(metavar="WORKLOAD", help="A preset's name, or a DLIO workload file.")
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See below.")
+    ] = None,
+    ranks: Annotated[
+        str | None, typer.Option("-n", "--ranks", metavar="N", help="Emulated accelerators.")
+    ] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Touch no data; say what a run would need.")] = False,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Compute is always emulated.")] = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    config: Config = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+    no_report: NoReport = False,
+    exit_zero: ExitZero = False,
+) -> None:
+    """Generate a data set and train on it, to see whether the storage keeps up."""
+    values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
+    request = read_workload(workload, keys.read_config(config) if config else {}, values)
+    if plan:
+        with contextlib.redirect_stdout(sys.stderr):
+            result = plan_workload(request)
+        measuring.show(result, as_json)
+        return
+    from trainmark.suite.loading import WorkloadRun
+
+    make = functools.partial(WorkloadRun, request, out, overwrite)
+    raise typer.Exit(measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero))
+
+
 @app.command("list")
 def list_benchmarks() -> None:
-    """Show the benchmarks and models that exist."""
+    """Show the benchmarks, models, workloads, formats, stores and loaders that exist."""
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     table.add_row(Text("Benchmarks", "bold"))
     for name, summary in registry.BUILT_IN.items():
@@ -134,6 +182,13 @@ def list_benchmarks() -> None:
         ("FILE.py:FUNC", "Your own, also as module:FUNC"),
     ):
         table.add_row(plain(f"  {name}"), summary)
+    for catalog in (FORMATS, STORES, LOADERS):
+        table.add_row(Text(f"{catalog.kind.capitalize()}s for io", "bold"))
+        for name, built_in in catalog.built_in.items():
+            table.add_row(f"  {name}", built_in.summary)
+        for name, target in catalog.plug_ins().items():
+            table.add_row(plain(f"  {name}"), plain(f"{target} (plug-in)"))
+    table.add_row(Text("Workloads for io", "bold"), ", ".join(presets()))
     console = Console(highlight=False)
     console.print(table)
     if options:
@@ -149,8 +204,6 @@ def main() -> None:
     try:
         app(prog_name="trainmark")
     except TrainmarkError as error:
-        message = Text.assemble(
-            ("Error: ", "bold red"), plain(redact_text(str(error), secret_values(os.environ)))
-        )
+        message = error_line(redact_text(str(error), secret_values(os.environ)))
         Console(stderr=True).print(message, soft_wrap=True)
         sys.exit(measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED)

@@ -1,10 +1,10 @@
-"""What `validate` and `run` do: measure, print, and pick the exit code."""
+"""What `validate`, `run` and `io` do: measure, print, and pick the exit code."""
 
 import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -13,8 +13,7 @@ from trainmark.cli.progress import show_progress
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
-from trainmark.suite.execution import Execution
-from trainmark.suite.plan import Plan
+from trainmark.suite.runner import Progress, Runner
 
 MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -27,13 +26,15 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exit_zero: bool) -> int:
+def measure(
+    make: Callable[[Progress], Runner], stages: Sequence[str], *, as_json: bool, exit_zero: bool
+) -> int:
     errors = _Console(stderr=True, highlight=False)
     execution = None
     with _interruptions() as received, _stdout_to_stderr():
         try:
-            with show_progress(errors, list(plan.benchmarks)) as progress:
-                execution = Execution(plan, out, overwrite, progress)
+            with show_progress(errors, stages) as progress:
+                execution = make(progress)
                 execution.run()
         except BaseException:
             # An interrupt that lands in an import can come out as any error.
@@ -45,7 +46,7 @@ def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exi
         if result is None:
             errors.print("Interrupted before anything ran.")
         else:
-            _print(result, errors, as_json)
+            show(result, as_json)
     if received or result is None:
         return 128 + received[0]
     if result.status != "complete":
@@ -55,7 +56,8 @@ def measure(plan: Plan, out: Path | None, *, overwrite: bool, as_json: bool, exi
     return MISSED if result.verdict == "fail" else UNDECIDED
 
 
-def _print(result: Result, errors: Console, as_json: bool) -> None:
+def show(result: Result, as_json: bool) -> None:
+    errors = _Console(stderr=True, highlight=False)
     for line in terminal.render_errors(result):
         errors.print(line, soft_wrap=True)
     console = errors if as_json else _Console(highlight=False)

@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from trainmark.report.terminal import plain
-from trainmark.suite import execution
+from trainmark.suite import runner
 
 # Drawing takes CPU time from the ranks, so it is rare.
 _REDRAW_S = 0.5
 
 
 @contextlib.contextmanager
-def show_progress(console: Console, names: Sequence[str]) -> Iterator[execution.Progress]:
+def show_progress(console: Console, names: Sequence[str]) -> Iterator[runner.Progress]:
     columns = (TimeElapsedColumn(), BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
     display = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
     task = display.add_task("", total=1)
@@ -29,7 +29,9 @@ def show_progress(console: Console, names: Sequence[str]) -> Iterator[execution.
                 console.print(plain(title))
         elif name != current or time.monotonic() - drawn_at > _REDRAW_S:
             display.update(
-                task, description=plain(f"{title}: {phase}").plain, completed=min(done or 0, 0.999)
+                task,
+                description=plain(title if phase == name else f"{title}: {phase}").plain,
+                completed=min(done or 0, 0.999),
             )
             display.refresh()
             drawn_at = time.monotonic()

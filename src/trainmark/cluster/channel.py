@@ -30,6 +30,13 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
+class Reported:
+    """Something that a rank has finished, sent ahead of its value."""
+
+    value: object
+
+
+@dataclass(frozen=True)
 class Returned:
     value: bytes
 

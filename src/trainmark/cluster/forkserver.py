@@ -1,4 +1,5 @@
-"""The process that ranks are forked from. It imports torch once, and never touches CUDA.
+"""The process that ranks are forked from. It imports torch, or what else they need, once, and never
+touches CUDA.
 
 It also owns the ranks: when one exits or its owner lets go of it, and when the supervisor dies, it kills
 that rank's whole process group and reaps it. `multiprocessing`'s fork server cannot serve here, because it
@@ -19,8 +20,6 @@ from typing import NoReturn
 
 from trainmark.cluster.channel import Channel
 
-# The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
-_PRELOAD = ("torch", "torch._dynamo", "trainmark.cluster.worker")
 _PARENT_CHECK_S = 0.5
 
 
@@ -126,9 +125,9 @@ class _Server:
             status.send(Exited(os.waitstatus_to_exitcode(wait_status)))
 
 
-def main(control_fd: int, parent: int) -> NoReturn:
+def main(control_fd: int, parent: int, libraries: list[str]) -> NoReturn:
     gc.disable()  # importing torch allocates much and frees little
-    for module in _PRELOAD:
+    for module in (*libraries, "trainmark.cluster.worker"):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()

@@ -28,6 +28,14 @@ def cores() -> float:
     return min([len(usable_cpus()), *quotas])
 
 
+def name() -> str:
+    return socket.gethostname()
+
+
+def memory_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
 def available_memory_bytes() -> int:
     limits = [int(words[0]) - _held_bytes(folder) for folder, words in _cgroup_limits("memory.max")]
     return min([psutil.virtual_memory().available, *limits])
@@ -61,10 +69,10 @@ def require_gpus(ranks: int, found: int) -> None:
 
 def describe(ranks: int, gpus: list[Gpu]) -> Host:
     return Host(
-        name=socket.gethostname(),
+        name=name(),
         ranks=ranks,
         cores=cores(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=memory_bytes(),
         cpu=_cpu_name(),
         platform=platform.platform(),
         gpus=gpus,

@@ -10,10 +10,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
 from trainmark.cluster.blame import Watch, find_death, find_error, find_silence
-from trainmark.cluster.channel import Channel, Heartbeat, Returned
+from trainmark.cluster.channel import Channel, Heartbeat, Reported, Returned
 from trainmark.cluster.forkserver import Exited
 from trainmark.cluster.spawner import Spawner
 from trainmark.cluster.task import Task
@@ -39,9 +37,10 @@ class Job:
         self._task = task
         self._links: list[tuple[Channel, Channel]] = []
         self._watches: list[Watch] = []
+        self._reports: list[tuple[int, object]] = []
         self._stack = contextlib.ExitStack()
         try:
-            port = self._stack.enter_context(_store(task.timeout_s))
+            port = self._stack.enter_context(_store(task.timeout_s)) if task.group else 0
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
             self._stack.callback(self._reap)
             for _ in range(ranks):
@@ -62,19 +61,25 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def wait(self, on_heartbeat: Callable[[Heartbeat], None] | None = None) -> list[Any]:
+    def wait(
+        self,
+        on_heartbeat: Callable[[Heartbeat], None] | None = None,
+        on_report: Callable[[int, Any], None] | None = None,
+    ) -> list[Any]:
         """The ranks' values in rank order. Raises RankError as soon as one has failed."""
         for watch in self._watches:
             watch.heard_at = watch.moved_at = time.monotonic()
-        first_error_at: float | None = None
+        heard_after: float | None = None  # a rank that is heard after this has outlived the first error
         while not all(isinstance(watch.answer, Returned) for watch in self._watches):
             now = self._listen()
+            while on_report and self._reports:
+                on_report(*self._reports.pop(0))
             if failure := find_death(self._watches):
                 raise failure
             if failure := find_error(self._watches):
-                first_error_at = first_error_at or time.monotonic() + _TURN_S
-                alive = all(watch.answer or watch.heard_at > first_error_at for watch in self._watches)
-                if alive or now - first_error_at > _ERROR_GRACE_S:
+                heard_after = heard_after or time.monotonic() + _TURN_S
+                alive = all(watch.answer or watch.heard_at > heard_after for watch in self._watches)
+                if alive or now - heard_after > _ERROR_GRACE_S:
                     raise failure
             elif failure := find_silence(self._watches, now, self._task.timeout_s):
                 raise failure
@@ -116,11 +121,12 @@ class Job:
                 watch.heard_at = watch.moved_at = now
         return before
 
-    @staticmethod
-    def _note(watch: Watch, messages: list[Any]) -> None:
+    def _note(self, watch: Watch, messages: list[Any]) -> None:
         for message in messages:
             if isinstance(message, Exited):
                 watch.exit_code = message.code
+            elif isinstance(message, Reported):
+                self._reports.append((watch.rank, message.value))
             elif isinstance(message, Heartbeat):
                 if message.activity != watch.heartbeat.activity:
                     watch.moved_at = time.monotonic()
@@ -145,6 +151,8 @@ class Job:
 @contextlib.contextmanager
 def _store(timeout_s: float) -> Iterator[int]:
     """Serve the rendezvous on a loopback port that stays bound from the moment it is chosen."""
+    import torch.distributed as dist
+
     listener = socket.create_server((LOOPBACK, 0), backlog=1024)
     port = listener.getsockname()[1]
     store = dist.TCPStore(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
+from trainmark.cluster.job import Job
 from trainmark.cluster.spawner import Spawner, rank_environment, warm_spawner
 from trainmark.cluster.task import Task, pack_call
 from trainmark.core import keys
@@ -16,7 +17,6 @@ from trainmark.core.fields import Choice, Section
 from trainmark.core.settings import DEFAULT_TIMEOUT_S, RankCount, Timeout
 
 if TYPE_CHECKING:
-    from trainmark.cluster.job import Job
     from trainmark.cluster.rank import Rank
 
 T = TypeVar("T")
@@ -34,11 +34,13 @@ class LocalCluster:
     on_heartbeat: Callable[[Heartbeat], None] | None = None
     before_job: Callable[[], None] | None = None
     spawner: Spawner = field(default_factory=warm_spawner)
+    group: bool = True
+    """Without a process group, a function is given a Member in place of a Rank."""
+    on_report: Callable[[int, Any], None] | None = None
+    """Is given the rank and the value for each `Member.report`."""
 
-    def start(self, function: Callable[..., object], *args: object, ranks: int, restarts: int = 0) -> "Job":
+    def start(self, function: Callable[..., object], *args: object, ranks: int, restarts: int = 0) -> Job:
         """Start `function(rank, *args)` on new ranks."""
-        from trainmark.cluster.job import Job  # imports torch, which the fork server is doing meanwhile
-
         if self.cuda:
             host.require_gpus(ranks, host.gpu_count())
         if self.before_job:
@@ -52,13 +54,14 @@ class LocalCluster:
             cuda=self.cuda,
             timeout_s=self.timeout_s,
             batch_scheduling=host.wants_batch_scheduling(ranks),
+            group=self.group,
         )
-        spawner = self.spawner if self.spawner.alive else warm_spawner()
+        spawner = self.spawner if self.spawner.alive else warm_spawner(self.spawner.libraries)
         return Job(spawner, task, ranks, self.preload, self.output_fds)
 
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:
         with self.start(function, *args, ranks=ranks, restarts=restarts) as job:
-            return job.wait(self.on_heartbeat)
+            return job.wait(self.on_heartbeat, self.on_report)
 
 
 class _LaunchOptions(Section):

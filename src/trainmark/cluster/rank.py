@@ -1,43 +1,40 @@
 """What a benchmark's function is given on each rank."""
 
 import functools
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
+import numpy.random
 import torch
 import torch.distributed as dist
 
 from trainmark.cluster.heartbeat import Pulse
+from trainmark.cluster.member import Member
+from trainmark.cluster.task import Task
 from trainmark.core.fields import LONGEST_TIME_S
 from trainmark.training.devices import synchronize
 
+# The supervisor should be first to notice a stall, since it can tell the culprit from those who wait for it.
+_COLLECTIVE_GRACE_S = 30
 
-class Rank:
+
+class Rank(Member):
     """One process of a job, whose process group is ready.
 
     Plug-ins may use `index`, `world_size`, `device`, `progress` and `time`.
     """
 
     def __init__(self, device: torch.device, store: dist.Store, pulse: Pulse, timeout: timedelta) -> None:
-        self.index = dist.get_rank()
-        self.world_size = dist.get_world_size()
+        super().__init__(pulse)
         self.device = device
         self.store = store
-        self._pulse = pulse
         self._timeout = timeout
 
-    def progress(self, phase: str, done: float | None = None) -> None:
-        """Say what this rank is doing, such as `"timing steps"`, and what share of its work is done."""
-        state = self._pulse.state
-        self._pulse.update(replace(state, phase=phase, done=state.done if done is None else done))
-        if phase != state.phase:  # at once, so that a death is put down to the right phase
-            self._pulse.beat()
-
-    def tick(self) -> None:
-        """Show that the work moves on. A rank that does not, here or by `progress`, runs into the timeout."""
-        self._pulse.update(self._pulse.state)
+    def barrier(self) -> None:
+        dist.barrier()
 
     def count_cpu_as_progress(self) -> None:
         """For code that knows nothing of ticks."""
@@ -80,3 +77,26 @@ class Rank:
         # The supervisor holds the deadline for this wait: it watches the ranks that are working.
         group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))
         return group
+
+
+def join(task: Task, pulse: Pulse) -> Rank:
+    numpy.random.seed()  # or every rank would draw what the fork server would
+    torch.default_generator.seed()
+    index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if task.cuda else torch.device("cpu")
+    if task.cuda:
+        torch.cuda.set_device(device)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if task.cuda else "gloo",
+        store=dist.PrefixStore("trainmark/group", store),
+        rank=index,
+        world_size=world_size,
+        timeout=timeout,
+    )
+    # NCCL connects on first use, which belongs to joining and not to the first step.
+    joined = torch.ones(1, device=device)
+    dist.all_reduce(joined)
+    joined.item()
+    return Rank(device, dist.PrefixStore("trainmark/rank", store), pulse, timeout)

@@ -14,9 +14,12 @@ import psutil
 from trainmark.cluster.channel import Channel
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from trainmark.cluster.forkserver import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[4:]; from trainmark.cluster.forkserver import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
 )
+GROUP_LIBRARIES = ("trainmark.cluster.rank",)
+# The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
+TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
 # Read when a process starts or torch is imported, so a change needs a new server.
 _STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
 _EXIT_WAIT_S = 5.0
@@ -26,12 +29,14 @@ _LOCK = threading.Lock()
 class Spawner:
     """Starts a fork server without waiting for it, and asks it for processes."""
 
-    def __init__(self) -> None:
+    def __init__(self, libraries: tuple[str, ...]) -> None:
+        self.libraries = libraries
         self._control, theirs = socket.socketpair()
         self._owner = os.getpid()
         with theirs:
+            words = [str(theirs.fileno()), str(self._owner), " ".join(libraries), *map(str, sys.path)]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(self._owner), *map(str, sys.path)],
+                [sys.executable, "-c", _BOOT, *words],
                 env=rank_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -87,15 +92,15 @@ def rank_environment() -> dict[str, str]:
     return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
 
 
-def warm_spawner() -> Spawner:
-    """The fork server of this process. It is kept until exit, so only the first job waits for imports."""
+def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:
+    """This process's fork server for `libraries`. It lasts until exit, so only one job waits for imports."""
     startup = frozenset(item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES))
     with _LOCK:
-        if not _spawner(os.getpid(), startup).alive:
+        if not _spawner(os.getpid(), startup, libraries).alive:
             _spawner.cache_clear()
-        return _spawner(os.getpid(), startup)
+        return _spawner(os.getpid(), startup, libraries)
 
 
 @functools.cache
-def _spawner(_pid: int, _startup: frozenset[tuple[str, str]]) -> Spawner:
-    return Spawner()
+def _spawner(_pid: int, _startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> Spawner:
+    return Spawner(libraries)

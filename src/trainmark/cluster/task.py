@@ -24,6 +24,8 @@ class Task:
     cuda: bool
     timeout_s: float
     batch_scheduling: bool
+    group: bool
+    """Whether the ranks form a process group. Without one they need no torch."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -11,21 +11,16 @@ import sys
 import time
 import traceback
 from dataclasses import replace
-from datetime import timedelta
 
 import cloudpickle
-import numpy.random
-import torch
-import torch.distributed as dist
 
 from trainmark.cluster.channel import Channel, Raised, Returned
 from trainmark.cluster.heartbeat import Pulse
-from trainmark.cluster.rank import Rank
+from trainmark.cluster.member import Member
 from trainmark.cluster.task import Task
+from trainmark.core.errors import DataError
 
 _PR_SET_PDEATHSIG = 1
-# The supervisor should be first to notice a stall, since it can tell the culprit from those who wait for it.
-_COLLECTIVE_GRACE_S = 30
 
 
 def serve(channel: Channel, server_pid: int) -> None:
@@ -48,6 +43,8 @@ def serve(channel: Channel, server_pid: int) -> None:
         pulse.cpu_is_progress = True
         rank.progress("returning its value")
         answer = Returned(cloudpickle.dumps(value))
+    except DataError as error:
+        answer = Raised(time.monotonic(), pulse.state.phase, str(error), "")
     except BaseException as error:
         answer = Raised(time.monotonic(), pulse.state.phase, _one_line(error), _traceback(error))
     for stream in (sys.stdout, sys.stderr):
@@ -77,31 +74,16 @@ def _adopt(task: Task) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable()
-    numpy.random.seed()
-    torch.default_generator.seed()
 
 
-def _join(task: Task, pulse: Pulse) -> Rank:
+def _join(task: Task, pulse: Pulse) -> Member:
+    if not task.group:
+        return Member(pulse)
     pulse.update(replace(pulse.state, phase="joining the process group"))
     pulse.beat()
-    index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if task.cuda else torch.device("cpu")
-    if task.cuda:
-        torch.cuda.set_device(device)
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if task.cuda else "gloo",
-        store=dist.PrefixStore("trainmark/group", store),
-        rank=index,
-        world_size=world_size,
-        timeout=timeout,
-    )
-    # NCCL connects on first use, which belongs to joining and not to the first step.
-    joined = torch.ones(1, device=device)
-    dist.all_reduce(joined)
-    joined.item()
-    return Rank(device, dist.PrefixStore("trainmark/rank", store), pulse, timeout)
+    from trainmark.cluster import rank
+
+    return rank.join(task, pulse)
 
 
 def _one_line(error: BaseException) -> str:

@@ -17,6 +17,10 @@ class RunError(TrainmarkError):
     """The work began and could not be finished."""
 
 
+class DataError(RunError):
+    """A file could not be read or written. The message names it and says all, so it needs no traceback."""
+
+
 @dataclass(eq=False)
 class RankError(RunError):
     """A rank raised, died or fell silent. `rank` is the first to fail, not a peer that failed after it."""

@@ -16,7 +16,7 @@ LONGEST_TIME_S = 30 * 24 * 3600
 class Section(BaseModel):
     """A group of settings. A field's docstring is its help text."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
 def _for_text(convert: Callable[[str], object]) -> BeforeValidator:
@@ -42,6 +42,8 @@ Ratio = Annotated[float, Field(ge=0, le=1000), BeforeValidator(parse_fraction)]
 
 Choice = Annotated[T, _for_text(str.lower)]
 """One of some words, in any letter case."""
+
+Flag = Choice[bool]
 
 Maybe = Annotated[T | None, _for_text(lambda text: None if text.lower() in ("none", "null") else text)]
 

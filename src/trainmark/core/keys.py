@@ -21,6 +21,9 @@ _RANGES = {
     "literal_error": "must be {expected}",
     "too_short": "must hold at least {min_length} value",
     "tuple_type": "must be a list such as [1,2]",
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
+    "string_too_short": "must not be empty",
     "string_type": "must be text",
 }
 
@@ -106,13 +109,18 @@ def _explain(error: ErrorDetails, values: Mapping[str, object], prefix: str) -> 
         if key in values:
             inner = "".join(f"{part} " for part in path[length:])
             return f"{key}={show(values[key])[:80]}: {inner}{problem}"
-    return f"{prefix}{'.'.join(path)} must be given" if error["type"] == "missing" else problem
+    section = prefix + ".".join(path)
+    if error["type"] == "missing":
+        return f"{section} must be given"
+    return f"{section}: {problem}" if path and section not in problem else problem
 
 
 def show(value: object) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]" if value else "none"
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, float):
-        return f"{value:g}"
+        return f"{value:.15g}"
     return "none" if value is None else str(value)

@@ -23,6 +23,7 @@ class Record(BaseModel):
         use_attribute_docstrings=True,
         validate_by_name=True,
         serialize_by_alias=True,
+        defer_build=True,
     )
 
 
@@ -162,13 +163,13 @@ class Result(Record):
         return self.status == "complete" and self.verdict in ("pass", "skipped")
 
     def select(self, name: str, /, *, benchmark: str | None = None, **labels: object) -> list[Metric]:
-        """The metrics of this name that carry these labels."""
+        """The metrics of this name that carry these labels. A label given as None must be absent."""
         return [
             metric
             for metric in self.metrics
             if metric.name == name
             and benchmark in (None, metric.benchmark)
-            and labels.items() <= metric.labels.items()
+            and all(metric.labels.get(label) == value for label, value in labels.items())
         ]
 
     def metric(self, name: str, /, *, benchmark: str | None = None, **labels: object) -> Metric:

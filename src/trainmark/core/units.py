@@ -23,6 +23,7 @@ _BYTES = {"": Decimal(1), "b": Decimal(1)} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+_A_SIZE = "a size such as 4096, 4MB or 4MiB"
 
 
 def _quantity(value: object, units: Mapping[str, Decimal], expected: str) -> Decimal:
@@ -47,7 +48,16 @@ def parse_count(value: object) -> int:
 
 def parse_bytes(value: object) -> int:
     """`4MB` is decimal; `4MiB` and `4M` are binary."""
-    return round(_quantity(value, _BYTES, "a size such as 4096, 4MB or 4MiB"))
+    return round(_quantity(value, _BYTES, _A_SIZE))
+
+
+def parse_mean_bytes(value: object) -> float:
+    """A size that need not be whole."""
+    return float(_quantity(value, _BYTES, _A_SIZE))
+
+
+def parse_number(value: object) -> float:
+    return float(_quantity(value, {"": Decimal(1)}, "a number"))
 
 
 def parse_seconds(value: object) -> float:
@@ -82,6 +92,8 @@ def format_value(value: float, unit: str) -> str:
             return format_seconds(value)
         case "bytes":
             return format_bytes(value)
+        case "bytes/s":
+            return f"{format_bytes(value)}/s"
         case "fraction":
             return f"{value:.1%}"
         case "count":
@@ -90,7 +102,7 @@ def format_value(value: float, unit: str) -> str:
 
 
 def plural(count: float, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:g} {noun}s"
+    return f"1 {noun}" if count == 1 else f"{count:{',' if isinstance(count, int) else 'g'}} {noun}s"
 
 
 def name_ranks(ranks: Sequence[object]) -> str:

@@ -13,6 +13,9 @@ TITLES = {
     "recovery_time": "Recovery time",
     "gradients_correct": "Gradients correct",
     "recovered_state": "Recovered state",
+    "accelerator_utilization": "Utilization",
+    "eval_accelerator_utilization": "Evaluation",
+    "checkpoints": "Checkpoints",
 }
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from trainmark.core.result import Check, Result
 from trainmark.core.settings import SCORECARD
 from trainmark.core.units import format_value, plural
-from trainmark.report import scorecard
+from trainmark.report import loading, scorecard
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -25,7 +25,13 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL.sub("?", text), style)
 
 
+def error_line(message: str) -> Text:
+    return Text.assemble(("Error: ", "bold red"), plain(message))
+
+
 def render(result: Result, width: int) -> RenderableType:
+    if {loading.RUN, loading.PLAN} & {*result.benchmarks} and "workload" in result.settings:
+        return Group(*_workload(result), *_notes(result))
     parts = [_heading(result), *_scorecard(result, width), *_plug_in_metrics(result), _bottom_line(result)]
     return Group(*parts, *_notes(result))
 
@@ -34,13 +40,34 @@ def render_errors(result: Result) -> Iterator[Text]:
     """Benchmarks that failed in the same way share one traceback."""
     shown = set()
     for error in result.errors:
-        yield Text.assemble(
-            ("Error: ", "bold red"),
-            plain(f"{error.benchmark}: {error.message}" if error.benchmark else error.message),
-        )
+        yield error_line(f"{error.benchmark}: {error.message}" if error.benchmark else error.message)
         if error.traceback and error.message not in shown:
             yield plain(error.traceback.rstrip(), "dim")
         shown.add(error.message)
+
+
+def _workload(result: Result) -> Iterator[RenderableType]:
+    planned = loading.PLAN in result.benchmarks
+    kind = plain("PLAN", "bold") if planned else plain("EMULATED compute", "bold yellow")
+    yield Text.assemble(kind, plain(", " + loading.heading(result)))
+    for titles, *rows in loading.tables(result):
+        table = Table(box=None, pad_edge=False, header_style="bold underline", show_header=any(titles))
+        for index, title in enumerate(titles):
+            table.add_column(title, justify="right" if index else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(plain, row), style="bold" if row[0] == "All" else "")
+        yield Padding(table, (1 if any(titles) and not planned else 0, 0, 0, 0), expand=False)
+    if not planned:
+        yield Text()
+    yield from map(plain, loading.sentences(result))
+    if not planned:
+        line = _verdict(result)
+        for check in result.checks:
+            if check.value is not None and check.target is not None:
+                line.append(
+                    f"  {scorecard.TITLES[check.name]} {check.value:.1%} (needs {check.target * 100:g}%)"
+                )
+        yield line
 
 
 def _heading(result: Result) -> Text:
@@ -107,12 +134,16 @@ def _plug_in_metrics(result: Result) -> Iterator[Table]:
         yield table
 
 
-def _bottom_line(result: Result) -> Text:
+def _verdict(result: Result) -> Text:
     word = result.verdict.upper() if result.verdict != "skipped" else "DONE"
     style = _STYLES[result.verdict]
     if result.status != "complete":
         word, style = f"RUN {result.status.upper()}", _STYLES["fail"]
-    line = Text.assemble((word, style))
+    return Text.assemble((word, style))
+
+
+def _bottom_line(result: Result) -> Text:
+    line = _verdict(result)
     if {part.name for part in result.score_parts} <= {check.name for check in result.checks}:
         line.append(f"  Score {result.score:.1f} of 100", "bold")
         if unmeasured := sum(part.weight for part in result.score_parts if not part.measured):
@@ -126,7 +157,8 @@ def _notes(result: Result) -> Iterator[RenderableType]:
     for check in result.checks:
         if check.verdict != "pass" and check.requested:
             yield from _miss(check)
-    remarks = [("Found", finding.message) for finding in result.findings]
+    causes = {check.cause for check in result.checks}
+    remarks = [("Found", finding.message) for finding in result.findings if finding.message not in causes]
     remarks += [("Note", warning) for warning in result.warnings]
     if remarks:
         yield Text()

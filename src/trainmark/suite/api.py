@@ -1,4 +1,4 @@
-"""`trainmark.validate` and `trainmark.run`."""
+"""`trainmark.validate`, `trainmark.run` and `trainmark.io`."""
 
 import os
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ from typing import Any
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
+from trainmark.core.workload.reading import read_workload
 from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
+from trainmark.suite.workload import plan_workload
 
 PathLike = str | os.PathLike[str]
 
@@ -43,6 +45,29 @@ def run(
     if not all(isinstance(name, str) for name in benchmarks):
         raise UsageError('give each benchmark as its own argument, as in run("scaling", "memory")')
     return _execute(benchmarks, settings, quick, out, overwrite, config)
+
+
+def io(
+    workload: PathLike,
+    /,
+    *,
+    plan: bool = False,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Result:
+    """Run a preset or a workload file, as `trainmark io` does. The other arguments are those of `validate`.
+
+    With `plan`, nothing is read or saved, and the result's metrics say what a run would do.
+    """
+    source = workload if isinstance(workload, str) else str(Path(workload).absolute())
+    request = read_workload(source, keys.read_config(Path(config)) if config else {}, keys.flatten(settings))
+    if plan:
+        return plan_workload(request)
+    from trainmark.suite.loading import WorkloadRun
+
+    return WorkloadRun(request, None if out is None else Path(out), overwrite).run()
 
 
 def _execute(

@@ -1,7 +1,5 @@
 """Running a plan, and saving what it finds as it goes."""
 
-import traceback
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,25 +12,19 @@ from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.load import LoadMeter
 from trainmark.cluster.local import STDERR, LocalCluster
 from trainmark.cluster.spawner import warm_spawner
-from trainmark.core.errors import RankError, RunError, TrainmarkError
+from trainmark.core.errors import RunError
 from trainmark.core.folder import RunFolder, refuse_occupied
-from trainmark.core.result import Check, Failure, Finding, Metric, Result, Samples, Status
+from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
 from trainmark.suite.ledger import Ledger
 from trainmark.suite.plan import Plan, fit_to_host
+from trainmark.suite.runner import PREPARING, Progress, failure
 from trainmark.suite.system import describe_system
 
 if TYPE_CHECKING:
     from trainmark.benchmarks.preflight import Survey
 
-PREPARING = "preparing"
-
-Progress = Callable[[str, str, float | None], None]
-"""Is told the benchmark, what it is doing, and the finished share of its current job."""
-
 
 class Execution:
-    """After `run`, also an interrupted one, `result` is what was saved last."""
-
     def __init__(
         self, plan: Plan, out: Path | None, overwrite: bool, progress: Progress | None = None
     ) -> None:
@@ -44,7 +36,6 @@ class Execution:
         self._progress = progress or (lambda *_: None)
 
     def run(self) -> Result:
-        """Raises UsageError before anything is written. A benchmark's failure is recorded, not raised."""
         if self._out:
             refuse_occupied(self._out, self._overwrite)
         self._progress(PREPARING, "loading torch", None)
@@ -59,7 +50,7 @@ class Execution:
             survey = preflight.survey(self._cluster(PREPARING), settings, self._plan.benchmarks)
             ledger.system = describe_system(settings, survey.gpus, survey.versions)
         except RunError as error:
-            ledger.errors.append(_failure(None, error))
+            ledger.errors.append(failure(None, error))
         label = "validate" if self._plan.scorecard else "+".join(self._plan.benchmarks)
         self._folder = RunFolder(self._out, label, self._overwrite)
         try:
@@ -72,8 +63,8 @@ class Execution:
             self._save("interrupted")
             raise
         except RunError as error:  # the folder cannot be written, so the caller gets the only copy
-            if (failure := _failure(None, error)).message not in {each.message for each in ledger.errors}:
-                ledger.errors.append(failure)
+            if str(error) not in {each.message for each in ledger.errors}:
+                ledger.errors.append(failure(None, error))
             self.result = ledger.result("failed")
             return self.result
 
@@ -97,7 +88,7 @@ class Execution:
                 self._record(name, observation)
             ledger.finished.add(name)
         except Exception as error:
-            ledger.errors.append(_failure(name, error))
+            ledger.errors.append(failure(name, error))
         self._save("running")
 
     def _record(self, name: str, observation: object) -> None:
@@ -146,16 +137,3 @@ class Execution:
         self._folder.save(self.result)
         self._unsaved = False
         return self.result
-
-
-def _failure(benchmark: str | None, error: Exception) -> Failure:
-    if isinstance(error, RankError):
-        details = error.traceback or None
-        return Failure(
-            benchmark=benchmark, message=error.summary, rank=error.rank, phase=error.phase, traceback=details
-        )
-    if isinstance(error, TrainmarkError):
-        return Failure(benchmark=benchmark, message=str(error))
-    details = "".join(traceback.format_exception(error))
-    first_line = str(error).partition("\n")[0]
-    return Failure(benchmark=benchmark, message=f"{type(error).__name__}: {first_line}", traceback=details)

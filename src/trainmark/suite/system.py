@@ -3,33 +3,57 @@
 import contextlib
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 
 from trainmark import __version__
 from trainmark.cluster import host
 from trainmark.cluster.spawner import rank_environment
 from trainmark.core.result import Gpu, System
-from trainmark.core.settings import Settings
+from trainmark.core.settings import Device, Settings
+from trainmark.core.workload.schema import Workload
 
 _STEERING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
+_DALI = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
+_PACKAGES = {
+    "pytorch": ("torch",),
+    "tensorflow": ("tensorflow", "tensorflow-cpu"),
+    "dali": _DALI,
+    "native_dali": _DALI,
+    "hdf5": ("h5py",),
+    "png": ("pillow",),
+    "jpeg": ("pillow",),
+    "parquet": ("pyarrow",),
+}
 
 
 def describe_system(settings: Settings, gpus: list[Gpu], device_versions: Mapping[str, str]) -> System:
     assert settings.device != "auto"
+    packages = ("torch", "transformers") if settings.model.startswith("hf:") else ("torch",)
+    system = _describe(settings.device, settings.largest_job, gpus, packages)
+    return system.model_copy(update={"versions": system.versions | dict(device_versions)})
+
+
+def describe_loading_system(workload: Workload, *, with_versions: bool) -> System:
+    used = (workload.reader.data_loader, workload.dataset.format)
+    packages = ["numpy", *(package for name in used for package in _PACKAGES.get(name, ()))]
+    return _describe("emulated", workload.ranks, [], packages if with_versions else [])
+
+
+def _describe(device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[str]) -> System:
     versions = {"trainmark": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers") if settings.model.startswith("hf:") else ("torch",):
+    for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return System(
-        device=settings.device,
-        backend="nccl" if settings.device == "cuda" else "gloo",
-        hosts=[host.describe(settings.largest_job, gpus)],
-        versions=versions | dict(device_versions),
+        device=device,
+        backend="nccl" if device == "cuda" else "gloo",
+        hosts=[host.describe(ranks, gpus)],
+        versions=versions,
         environment={
             name: os.fsencode(value).decode(errors="replace")
             for name, value in sorted(rank_environment().items())
             if name.startswith(_STEERING)
         },
-        batch_scheduling=host.wants_batch_scheduling(settings.largest_job),
+        batch_scheduling=host.wants_batch_scheduling(ranks),
     )

@@ -1,0 +1,1 @@
+"""The `io` benchmark: generating a data set, and training on it with emulated compute."""

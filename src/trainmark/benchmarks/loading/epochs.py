@@ -1,0 +1,220 @@
+"""What a rank does: it writes its share of the data, or steps through the epochs."""
+
+import itertools
+import os
+import random
+import tempfile
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from time import perf_counter
+
+from trainmark.analysis.loading import Tally
+from trainmark.analysis.timings import Timings
+from trainmark.cluster import counters
+from trainmark.cluster.member import Member
+from trainmark.core.errors import DataError
+from trainmark.data import pagecache
+from trainmark.data.catalog import LOADERS
+from trainmark.data.feed import Batch, Feed
+from trainmark.data.files import Cost
+from trainmark.data.generation import Generation, Written, write_share
+from trainmark.data.loaders.base import Loader
+from trainmark.data.sampler import derive_seed
+
+RAW_VALUES = 20_000
+"""How many of a series' first values are saved, for each rank and epoch."""
+
+_PROGRESS_EVERY_S = 0.2
+_FOLD_EVERY = 2048
+_TIMER_LATENCY_S = 250e-6
+_RESIDENCY_FILES = 256
+
+
+@dataclass(frozen=True)
+class Training:
+    feeds: Sequence[Feed]
+    """One for each phase, as rank 0 has it."""
+    evicts: bool
+    cache_method: str | None
+    """`kernel` or `residency`; None if the store shows no cache."""
+    scratch: str
+
+
+@dataclass
+class EpochRecord:
+    phase: str
+    epoch: int
+    tally: Tally = field(default_factory=Tally)
+    waits: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
+    step_times: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
+    reads: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
+    ids: "array[int]" = field(default_factory=lambda: array("q"))
+
+
+def generate(member: Member, generation: Generation) -> Written:
+    member.progress("generating", 0.0)
+    return write_share(generation, member.index, lambda done: member.progress("generating", done))
+
+
+def train(member: Member, training: Training) -> None:
+    # Loaders' libraries leave files behind when they are killed; this folder goes with the job.
+    tempfile.tempdir = os.environ["TMPDIR"] = training.scratch
+    feeds = [replace(feed, rank=member.index) for feed in training.feeds]
+    workload = feeds[0].workload
+    member.progress("starting its loader")
+    loaders = [LOADERS.load(workload.reader.data_loader)(feed) for feed in feeds]
+    for epoch in range(1, workload.train.epochs + 1):
+        for loader in loaders:
+            if epoch in loader.feed.phase.epochs:
+                member.report(_run_epoch(member, training, loader, epoch))
+    member.progress("stopping its loader")
+    for loader in loaders:
+        loader.close()
+
+
+def _run_epoch(member: Member, training: Training, loader: Loader, epoch: int) -> EpochRecord:
+    feed, phase = loader.feed, loader.feed.phase
+    member.progress(f"preparing epoch {epoch}")
+    loader.prepare(epoch)
+    member.park()
+    if training.evicts:
+        member.progress(f"evicting the data before epoch {epoch}")
+        for path in _paths(feed, range(member.index, phase.files, member.world_size), companions=True):
+            pagecache.evict(path, sync=epoch == phase.epochs[0])
+            member.tick()
+        member.park()
+    resident = _resident_share(feed, epoch) if training.cache_method == "residency" else None
+    record = EpochRecord(phase.name, epoch)
+    member.progress(f"{phase.activity} in epoch {epoch}", 0.0)
+    before, host_before = counters.family_usage(), counters.host_user_s()
+    member.barrier()
+    batches = _run_steps(member, loader, record)
+    member.park()  # so that nothing below competes with a rank that is still being timed
+    after, tally = counters.family_usage(), record.tally
+    tally.cpu_s, tally.user_s, tally.fetched_bytes = (
+        max(0, end - start) for start, end in zip(before, after, strict=True)
+    )
+    tally.host_user_s = counters.host_user_s() - host_before if member.index == 0 else 0.0
+    if training.cache_method != "kernel":
+        tally.fetched_bytes = tally.paged_bytes * (1 - (resident or 0.0))
+    if (surplus := next(batches, None)) is not None:
+        raise DataError(surplus.failure or f"the loader gave more than {phase.steps:,} batches")
+    return record
+
+
+def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[Batch]:
+    """The timed loop. A step is the wait for a batch, the compute, and in training a barrier."""
+    feed, tally = loader.feed, record.tally
+    phase, doing = feed.phase, f"{feed.phase.activity} in epoch {record.epoch}"
+    counted = counted_steps(feed)
+    accelerator = _Accelerator(feed, record.epoch)
+    has_barrier = phase.name == "train" and member.world_size > 1
+    cost, waits_s, steps_s = Cost(), [], []
+    keeps_ids = feed.workload.reader.verify
+    start = mark = shown = perf_counter()
+    batches = iter(loader.batches(record.epoch))
+    for step in range(phase.steps):
+        batch = next(batches, None)
+        arrived = perf_counter()
+        if batch is None or len(batch.ids) != phase.batch_size:
+            raise DataError(
+                (batch and batch.failure) or f"the loader gave no whole batch for step {step + 1}"
+            )
+        accelerator.begin(arrived)
+        # Bookkeeping runs while the emulated accelerator does, as a host's work would.
+        cost.add(batch.cost)
+        waits_s.append(arrived - mark)
+        if keeps_ids:
+            record.ids.extend(batch.ids[: RAW_VALUES - len(record.ids)])
+        if len(waits_s) + len(cost.latencies_s) >= _FOLD_EVERY:
+            _fold(record, waits_s, steps_s, cost)
+        if arrived - shown > _PROGRESS_EVERY_S:
+            member.progress(doing, step / phase.steps)
+            shown = arrived
+        compute_s = accelerator.finish()
+        computed = perf_counter()
+        if has_barrier:
+            member.barrier()
+        ended = perf_counter()
+        if step in counted:
+            tally.counted_s += ended - mark
+            tally.compute_s += compute_s
+            tally.wait_s += arrived - mark
+            tally.barrier_s += ended - computed
+        steps_s.append(ended - mark)
+        mark = ended
+    _fold(record, waits_s, steps_s, cost)
+    tally.steps, tally.samples, tally.counted_steps = (
+        phase.steps,
+        phase.steps * phase.batch_size,
+        len(counted),
+    )
+    tally.elapsed_s = mark - start
+    tally.bytes_read, tally.paged_bytes = cost.bytes_read, cost.bytes_read + cost.slack_bytes
+    tally.stored_bytes, tally.busy_s, tally.read_s = cost.stored_bytes, cost.busy_s, cost.read_s
+    tally.preprocess_s, tally.verify_s = cost.preprocess_s, cost.verify_s
+    return batches
+
+
+def counted_steps(feed: Feed) -> range:
+    """Those that utilization is taken over: all of them if the exclusions would leave none."""
+    excluded, steps = feed.workload.output.metric, feed.phase.steps
+    return range(excluded.exclude_start_steps, steps - excluded.exclude_end_steps) or range(steps)
+
+
+def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], cost: Cost) -> None:
+    for timings, values in (
+        (record.waits, waits_s),
+        (record.step_times, steps_s),
+        (record.reads, cost.latencies_s),
+    ):
+        timings.add(values)
+        values.clear()
+
+
+class _Accelerator:
+    """Sleeps for each step's compute.
+
+    A timer always fires a little late, so that much is taken off the next sleep. Any further delay is the
+    client's, and is not counted as compute.
+    """
+
+    def __init__(self, feed: Feed, epoch: int) -> None:
+        workload = feed.workload
+        self._time = feed.phase.compute
+        self._factor = 1 + workload.inject.slow_by * (feed.rank == workload.inject.slow_rank)
+        self._generator = random.Random(derive_seed(workload.train.seed, feed.phase.name, feed.rank, epoch))
+        self._ahead_s = self._asked_s = self._begun = 0.0
+
+    def begin(self, now: float) -> None:
+        self._begun = now
+        self._asked_s = self._time.draw(self._generator) * self._factor - self._ahead_s
+
+    def finish(self) -> float:
+        """The seconds that count as compute."""
+        if self._asked_s <= 0:
+            self._ahead_s = -self._asked_s
+            return 0.0
+        if (left_s := self._begun + self._asked_s - perf_counter()) > 0:
+            time.sleep(left_s)
+        self._ahead_s = min(perf_counter() - self._begun - self._asked_s, _TIMER_LATENCY_S)
+        return self._asked_s + self._ahead_s
+
+
+def _paths(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[Path]:
+    folder, codec = feed.open_store().folder, feed.open_format()
+    assert folder is not None
+    for name in map(feed.files.namer(), indexes):
+        yield from (folder / each for each in (name, *(codec.companions(name) if companions else ())))
+
+
+def _resident_share(feed: Feed, epoch: int) -> float | None:
+    """Of files spread over what this rank is about to read."""
+    samples = feed.phase.steps * feed.phase.batch_size
+    first, order = feed.phase.first_position(feed.rank), feed.order(epoch)
+    places = range(first, first + samples, -(-samples // _RESIDENCY_FILES))
+    files = {file for file, _ in itertools.chain.from_iterable(order.runs(place, 1) for place in places)}
+    return pagecache.resident_share(_paths(feed, sorted(files), companions=False))

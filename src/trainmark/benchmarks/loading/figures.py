@@ -1,0 +1,113 @@
+"""From the ranks' records to metrics, checks and warnings."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from trainmark.analysis import bottleneck, loading, stats
+from trainmark.analysis.loading import Span
+from trainmark.analysis.timings import Timings
+from trainmark.benchmarks.loading.epochs import EpochRecord
+from trainmark.cluster import host
+from trainmark.core.result import Check, Finding, Labels, Metric, Samples
+from trainmark.core.units import plural
+from trainmark.core.workload.phases import Phase
+from trainmark.core.workload.schema import Workload
+
+_MOSTLY_CACHED = 0.5
+_READ_AHEAD_SHARE = 0.25
+_NOTABLE_AMPLIFICATION = 1.5
+
+
+class Figures:
+    def __init__(self, workload: Workload, phases: Sequence[Phase]) -> None:
+        self.sees_cache = False
+        self._workload = workload
+        self._phases = {str(phase.name): phase for phase in phases}
+        self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
+        self._overall: dict[str, Span] = {}
+        self._cached_epochs: list[int] = []
+
+    def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
+        """An epoch's figures, once its last rank has reported."""
+        key, name = (record.phase, record.epoch), record.phase
+        self._arriving[key][rank] = record
+        if len(self._arriving[key]) < self._workload.ranks:
+            return
+        records = [record for _, record in sorted(self._arriving.pop(key).items())]
+        waits, reads = (
+            Timings.merged(getattr(each, part) for each in records) for part in ("waits", "reads")
+        )
+        span = Span.of_epoch([each.tally for each in records], waits, reads)
+        self._overall[name] = self._overall[name] + span if name in self._overall else span
+        if name == "train" and span.cached_fraction > _MOSTLY_CACHED:
+            self._cached_epochs.append(record.epoch)
+        labels: Labels = {"phase": name, "epoch": record.epoch}
+        yield from loading.metrics(span, self._phases[name], labels, sees_cache=self.sees_cache)
+        for index, each in enumerate(records):
+            for series, unit, values in (
+                ("step_time", "seconds", each.step_times.first),
+                ("batch_wait", "seconds", each.waits.first),
+                ("read_latency", "seconds", each.reads.first),
+                ("sample_id", "count", each.ids),
+            ):
+                if values:
+                    rounded = [round(value, 9) for value in values]
+                    yield Samples(name=series, unit=unit, labels=labels | {"rank": index}, values=rounded)
+
+    def overall(self) -> Iterator[Metric]:
+        for name, span in self._overall.items():
+            yield from loading.metrics(span, self._phases[name], {"phase": name}, sees_cache=self.sees_cache)
+
+    def conclusions(self) -> Iterator[Check | Finding]:
+        for name, phase in self._phases.items():
+            if (span := self._overall.get(name)) is None:
+                yield Check(name=bottleneck.CHECKS[name], verdict="skipped", reason="no epoch finished")
+                continue
+            check, finding = bottleneck.judge(bottleneck.Evidence(self._workload, phase, span, host.cores()))
+            if check.verdict == "pass" and span.epochs < len(phase.epochs):
+                reason = f"over {span.epochs} of {plural(len(phase.epochs), 'epoch')}"
+                check = check.model_copy(update={"verdict": "inconclusive", "reason": reason})
+            yield check
+            if finding:
+                yield finding
+
+    def warnings(self) -> Iterator[str]:
+        if (span := self._overall.get("train")) is None or not span.total.bytes_read:
+            return
+        workload, phase, total = self._workload, self._phases["train"], span.total
+        if self._cached_epochs:
+            advice = "reader.cache=drop evicts it first"
+            if workload.reader.cache == "drop" or (
+                workload.reader.cache == "auto" and span.cached_fraction > 0.9
+            ):
+                advice = "this file system keeps it there although it was evicted"
+            yield (
+                f"Most of the data came from memory in {len(self._cached_epochs)} of "
+                f"{plural(span.epochs, 'epoch')}, which then did not measure the storage; {advice}."
+            )
+        if (amplification := total.bytes_read / total.stored_bytes) > _NOTABLE_AMPLIFICATION:
+            yield (
+                f"{amplification:.1f} bytes were read for each byte of the samples, as when readers share a "
+                "file that is read whole, or samples are smaller than a block or a chunk."
+            )
+        ahead = workload.reader.read_threads * workload.reader_depth
+        if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:
+            yield (
+                f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
+                "during the first, which utilization leaves out. Use more files before relying on it."
+            )
+
+
+def counter_figures(
+    series: Mapping[tuple[str, str, str], list[float]], name: str
+) -> Iterator[Metric | Samples]:
+    """Each counter's samples, and their mean over time."""
+    times_s = series["sample_time", "seconds", ""]
+    spans_s = [end - start for start, end in itertools.pairwise([0.0, *times_s])]
+    for (counter, unit, device), values in series.items():
+        labels: Labels = {"host": name, "device": device} if device else {"host": name}
+        yield Samples(name=counter, unit=unit, labels=labels, values=values)
+        if counter != "sample_time" and not counter.endswith("_wait"):
+            mean = sum(value * span_s for value, span_s in zip(values, spans_s, strict=True)) / times_s[-1]
+            yield Metric(name=counter, unit=unit, labels=labels, value=mean, stats=stats.describe(values))

@@ -1,0 +1,137 @@
+"""Refusing a workload that cannot run here, and noting what in it has no effect."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainmark.cluster import host
+from trainmark.core.errors import UsageError
+from trainmark.core.settings import MAX_LOCAL_RANKS
+from trainmark.core.units import format_bytes, format_seconds, plural
+from trainmark.core.workload.phases import Phase
+from trainmark.core.workload.schema import Workload
+from trainmark.data.catalog import FORMATS, LOADERS, STORES
+
+_OBJECT_STORES = ("s3", "aistore")
+_DALI_FORMATS = ("png", "jpeg", "npy", "tfrecord")
+
+
+def refuse_contradictions(workload: Workload, phases: Sequence[Phase]) -> None:
+    """What is wrong on any host."""
+    reader, name, workflow = workload.reader, workload.dataset.format, workload.workflow
+    if not (workflow.generate_data or workflow.train or workflow.checkpoint):
+        raise UsageError(
+            "the workload has nothing to do; set workflow.train or workflow.generate_data to true"
+        )
+    format_type = FORMATS.load(name)
+    if reader.data_loader not in LOADERS.built_in:
+        LOADERS.load(reader.data_loader)
+    if workload.storage.storage_type not in _OBJECT_STORES:
+        STORES.module(workload.storage.storage_type)
+    if (rank := workload.inject.slow_rank) is not None and rank >= workload.ranks:
+        raise UsageError(f"inject.slow_rank={rank}: must be under {workload.ranks}, the number of ranks")
+    if not phases:
+        return
+    if reader.data_loader == "native_dali" and name not in _DALI_FORMATS:
+        raise UsageError(
+            f"DALI's own readers cover {', '.join(_DALI_FORMATS)}, and not {name}; use reader.data_loader=dali"
+        )
+    if reader.odirect and format_type.mapped:
+        raise UsageError(f"reader.odirect cannot apply to {name}, which is mapped; use indexed_binary")
+    if reader.odirect and reader.data_loader == "native_dali" and name in ("png", "jpeg"):
+        raise UsageError("DALI's image reader has no O_DIRECT; use reader.data_loader=dali")
+    if reader.verify and (format_type.access == "none" or reader.data_loader == "synthetic"):
+        raise UsageError("reader.verify has nothing to check, because synthetic reads nothing; leave it out")
+
+
+def refuse_impossible(workload: Workload, phases: Sequence[Phase]) -> None:
+    """What a plan can describe and a run cannot do."""
+    storage, workflow = workload.storage, workload.workflow
+    if not (workflow.generate_data or workflow.train):
+        raise UsageError("this workload only writes checkpoints, which this version does not do")
+    is_url = any("://" in path for path in (storage.storage_root, workload.dataset.data_folder))
+    if storage.storage_type in _OBJECT_STORES or (is_url and storage.storage_type in STORES.built_in):
+        raise UsageError(
+            "this version does not use object stores; set storage.storage_type=local_fs, and give "
+            "storage.storage_root and dataset.data_folder as folders"
+        )
+    if workload.ranks > MAX_LOCAL_RANKS:
+        raise UsageError(
+            f"ranks={workload.ranks}: one host runs at most {MAX_LOCAL_RANKS}; --plan takes more"
+        )
+    for phase in phases:
+        preprocess_s = workload.reader.preprocess_time.expected_s * phase.batch_size
+        step_s = phase.compute.expected_s * (1 + workload.inject.slow_by) + preprocess_s
+        if step_s >= workload.timeout:
+            raise UsageError(
+                f"a step of {phase.name} would take {format_seconds(step_s)}, and a rank is taken for hung "
+                f"after {format_seconds(workload.timeout)}; check the times (a bare number is seconds), or "
+                "raise --timeout"
+            )
+
+
+def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
+    """Tried on a file of the data set, or on a nameless one where it will be."""
+    if not hasattr(os, "O_DIRECT"):
+        raise UsageError("this system has no O_DIRECT; set reader.odirect=false")
+    try:
+        if existing_file:
+            os.close(os.open(existing_file, os.O_RDONLY | os.O_DIRECT))
+        else:
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".trainmark-") as file:
+                os.close(os.open(file.name, os.O_RDONLY | os.O_DIRECT))
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            raise UsageError(
+                f"the file system of {folder} has no O_DIRECT; set reader.odirect=false"
+            ) from None
+
+
+def refuse_too_much_memory(needed_bytes: float, what: str, advice: str) -> None:
+    if needed_bytes > (available := host.available_memory_bytes()):
+        raise UsageError(
+            f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is available; "
+            f"{advice}"
+        )
+
+
+def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, sample_bytes: float) -> float:
+    """The least that all readers hold at once: each one's buffer and one batch."""
+    reader, streams = workload.reader, min(workload.readers, phase.steps)
+    if access == "none" or reader.data_loader == "synthetic":
+        return 0
+    buffer = sample_bytes * (held if access == "whole" else 1)
+    batch = phase.batch_size * (workload.resized_bytes or sample_bytes) * reader.decode
+    shuffles = access == "sequential" and reader.sample_shuffle != "off" and reader.decode and held > 1
+    shuffle = min(reader.shuffle_size, phase.steps * phase.batch_size) * sample_bytes * shuffles
+    return workload.ranks * (streams * (buffer + batch) + shuffle)
+
+
+def notes_on(workload: Workload, phases: Sequence[Phase]) -> Iterator[str]:
+    dataset, reader, workflow = workload.dataset, workload.reader, workload.workflow
+    format_type = FORMATS.load(dataset.format)
+    if dataset.compression != "none" and not format_type.compressions:
+        yield f"dataset.compression has no effect on {dataset.format}."
+    if dataset.record_element_type != "uint8" and dataset.format in ("png", "jpeg"):
+        yield "dataset.record_element_type has no effect on images, which are uint8."
+    if workflow.profiling and workload.profiling.profiler in ("darshan", "tensorboard"):
+        yield f"profiling.profiler={workload.profiling.profiler} is not started; the counters are sampled."
+    if not phases:
+        return
+    if workflow.evaluation and len(phases) == 1:
+        why = "evaluation.eval_after_epoch is past the last" if dataset.num_files_eval else "it has no files"
+        yield f"No evaluation runs, because {why}."
+    if reader.data_loader == "synthetic" or format_type.access == "none":
+        yield "Synthetic data is not read, so this says nothing about the storage."
+    if reader.data_loader == "synthetic" and reader.preprocess_time.expected_s:
+        yield "reader.preprocess_time has no effect, because the synthetic loader has no readers."
+    if reader.verify:
+        yield "Verifying decodes and remakes every sample, and its time is in these figures."
+    if reader.data_loader == "dali" and reader.multiprocessing_context == "forkserver":
+        yield "DALI has no forkserver, so its workers are spawned."
+    for phase in phases:
+        excluded = workload.output.metric
+        if phase.steps <= excluded.exclude_start_steps + excluded.exclude_end_steps:
+            yield f"With {plural(phase.steps, 'step')} of {phase.name}, utilization leaves none out."

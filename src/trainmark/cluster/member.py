@@ -1,0 +1,37 @@
+"""One process of a job, as far as that needs no torch."""
+
+import os
+from dataclasses import replace
+
+from trainmark.cluster.channel import Reported
+from trainmark.cluster.heartbeat import Pulse
+
+
+class Member:
+    """A rank without a process group: it is alone, or its work does not depend on its peers'."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self.index = int(os.environ["RANK"])
+        self.world_size = int(os.environ["WORLD_SIZE"])
+        self._pulse = pulse
+
+    def progress(self, phase: str, done: float | None = None) -> None:
+        """Say what this rank is doing, such as `"timing steps"`, and what share of its work is done."""
+        state = self._pulse.state
+        self._pulse.update(replace(state, phase=phase, done=state.done if done is None else done))
+        if phase != state.phase:  # at once, so that a death is put down to the right phase
+            self._pulse.beat()
+
+    def tick(self) -> None:
+        """Show that the work moves on. A rank that does not, here or by `progress`, runs into the timeout."""
+        self._pulse.update(self._pulse.state)
+
+    def report(self, value: object) -> None:
+        """Hand the supervisor a finished piece now, so that it outlasts a later failure."""
+        self._pulse.send(Reported(value))
+
+    def barrier(self) -> None:
+        """Wait for the peers, if there is a group."""
+
+    def park(self) -> None:
+        """Like `barrier`, for a wait that may rightly be long."""

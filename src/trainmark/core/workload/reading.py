@@ -1,0 +1,121 @@
+"""From a workload file or a preset, and overrides, to a checked workload."""
+
+import functools
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from trainmark.core import keys
+from trainmark.core.errors import UsageError, nearest
+from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
+from trainmark.core.workload.schema import Workload
+from trainmark.core.yamlfile import read_yaml
+
+_PRESETS = Path(__file__).parents[2] / "presets" / "workloads.yaml"
+_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+_MOST_REFERENCE_LEVELS = 8
+_LONGEST_VALUE = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: Workload
+    source: str
+    """The preset's name or the file's path."""
+    notes: tuple[str, ...]
+    command: str
+    """The command line that generates its data."""
+
+
+def presets() -> dict[str, dict[str, object]]:
+    tree = read_yaml(_PRESETS)
+    assert isinstance(tree, dict)
+    return {name: dict(each) for name, each in tree.items() if isinstance(each, dict) and name[0] != "_"}
+
+
+def read_workload(source: str, *overrides: Mapping[str, object]) -> Request:
+    notes: list[str] = []
+    given: dict[str, object] = {}
+    for layer in map(current_names, (_read_source(source, notes), *overrides)):
+        for key in TIME_KEYS:
+            # A number or a type starts the time afresh; a parameter alone adjusts it.
+            if f"{key}.type" in layer:
+                given = {name: v for name, v in given.items() if name == f"{key}.mean" or key not in name}
+            elif f"{key}.mean" in layer and str(given.get(f"{key}.type", "normal")).lower() != "normal":
+                given = {name: value for name, value in given.items() if key not in name}
+        given |= layer
+    known = [key for key, _ in keys.fields(Workload)]
+    ignored = [key for key in given if key in WITHOUT_EFFECT]
+    notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored]
+    keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
+    given = _fill_references({key: value for key, value in given.items() if value is not None})
+    given.setdefault("reader.data_loader", given.get("framework", "tensorflow"))
+    workload = keys.build(Workload, given)
+    workload = workload.model_copy(update={"device": "emulated"})
+    return Request(workload, source, tuple(notes), _generating_command(source, overrides, workload))
+
+
+def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], workload: Workload) -> str:
+    typed = {key: value for layer in overrides for key, value in current_names(layer).items()}
+    words = [
+        f"{key}={keys.show(value)}"
+        for key, value in typed.items()
+        if key.startswith(("dataset.", "storage.storage_root", "storage.storage_type", "train.seed"))
+        and key != "dataset.keep_files"
+    ]
+    words += ["workflow.generate_data=true", "workflow.train=false"]
+    words += ["workflow.checkpoint=false"] * workload.workflow.checkpoint
+    words += ["dataset.keep_files=true"] * (not workload.dataset.keep_files)
+    return shlex.join(["trainmark", "io", source, *words])
+
+
+def _read_source(source: str, notes: list[str]) -> dict[str, object]:
+    path = Path(source)
+    is_path = "/" in source or path.suffix.lower() in (".yaml", ".yml")
+    if not is_path:
+        known = {name.lower(): (name, values) for name, values in presets().items()}
+        if source.lower() in known:  # before a file, which is then given as ./NAME
+            return known[source.lower()][1]
+        if len(source) > 255 or not path.is_file():
+            guess = nearest(source, known)
+            hint = f"did you mean {known[guess][0]}?" if guess else "trainmark list shows the presets"
+            raise UsageError(f"{source!r} is neither a preset nor a file; {hint}")
+    tree = read_yaml(path)
+    if isinstance(tree, dict) and isinstance(tree.get("workload"), dict):  # as DLIO saves a run's settings
+        tree = tree["workload"]
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} holds no workload; it needs sections such as 'dataset:' and 'reader:'")
+    if "data_reader" in tree and tree.pop("reader", None):
+        notes.append("The section reader is ignored, as in DLIO, because the file also has data_reader.")
+    # DLIO reads only the current name, so that wins where a file has both.
+    return dict(sorted(keys.flatten(tree).items(), key=lambda item: item[0] not in RENAMED))
+
+
+def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
+    """Replace `${other.key}` and `${now:FORMAT}`."""
+    now = datetime.now()
+
+    @functools.cache
+    def value_of(key: str, level: int) -> object:
+        value = given[key]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        if level > _MOST_REFERENCE_LEVELS:
+            raise UsageError(f"{key} refers to itself, or through over {_MOST_REFERENCE_LEVELS} other keys")
+        if len(value) <= _LONGEST_VALUE:
+            value = _REFERENCE.sub(lambda match: fill(key, match[1].strip(), level), value)
+        if len(value) > _LONGEST_VALUE:
+            raise UsageError(f"{key} is over {_LONGEST_VALUE:,} characters once its references are filled in")
+        return value
+
+    def fill(key: str, reference: str, level: int) -> str:
+        if reference.startswith("now:"):
+            return now.strftime(reference.removeprefix("now:"))
+        if (other := next(iter(current_names({reference: ""})))) not in given:
+            raise UsageError(f"{key} refers to ${{{reference}}}, which the workload does not set")
+        return keys.show(value_of(other, level + 1))[: _LONGEST_VALUE + 1]
+
+    return {key: value_of(key, 0) for key in given}

@@ -1,0 +1,230 @@
+"""A rank's share of a phase, as streams of batches. Loaders differ only in who runs the streams."""
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trainmark.core.errors import DataError
+from trainmark.core.workload.phases import Phase
+from trainmark.core.workload.schema import Workload
+from trainmark.data.collate import Collator
+from trainmark.data.content import Array, Content
+from trainmark.data.files import Cost, File, Reader
+from trainmark.data.formats.base import Format
+from trainmark.data.inventory import Files
+from trainmark.data.sampler import Order, Run, derive_seed
+from trainmark.data.stores.base import Store
+
+T = TypeVar("T")
+
+Record = tuple[int, Array | None]
+"""A sample's number in its split, and the sample if it was decoded."""
+
+_OPEN_FILES = 256
+
+
+@dataclass(slots=True)
+class Batch:
+    ids: list[int]
+    data: Any = None
+    """The samples' bytes back to back, in the loader's own kind of array; None if nothing was decoded."""
+    cost: Cost = field(default_factory=Cost)
+    failure: str | None = None
+    """Why the stream ends here. It travels as a value, since libraries reword a worker's exceptions."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """It can be pickled. Plug-ins may use `streams`, `stream` and `workload`."""
+
+    workload: Workload
+    phase: Phase
+    files: Files
+    format_type: type[Format]
+    store_type: type[Store]
+    rank: int
+    random_seed: int
+    """For shuffles that are set to `random`: new in each run, and the same on every rank."""
+
+    @property
+    def streams(self) -> int:
+        return min(self.workload.readers, self.phase.steps)
+
+    @property
+    def shuffle_size(self) -> int:
+        """One stream's part of the shuffle buffer."""
+        return -(-self.workload.reader.shuffle_size // self.streams)
+
+    @property
+    def read_by_tensorflow(self) -> bool:
+        """Whether tf.data, if it is the loader, can read the files itself."""
+        direct = self.workload.reader.odirect
+        return self.files.series.format == "tfrecord" and self.open_store().folder is not None and not direct
+
+    def open_store(self) -> Store:
+        return self.store_type(self.workload)
+
+    def open_format(self) -> Format:
+        return self.format_type(self.files.series)
+
+    def steps_of(self, index: int) -> int:
+        return len(range(index, self.phase.steps, self.streams))
+
+    def order(self, epoch: int) -> Order:
+        reader, train = self.workload.reader, self.workload.train
+
+        def seed(shuffle: str, what: str) -> int | None:
+            if shuffle == "random":
+                return derive_seed(self.random_seed, epoch, what)
+            return (
+                derive_seed(train.seed, epoch * train.seed_change_epoch, what) if shuffle == "seed" else None
+            )
+
+        seeds = seed(reader.file_shuffle, "files"), seed(reader.sample_shuffle, "samples")
+        return Order(self.phase.files, self.phase.samples_per_file, self.format_type.access, *seeds)
+
+    def runs(self, epoch: int, index: int) -> Iterator[Run]:
+        """A stream's samples are neighbours in the epoch's order, so that few files are read by two."""
+        size = self.phase.batch_size
+        start = self.phase.first_position(self.rank) + size * sum(map(self.steps_of, range(index)))
+        return self.order(epoch).runs(start, size * self.steps_of(index))
+
+    def stream(
+        self,
+        epoch: int,
+        index: int,
+        buffers: int | None = None,
+        records: Callable[[Reader], Iterator[Record]] | None = None,
+    ) -> Iterator[Batch]:
+        """The batches of one of the streams. With `buffers`, a batch's memory is used again that much later."""
+        start = perf_counter()
+        reader = Reader(self.open_store(), self.workload.reader.transfer_size)
+        source = records(reader) if records else self._read(reader, self.runs(epoch, index))
+        if (treatment := Treatment(self, epoch, index)).needed:
+            source = (treatment.apply(number, sample, reader.cost) for number, sample in source)
+        seed = self.order(epoch).sample_seed
+        buffered = self.format_type.access == "sequential" and self.phase.samples_per_file > 1 and not records
+        if seed is not None and buffered:
+            kept = ((number, None if sample is None else sample.copy()) for number, sample in source)
+            source = shuffled(kept, self.shuffle_size, random.Random(derive_seed(seed, self.rank, index)))
+        collator = Collator(self.workload, self.phase.batch_size, buffers)
+        try:
+            for left in range(self.steps_of(index), 0, -1):
+                ids, data = collator.collate(source)
+                if left == 1:
+                    next(source, None)  # closes the files
+                cost, reader.cost = reader.cost, Cost()
+                cost.busy_s = perf_counter() - start
+                yield Batch(ids, data, cost)
+                start = perf_counter()
+        except DataError as error:
+            yield Batch([], failure=str(error))
+
+    def find_fault(self, runs: Iterable[Run]) -> DataError | None:
+        """For libraries that do not say which file they failed on: the first that fails our own reader."""
+        try:
+            for _ in self._read(Reader(self.open_store()), runs, decode=True):
+                pass
+        except DataError as error:
+            return error
+        return None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def naming(store: Store, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise unreadable(store, name, error) from None
+
+    def _read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
+        settings, per_file = self.workload.reader, self.phase.samples_per_file
+        codec, name_of, held = self.open_format(), self.files.namer(), self.files.series.samples_per_file
+        if codec.access == "none":
+            yield from ((index * per_file + item, None) for index, items in runs for item in items)
+            return
+        decode = decode or settings.decode or settings.verify
+        keep = 0
+        if codec.access == "random" and per_file > 1:
+            keep = (
+                max(1, _OPEN_FILES // self.streams) if settings.read_type == "memory" else int(codec.mapped)
+            )
+            runs = runs if keep else ((index, (item,)) for index, items in runs for item in items)
+        opened: dict[int, File] = {}
+        try:
+            for index, items in runs:
+                file = opened[index] = opened.pop(index, None) or File(reader, name_of(index))
+                reader.cost.stored_bytes += file.size * len(items) / held
+                for item, sample in zip(items, codec.read(file, items, decode), strict=True):
+                    yield index * per_file + item, sample
+                if len(opened) > keep:
+                    opened.pop(next(iter(opened))).close()
+        except Exception as error:
+            raise unreadable(reader.store, name_of(index), error) from None
+        finally:
+            for file in opened.values():
+                file.close()
+
+
+def unreadable(store: Store, name: str, error: Exception) -> DataError:
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        other = error.filename and not str(error.filename).endswith(name)
+        reason = f"{error.strerror}: {error.filename}" if other else error.strerror
+    return DataError(f"cannot read {store.where(name)}: {reason}")
+
+
+class Treatment:
+    """What is done to each sample once it is read: verifying, and the sleep that stands for preprocessing."""
+
+    def __init__(self, feed: Feed, epoch: int, index: int) -> None:
+        self._feed = feed
+        self._settings = feed.workload.reader
+        self._format = feed.open_format()
+        self._verifies = self._settings.verify and self._format.access != "none"
+        self._sleeps = self._settings.preprocess_time.expected_s > 0
+        self._generator = random.Random(
+            derive_seed(feed.workload.train.seed, "preprocess", feed.phase.name, feed.rank, epoch, index)
+        )
+        self.needed = self._verifies or self._sleeps
+
+    def apply(self, number: int, sample: Array | None, cost: Cost) -> Record:
+        start = perf_counter()
+        if self._verifies:
+            self._verify(number, sample)
+        verified = perf_counter()
+        cost.verify_s += verified - start
+        if self._sleeps:
+            time.sleep(self._settings.preprocess_time.draw(self._generator))
+            cost.preprocess_s += perf_counter() - verified
+        return number, sample if self._settings.decode else None
+
+    def _verify(self, number: int, sample: Array | None) -> None:
+        files = self._feed.files
+        index, item = divmod(number, self._feed.phase.samples_per_file)
+        expected = self._format.as_stored(Content(files.series, index).block(item, 1)[0])
+        if sample is None or not np.array_equal(_as_bytes(sample), _as_bytes(expected)):
+            where = self._feed.open_store().where(files.namer()(index))
+            raise DataError(f"sample {item} of {where} differs from what was generated")
+
+
+def _as_bytes(sample: Array) -> Array:
+    return np.ascontiguousarray(sample).reshape(-1).view(np.uint8)
+
+
+def shuffled(items: Iterator[T], size: int, generator: random.Random) -> Iterator[T]:
+    """Through a buffer of `size` items, as tf.data shuffles."""
+    buffer = list(itertools.islice(items, max(1, size)))
+    for item in items:
+        place = generator.randrange(len(buffer))
+        taken, buffer[place] = buffer[place], item
+        yield taken
+    generator.shuffle(buffer)
+    yield from buffer

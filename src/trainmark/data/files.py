@@ -1,0 +1,226 @@
+"""Reading files of a store into a reused buffer, with every byte and every read counted."""
+
+import io
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainmark.data.stores.base import Store
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+PAGE_BYTES = 4096
+
+_SCAN_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class Cost:
+    """What reading some samples took."""
+
+    bytes_read: int = 0
+    slack_bytes: int = 0
+    """The rest of the last page of files that were read to their end, which the kernel fetches too."""
+    stored_bytes: float = 0.0
+    """The share of their files' sizes that falls to the samples."""
+    busy_s: float = 0.0
+    """All of a reader's time. What the three parts below leave of it went to decoding and batching."""
+    read_s: float = 0.0
+    preprocess_s: float = 0.0
+    verify_s: float = 0.0
+    latencies_s: list[float] = field(default_factory=list)
+    """Of each read, with the opening of the file in its first."""
+
+    def add(self, other: "Cost") -> None:
+        self.bytes_read += other.bytes_read
+        self.slack_bytes += other.slack_bytes
+        self.stored_bytes += other.stored_bytes
+        self.busy_s += other.busy_s
+        self.read_s += other.read_s
+        self.preprocess_s += other.preprocess_s
+        self.verify_s += other.verify_s
+        self.latencies_s += other.latencies_s
+
+
+def cut_short(size: int, needed: int | None = None) -> ValueError:
+    expected = f", and at least {needed:,} are needed" if needed else ", and its end is missing"
+    return ValueError(f"it is cut short: it has {size:,} bytes{expected}")
+
+
+class Reader:
+    """One thread's way to a store: a buffer, and the cost so far."""
+
+    def __init__(self, store: Store, transfer_bytes: int | None = None) -> None:
+        self.store = store
+        self.transfer_bytes = transfer_bytes
+        self.cost = Cost()
+        self._buffer = memoryview(b"")
+
+    def buffer(self, size: int) -> memoryview:
+        """At least `size` bytes that start on a page. Growing it leaves earlier views whole."""
+        if size > len(self._buffer):
+            memory = np.empty(size + size // 4 + 2 * PAGE_BYTES, np.uint8)
+            self._buffer = memory[-memory.ctypes.data % PAGE_BYTES :].data
+        return self._buffer
+
+    @contextmanager
+    def open(self, name: str) -> Iterator["File"]:
+        file = File(self, name)
+        try:
+            yield file
+        finally:
+            file.close()
+
+
+class File:
+    """An open file. Plug-ins may use `size` and `read`."""
+
+    __slots__ = ("_map", "_open_s", "_source", "name", "reader", "size")
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        start = perf_counter()
+        self._source = reader.store.open(name)
+        self._open_s = perf_counter() - start
+        self._map: mmap.mmap | None = None
+        self.reader = reader
+        self.name = name
+        self.size = self._source.size
+
+    def read(self, offset: int, length: int) -> memoryview:
+        """Exactly these bytes, in a view that holds until the next read."""
+        if offset < 0 or offset + length > self.size:
+            raise cut_short(self.size, offset + length if offset >= 0 else None)
+        alignment = self.reader.store.alignment
+        skip = offset % alignment
+        span = skip + length + -(skip + length) % alignment
+        view = self.reader.buffer(span)
+        if (got := self.read_into(offset - skip, view[:span])) < skip + length:
+            raise cut_short(offset - skip + got, offset + length)
+        return view[skip : skip + length]
+
+    def read_into(self, offset: int, view: memoryview) -> int:
+        """Fill `view`, or stop at the end of the file. Both arguments must be aligned."""
+        start = perf_counter()
+        wanted = min(len(view), self.size - offset)
+        got = more = self._source.read_into(offset, view) if wanted > 0 else 0
+        while more and got < wanted:
+            got += (more := self._source.read_into(offset + got, view[got:]))
+        self._count(offset, got, perf_counter() - start)
+        return got
+
+    def read_mapped(self, offset: int, length: int) -> memoryview:
+        """Like `read`, but copied out of a mapping, which is what pages the bytes in."""
+        if (folder := self.reader.store.folder) is None or not length or offset + length > self.size:
+            return self.read(offset, length)
+        start = perf_counter()
+        if self._map is None:
+            with (folder / self.name).open("rb", buffering=0) as file:
+                self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        view = self.reader.buffer(length)[:length]
+        # NumPy lets go of the GIL, so one reader's page fault does not hold up the others.
+        np.copyto(np.frombuffer(view, np.uint8), np.frombuffer(self._map, np.uint8, length, offset))
+        self._count(offset, length, perf_counter() - start)
+        return view
+
+    def close(self) -> None:
+        start = perf_counter()
+        if self._map is not None:
+            self._map.close()
+        self._source.close()
+        self.reader.cost.read_s += perf_counter() - start + self._open_s
+
+    def _count(self, offset: int, size: int, seconds: float) -> None:
+        cost = self.reader.cost
+        seconds += self._open_s
+        self._open_s = 0.0
+        cost.bytes_read += size
+        cost.read_s += seconds
+        cost.latencies_s.append(seconds)
+        if offset + size == self.size:
+            cost.slack_bytes += -self.size % PAGE_BYTES
+
+
+class Scan:
+    """Reads a file forward in large pieces, and hands it out in small ones."""
+
+    def __init__(self, file: File, start: int, likely_end: int) -> None:
+        self._file = file
+        self._likely_end = likely_end
+        self._alignment = file.reader.store.alignment
+        self._next = start - start % self._alignment
+        self._view = memoryview(b"")
+        self._low, self._high = start - self._next, 0
+
+    @property
+    def position(self) -> int:
+        return self._next - (self._high - self._low)
+
+    def take(self, length: int) -> memoryview:
+        """The next bytes, in a view that holds until the next call."""
+        if self._high - self._low < length:
+            self._fill(length)
+        self._low += length
+        return self._view[self._low - length : self._low]
+
+    def _fill(self, length: int) -> None:
+        file, end = self._file, self.position + length
+        if end > file.size:
+            raise cut_short(file.size, end)
+        transfer = self._aligned(file.reader.transfer_bytes or 0)
+        missing = end - self._next
+        ahead = missing + -missing % transfer if transfer else max(missing, _SCAN_BYTES)
+        size = self._aligned(max(missing, min(ahead, self._likely_end - self._next)))
+        if self._high + size > len(self._view):
+            unread = self._high - self._low
+            high = self._aligned(max(unread, 0))
+            view = file.reader.buffer(high + size + _SCAN_BYTES)
+            if unread > 0:
+                view[high - unread : high] = self._view[self._low : self._high]
+            self._view, self._low, self._high = view, high - unread, high
+        stop = self._high + size
+        while self._high < stop and self._next < file.size:
+            piece = self._view[self._high : min(stop, self._high + (transfer or size))]
+            if not (got := file.read_into(self._next, piece)):
+                raise cut_short(self._next, end)
+            self._high += got
+            self._next += got
+
+    def _aligned(self, size: int) -> int:
+        return size + -size % self._alignment
+
+
+class Stream(io.RawIOBase):
+    """A File, or bytes from `offset` of one, for libraries that want a file object."""
+
+    def __init__(self, source: File | memoryview, offset: int = 0) -> None:
+        self._source = source
+        self._offset = offset
+        self._size = source.size if isinstance(source, File) else offset + len(source)
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError("the file is shorter than its format allows")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        view = memoryview(buffer).cast("B")
+        if (size := min(len(view), self._size - self._position)) <= 0:
+            return 0
+        source, start = self._source, self._position - self._offset
+        view[:size] = source.read(start, size) if isinstance(source, File) else source[start : start + size]
+        self._position += size
+        return size

@@ -1,0 +1,1 @@
+"""Formats: from samples to bytes and back."""

@@ -1,0 +1,161 @@
+"""npy and npz: one array in a file, with the samples on its last axis."""
+
+import functools
+import io
+import math
+import struct
+import zipfile
+import zlib
+from typing import IO, Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from trainmark.data.content import CHUNK_BYTES, Array, Content
+from trainmark.data.files import File, Stream, cut_short
+from trainmark.data.formats.base import Format, Holding
+
+ZIP_METHODS = {
+    "none": zipfile.ZIP_STORED,
+    "zip": zipfile.ZIP_DEFLATED,
+    "gzip": zipfile.ZIP_DEFLATED,
+    "bz2": zipfile.ZIP_BZIP2,
+    "xz": zipfile.ZIP_LZMA,
+}
+
+_HEAD_BYTES = 4096
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_BYTES = 22
+_ZIP_ENTRY = struct.Struct("<26xHH")
+
+
+class _Header(NamedTuple):
+    start: int
+    end: int
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+
+    @property
+    def holding(self) -> Holding:
+        return Holding(self.shape[-1], math.prod(self.shape[:-1]) * self.dtype.itemsize)
+
+
+def _header(head: memoryview | bytes, size: int) -> _Header:
+    if len(head) < 12:
+        raise cut_short(size)
+    if head[:6] != b"\x93NUMPY":
+        raise ValueError("it is not a NumPy array")
+    width = 2 if head[6] == 1 else 4
+    if (start := 8 + width + int.from_bytes(head[8 : 8 + width], "little")) > size:
+        raise cut_short(size, start)
+    header = _parse_header(bytes(head[:start]))
+    if header.end > size:
+        raise cut_short(size, header.end)
+    return header
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_header(text: bytes) -> _Header:
+    file, npy = io.BytesIO(text), np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded")
+    shape = shape or (1,)
+    return _Header(len(text), len(text) + math.prod(shape) * dtype.itemsize, shape, fortran, dtype)
+
+
+def samples_of(array: Array) -> Array:
+    return array.transpose(array.ndim - 1, *range(array.ndim - 1))
+
+
+def _decode(data: memoryview) -> Array:
+    header = _header(data, len(data))
+    flat = np.frombuffer(data[header.start : header.end], header.dtype)
+    return samples_of(flat.reshape(header.shape, order="F" if header.fortran else "C"))
+
+
+def _write(file: IO[bytes], content: Content) -> None:
+    shape = (*content.shape, content.count)
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": content.dtype.str, "fortran_order": False, "shape": shape}
+    )
+    if content.count == 1:
+        for chunk in content.chunks():
+            file.write(chunk.data)
+        return
+    elements = content.block(0, content.count).reshape(content.count, -1).T
+    step = max(1, 2**20 // content.count)
+    for start in range(0, len(elements), step):
+        file.write(elements[start : start + step].tobytes())
+
+
+class _Array(Format):
+    def writing_bytes(self) -> int:
+        """Several samples are interleaved, so all are needed at once; a single one is streamed."""
+        count = self.series.samples_per_file
+        return count * self.series.sample_bytes if count > 1 else CHUNK_BYTES
+
+
+class Npy(_Array):
+    def file_bytes(self, sample_bytes: float) -> float:
+        return super().file_bytes(sample_bytes) + 128
+
+    def write(self, file: BinaryIO, content: Content) -> None:
+        _write(file, content)
+
+    def decode(self, data: memoryview) -> Array:
+        return _decode(data)
+
+    def check(self, data: memoryview) -> int:
+        return _header(data, len(data)).shape[-1]
+
+    def probe(self, file: File) -> Holding:
+        return _header(file.read(0, min(file.size, _HEAD_BYTES)), file.size).holding
+
+
+class Npz(_Array):
+    compressions = ("zip", "gzip", "bz2", "xz")
+
+    def file_bytes(self, sample_bytes: float) -> float:
+        return super().file_bytes(sample_bytes + 8) + 490
+
+    def write(self, file: BinaryIO, content: Content) -> None:
+        method, level = ZIP_METHODS[self.series.compression], max(1, self.series.compression_level)
+        with zipfile.ZipFile(file, "w", method, compresslevel=level) as archive:
+            with archive.open("x.npy", "w", force_zip64=True) as member:
+                _write(member, content)
+            with archive.open("y.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.zeros(content.count, np.int64))
+
+    def decode(self, data: memoryview) -> Array:
+        """What `numpy.load` does, checksum included, without its copies."""
+        self.check(data)
+        archive, member = _open(Stream(data))
+        if member.compress_type != zipfile.ZIP_STORED:
+            return _decode(memoryview(archive.read(member)))
+        start = (
+            member.header_offset + _ZIP_ENTRY.size + sum(_ZIP_ENTRY.unpack_from(data, member.header_offset))
+        )
+        stored = data[start : start + member.file_size]
+        if zlib.crc32(stored) != member.CRC:
+            raise ValueError(f"it is damaged: the checksum of {member.filename} is wrong")
+        return _decode(stored)
+
+    def check(self, data: memoryview) -> None:
+        plain_end = data[-_ZIP_END_BYTES : 4 - _ZIP_END_BYTES] == _ZIP_END
+        if not plain_end and not zipfile.is_zipfile(Stream(data)):
+            raise cut_short(len(data))
+
+    def probe(self, file: File) -> Holding:
+        archive, member = _open(Stream(file))
+        with archive.open(member) as array:
+            return _header(array.read(_HEAD_BYTES), member.file_size).holding
+
+
+def _open(stream: Stream) -> tuple[zipfile.ZipFile, zipfile.ZipInfo]:
+    """The archive, and `x` or else its largest array."""
+    archive = zipfile.ZipFile(stream)
+    if not (members := archive.infolist()):
+        raise ValueError("it holds no array")
+    return archive, max(members, key=lambda member: (member.filename == "x.npy", member.file_size))

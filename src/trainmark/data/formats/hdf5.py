@@ -1,0 +1,212 @@
+"""hdf5: datasets `records_0`, `records_1`, ... with the samples on their first axis."""
+
+import contextlib
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import h5py
+import numpy as np
+
+from trainmark.core.errors import UsageError
+from trainmark.core.keys import show
+from trainmark.data.content import Array, Content
+from trainmark.data.files import File, Stream
+from trainmark.data.formats.base import Format, Holding, too_few
+from trainmark.data.series import Series
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+_REMEMBERED_FILES = 16384
+_CHUNK_CACHE_BYTES = 256 << 20
+
+
+class _Extent(NamedTuple):
+    """A dataset that lies in one piece."""
+
+    offset: int
+    samples: int
+    sample_bytes: int
+    dtype: np.dtype[Any]
+
+
+class Hdf5(Format):
+    """h5py holds one lock for all threads, so it only locates the bytes of a dataset that is not chunked."""
+
+    access = "random"
+    compressions = ("gzip", "lzf")
+
+    def __init__(self, series: Series) -> None:
+        super().__init__(series)
+        self._extents: dict[str, list[_Extent]] = {}
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        parts, first = series.hdf5_datasets, series.mean_shape[0]
+        if parts > 1 and (series.record_stdev or first % parts):
+            raise UsageError(
+                f"dataset.hdf5.num_dset_per_record={parts} must divide a sample's first dimension, which "
+                f"{'varies' if series.record_stdev else f'is {first}'}; set dataset.record_dims"
+            )
+        shape = (series.samples_per_file, *_part_shape(series, series.mean_shape))
+        chunk, largest = series.hdf5_chunk_dims, series.hdf5_max_shape
+        if largest and (len(largest) != len(shape) - 1 or any(map(int.__lt__, largest, shape[1:]))):
+            raise UsageError(f"dataset.hdf5.max_shape={show(largest)} must cover {show(shape[1:])}")
+        if chunk and len(chunk) != len(shape):
+            raise UsageError(f"dataset.hdf5.chunk_dims={show(chunk)} needs as many values as {show(shape)}")
+        return super().adapt(series)
+
+    def file_bytes(self, sample_bytes: float) -> float:
+        return super().file_bytes(sample_bytes + 8) + 2048
+
+    def write(self, file: BinaryIO, content: Content) -> None:
+        series, output = self.series, _Output(file)
+        part = _part_shape(series, content.shape)
+        shape = (content.count, *part)
+        largest = (content.count, *map(max, series.hdf5_max_shape or part, part))
+        options: dict[str, object] = {"track_times": False}
+        if series.hdf5_chunk_dims or series.hdf5_max_shape or series.compression != "none":
+            chunk = tuple(map(min, series.hdf5_chunk_dims or (1, *part), largest))
+            options |= {"chunks": chunk, "maxshape": largest}
+        if series.compression != "none":
+            level = series.compression_level if series.compression == "gzip" else None
+            options |= {"compression": series.compression, "compression_opts": level}
+        with output.guarding(), h5py.File(output, "w", libver="latest", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
+            datasets = [
+                h5.create_dataset(f"records_{index}", shape, content.dtype, **options)
+                for index in range(series.hdf5_datasets)
+            ]
+            first = 0
+            for block in itertools.takewhile(lambda _: not output.error, content.blocks()):
+                parts = block.reshape(len(block), len(datasets), *part)
+                for index, dataset in enumerate(datasets):
+                    dataset[first : first + len(block)] = parts[:, index]
+                first += len(block)
+            h5.create_dataset("labels", data=np.zeros(content.count, np.int64), track_times=False)
+
+    def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
+        if file.name not in self._extents:
+            with _records(file) as datasets:
+                if any(dataset.id.get_offset() is None for dataset in datasets):
+                    yield from _read_chunked(datasets, items, decode)
+                    return
+                if len(self._extents) >= _REMEMBERED_FILES:
+                    self._extents.clear()
+                self._extents[file.name] = [
+                    _Extent(each.id.get_offset(), len(each), _sample_bytes(each), each.dtype)
+                    for each in datasets
+                ]
+        extents = self._extents[file.name]
+        for item in items:
+            parts = []
+            for offset, samples, size, dtype in extents:
+                if item >= samples:
+                    raise too_few(samples, item + 1)
+                data = file.read(offset + item * size, size)
+                if decode:
+                    parts.append(np.frombuffer(data if len(extents) == 1 else bytes(data), dtype))
+            yield _joined(parts)
+
+    def probe(self, file: File) -> Holding:
+        with _records(file) as datasets:
+            return Holding(min(map(len, datasets)), sum(map(_sample_bytes, datasets)))
+
+
+def _part_shape(series: Series, shape: tuple[int, ...]) -> tuple[int, ...]:
+    first = shape[0] // series.hdf5_datasets
+    return shape[1:] if first == 1 and len(series.dims) > 1 else (first, *shape[1:])
+
+
+def _sample_bytes(dataset: h5py.Dataset) -> int:
+    return int(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
+
+
+def _joined(parts: list[Array]) -> Array | None:
+    return np.concatenate(parts, axis=None) if len(parts) > 1 else parts[0] if parts else None
+
+
+@contextlib.contextmanager
+def _records(file: File) -> Iterator[list[h5py.Dataset]]:
+    """The `records` datasets in order; in a user's file that has none, all but `labels`."""
+    with h5py.File(Stream(file), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
+        every = sorted(set(h5) - {"labels"}, key=lambda name: (len(name), name))
+        found = [h5[name] for name in [name for name in every if name.startswith("records")] or every]
+        datasets = [each for each in found if isinstance(each, h5py.Dataset) and each.shape]
+        if not datasets or any(each.dtype.hasobject for each in datasets):
+            raise ValueError("it has no dataset of numbers at its top level")
+        yield datasets
+
+
+def _read_chunked(datasets: list[h5py.Dataset], items: Sequence[int], decode: bool) -> Iterator[Array | None]:
+    fetched: dict[int, int] = {}
+    for item in items:
+        if item >= (held := min(map(len, datasets))):
+            raise too_few(held, item + 1)
+        if decode:
+            yield _joined([np.asarray(dataset[item]) for dataset in datasets])
+            continue
+        for index, dataset in enumerate(datasets):
+            if dataset.chunks is None:
+                dataset[item]
+            elif fetched.get(index) != (row := item - item % dataset.chunks[0]):
+                fetched[index] = row
+                starts = map(range, itertools.repeat(0), dataset.shape[1:], dataset.chunks[1:])
+                for corner in itertools.product(*starts):
+                    dataset.id.read_direct_chunk((row, *corner))
+        yield None
+
+
+class _Output(io.RawIOBase):
+    """Holds an error back until HDF5 has closed the file, because one that reaches it can crash it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.error: OSError | None = None
+        self._file = file
+        self._position = 0
+        self._size = 0
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self.error:
+                raise self.error
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        size = memoryview(data).nbytes
+        with self._holding_back():
+            self._file.seek(self._position)
+            self._file.write(data)
+        self._position += size
+        self._size = max(self._size, self._position)
+        return size
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        view, data = memoryview(buffer).cast("B"), b""
+        with self._holding_back():
+            self._file.seek(self._position)
+            data = self._file.read(len(view))
+        view[:] = data.ljust(len(view), b"\0")
+        self._position += len(view)
+        return len(view)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        self._size = self._position if size is None else size
+        with self._holding_back():
+            self._file.truncate(self._size)
+        return self._size
+
+    @contextlib.contextmanager
+    def _holding_back(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error

@@ -1,0 +1,111 @@
+"""csv: a line of decimal numbers for each sample."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trainmark.core.workload.values import ITEM_BYTES
+from trainmark.data.content import Array, Content
+from trainmark.data.files import File, Stream
+from trainmark.data.formats.base import Format, Holding
+from trainmark.data.series import Series
+
+_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zip": ".zip"}
+_MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
+_PIECE = 1 << 16
+_BYTE_TEXT = np.array([f"{value},".encode() for value in range(256)], "S4")
+# The characters of a random element, with its comma.
+_WIDTHS = {"uint8": 3.58, "int8": 3.66, "uint16": 5.84, "int16": 6.17, "uint32": 10.75, "int32": 11.0}
+
+
+class Csv(Format):
+    compressions = ("gzip", "bz2", "xz", "zip")
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        return super().adapt(series).model_copy(update={"suffix": "csv" + _ENDINGS[series.compression]})
+
+    def suffixes(self) -> tuple[str, ...]:
+        return ".csv", f".{self.series.suffix}"
+
+    def file_bytes(self, sample_bytes: float) -> float:
+        text = super().file_bytes(sample_bytes) / ITEM_BYTES[self.series.dtype]
+        return text * _WIDTHS.get(self.series.dtype, 24) * (1 if self.series.compression == "none" else 0.5)
+
+    def write(self, file: BinaryIO, content: Content) -> None:
+        with self._packing(file) as text:
+            for sample in content.samples():
+                row = sample.reshape(-1)
+                for start in range(0, len(row), _PIECE):
+                    piece = _with_commas(row[start : start + _PIECE])
+                    text.write(piece if start + _PIECE < len(row) else piece[:-1] + b"\n")
+
+    def decode(self, data: memoryview) -> Array:
+        text = _unpacked(data)
+        with contextlib.suppress(ValueError):
+            return np.loadtxt(io.BytesIO(text), self.series.dtype, delimiter=",", ndmin=2)
+        return np.loadtxt(io.BytesIO(text), np.float64, delimiter=",", ndmin=2)
+
+    def check(self, data: memoryview) -> int | None:
+        if bytes(data[:6]).startswith(_MAGIC):
+            return None
+        _require_last_line(data)
+        return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+    def probe(self, file: File) -> Holding:
+        text = _unpacked(file.read(0, file.size))
+        elements = text.count(b",", 0, text.index(b"\n")) + 1
+        return Holding(text.count(b"\n"), elements * ITEM_BYTES[self.series.dtype])
+
+    @contextlib.contextmanager
+    def _packing(self, file: BinaryIO) -> Iterator[Any]:
+        level = max(1, self.series.compression_level)
+        with contextlib.ExitStack() as stack:
+            match self.series.compression:
+                case "gzip":
+                    yield stack.enter_context(gzip.GzipFile("", "wb", level, file, mtime=0))
+                case "bz2":
+                    yield stack.enter_context(bz2.BZ2File(file, "wb", compresslevel=level))
+                case "xz":
+                    yield stack.enter_context(lzma.LZMAFile(file, "wb", preset=level))
+                case "zip":
+                    archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=level)
+                    stack.enter_context(archive)
+                    yield stack.enter_context(archive.open("samples.csv", "w", force_zip64=True))
+                case _:
+                    yield file
+
+
+def _with_commas(elements: Array) -> bytes:
+    if elements.dtype == np.uint8:
+        padded: bytes = _BYTE_TEXT[elements].tobytes()
+        return padded.replace(b"\0", b"")
+    return (",".join(map(str, elements.tolist())) + ",").encode()
+
+
+def _unpacked(data: memoryview) -> bytes:
+    """Compression is told by the first bytes, because DLIO leaves a gzip file the name `.csv`."""
+    text = bytes(data)
+    for magic, unpack in zip(_MAGIC, (gzip.decompress, bz2.decompress, lzma.decompress, _unzip), strict=True):
+        if text.startswith(magic):
+            text = unpack(text)
+            break
+    _require_last_line(text)
+    return text
+
+
+def _unzip(data: bytes) -> bytes:
+    with zipfile.ZipFile(Stream(memoryview(data))) as archive:
+        return archive.read(archive.infolist()[0])
+
+
+def _require_last_line(text: bytes | memoryview) -> None:
+    if text[-1:] != b"\n":
+        raise ValueError("it is cut short: its last line does not end with a line break")

@@ -1,0 +1,1 @@
+"""Loaders: who reads a rank's samples, and when."""

@@ -1,0 +1,25 @@
+"""What a loader is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainmark.data.feed import Batch, Feed
+
+
+class Loader(ABC):
+    """Runs a feed's streams for one rank. Only `batches` is timed, and only it may read samples."""
+
+    def __init__(self, feed: "Feed") -> None:
+        self.feed = feed
+
+    def prepare(self, epoch: int) -> None:  # noqa: B027
+        """Called before the data is evicted for an epoch."""
+
+    @abstractmethod
+    def batches(self, epoch: int) -> "Iterator[Batch]":
+        """Every batch of every stream."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called after the last epoch."""

@@ -1,0 +1,82 @@
+"""DALI's parallel external source, on the CPU: a pipeline and a Python worker for each stream."""
+
+import functools
+import gc
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn
+
+from trainmark.data.content import Array
+from trainmark.data.feed import Batch, Feed
+from trainmark.data.loaders.base import Loader
+from trainmark.data.loaders.native import on_threads
+
+
+class _Source:
+    """One stream as DALI wants it: the samples, and beside them the batch's own facts as bytes."""
+
+    def __init__(self, feed: Feed, epoch: int, index: int) -> None:
+        self._stream = functools.partial(feed.stream, epoch, index, buffers=1)
+        self._batch_size = feed.phase.batch_size
+
+    def __iter__(self) -> Iterator[tuple[list[Array], list[Array]]]:
+        nothing = np.empty(0, np.uint8)
+        for batch in self._stream():
+            facts = np.frombuffer(pickle.dumps(replace(batch, data=None)), np.uint8)
+            samples = np.array_split(nothing if batch.data is None else batch.data, self._batch_size)
+            yield samples, [facts] + [nothing] * (self._batch_size - 1)
+
+
+class Dali(Loader):
+    """Pipelines last for one epoch, because one that is reset reads ahead before the eviction."""
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        self._pipelines: list[Any] = []
+
+    def prepare(self, epoch: int) -> None:
+        self.close()
+        self._pipelines = [self._pipeline(epoch, index) for index in range(self.feed.streams)]
+        for pipeline in self._pipelines:  # all workers are forked before any pipeline has threads
+            pipeline.start_py_workers()
+        for pipeline in self._pipelines:
+            pipeline.build()
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        streams = [_outputs(each, self.feed.steps_of(index)) for index, each in enumerate(self._pipelines)]
+        return on_threads(streams, 1) if self.feed.workload.reader.read_threads else streams[0]
+
+    def close(self) -> None:
+        self._pipelines = []
+        gc.collect()
+
+    def _pipeline(self, epoch: int, index: int) -> Any:
+        reader = self.feed.workload.reader
+        pipeline = Pipeline(
+            batch_size=self.feed.phase.batch_size,
+            num_threads=max(1, reader.computation_threads),
+            device_id=None,
+            prefetch_queue_depth=1,
+            py_num_workers=1,
+            py_start_method="fork" if reader.multiprocessing_context in ("fork", None) else "spawn",
+        )
+        depth = self.feed.workload.reader_depth
+        parallel = {"parallel": True, "prefetch_queue_depth": depth} if reader.read_threads else {}
+        with pipeline:
+            source = _Source(self.feed, epoch, index)
+            pipeline.set_outputs(*fn.external_source(source, num_outputs=2, batch=True, **parallel))
+        return pipeline
+
+
+def _outputs(pipeline: Any, steps: int) -> Iterator[Batch]:
+    for _ in range(steps):
+        samples, facts = pipeline.run()
+        batch: Batch = pickle.loads(np.asarray(facts[0]).data)
+        batch.data = samples
+        yield batch
+        if batch.failure:
+            return

@@ -1,0 +1,50 @@
+"""Our own loader: a thread for each stream, and buffers that are used again."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
+
+from trainmark.data.feed import Batch
+from trainmark.data.loaders.base import Loader
+
+
+class Native(Loader):
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        feed, depth = self.feed, self.feed.workload.reader_depth
+        if not feed.workload.reader.read_threads:
+            return feed.stream(epoch, 0, buffers=1)
+        streams = [feed.stream(epoch, index, buffers=depth + 1) for index in range(feed.streams)]
+        return on_threads(streams, depth)
+
+
+def on_threads(streams: Sequence[Iterator[Batch]], depth: int) -> Iterator[Batch]:
+    """A batch of each stream in turn. A stream is at most `depth` batches ahead of what was taken."""
+    lanes = deque(_Lane(stream, depth) for stream in streams)
+    while lanes:
+        lane = lanes.popleft()
+        if isinstance(batch := lane.ready.get(), BaseException):
+            raise batch
+        if batch is not None:
+            lane.room.put(None)
+            lanes.append(lane)
+            yield batch
+
+
+class _Lane:
+    """Its thread is a daemon: a rank that stops early has failed, and is ended as a whole."""
+
+    def __init__(self, stream: Iterator[Batch], depth: int) -> None:
+        self.ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
+        self.room: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._read, args=(stream, depth), daemon=True).start()
+
+    def _read(self, stream: Iterator[Batch], depth: int) -> None:
+        try:
+            for count, batch in enumerate(stream, start=1):
+                self.ready.put(batch)
+                if count >= depth:
+                    self.room.get()
+            self.ready.put(None)
+        except BaseException as error:
+            self.ready.put(error)

@@ -1,0 +1,174 @@
+"""DALI's own readers for png, jpeg, npy and tfrecord, on the CPU: a pipeline for each stream.
+
+A DALI reader reads ahead, and at the end of its list starts over. So each list ends in a tiny filler file,
+repeated, and no sample is read twice.
+"""
+
+import functools
+import gc
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import tfrecord as dali_tfrecord
+from PIL import Image
+
+from trainmark.core.errors import DataError
+from trainmark.data.content import Array
+from trainmark.data.feed import Batch, Feed, Record, shuffled
+from trainmark.data.files import Reader
+from trainmark.data.formats import tfrecord
+from trainmark.data.formats.arrays import samples_of
+from trainmark.data.formats.base import too_few
+from trainmark.data.loaders.base import Loader
+from trainmark.data.loaders.native import on_threads
+from trainmark.data.sampler import derive_seed
+
+_FILLER_BATCHES = 8
+
+
+class NativeDali(Loader):
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        self._scratch = tempfile.TemporaryDirectory()
+        self._lanes: list[_Lane] = []
+
+    def prepare(self, epoch: int) -> None:
+        self.close()
+        self._scratch = tempfile.TemporaryDirectory()
+        folder = Path(self._scratch.name)
+        self._lanes = [_Lane(self.feed, epoch, index, folder) for index in range(self.feed.streams)]
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        depth = self.feed.workload.reader_depth
+        streams = [
+            self.feed.stream(epoch, index, buffers=depth + 1, records=lane.records)
+            for index, lane in enumerate(self._lanes)
+        ]
+        return on_threads(streams, depth) if self.feed.workload.reader.read_threads else streams[0]
+
+    def close(self) -> None:
+        self._lanes = []
+        gc.collect()  # a file that is still mapped cannot be evicted
+        self._scratch.cleanup()
+
+
+class _Lane:
+    def __init__(self, feed: Feed, epoch: int, index: int, scratch: Path) -> None:
+        self._feed, self._store, self._format = feed, feed.open_store(), feed.open_format()
+        self._runs = list(feed.runs(epoch, index))
+        self._names = list(map(feed.files.namer(), (file for file, _ in self._runs)))
+        self._sizes = []
+        for name in self._names:
+            with feed.naming(self._store, name):
+                self._sizes.append(Path(self._store.where(name)).stat().st_size)
+        self._read_bytes = list(self._sizes)
+        self._kind, reader = feed.files.series.format, feed.workload.reader
+        self._batch_size = 1 if self._kind == "npy" else feed.phase.batch_size
+        self._scratch = scratch / str(index)
+        self._scratch.mkdir()
+        seed = feed.order(epoch).sample_seed
+        self._shuffler = None if seed is None else random.Random(derive_seed(seed, feed.rank, index))
+        self._pipeline = Pipeline(
+            batch_size=self._batch_size, num_threads=max(1, reader.computation_threads), device_id=None
+        )
+        options = {"dont_use_mmap": reader.dont_use_mmap or reader.odirect}
+        options |= {"use_o_direct": True} if reader.odirect else {}
+        with self._pipeline:
+            build = {"npy": self._numpy, "tfrecord": self._tfrecord}.get(self._kind, self._images)
+            self._pipeline.set_outputs(*build([self._store.where(name) for name in self._names], options))
+        try:
+            self._pipeline.build()
+        except (RuntimeError, ValueError) as error:
+            raise self._fault(0, error) from None
+
+    def records(self, reader: Reader) -> Iterator[Record]:
+        feed = self._feed
+        outputs, per_file = self._outputs(reader), feed.phase.samples_per_file
+        for place, (file, items) in enumerate(self._runs):
+            reader.cost.bytes_read += self._read_bytes[place]
+            reader.cost.stored_bytes += self._sizes[place] * len(items) / feed.files.series.samples_per_file
+            try:
+                for item, sample in zip(items, self._samples(outputs, items), strict=True):
+                    yield file * per_file + item, sample
+            except (RuntimeError, ValueError, OSError) as error:
+                raise self._fault(place, error) from None
+
+    def _samples(self, outputs: Iterator[list[Array]], items: Sequence[int]) -> Iterator[Array | None]:
+        settings = self._feed.workload.reader
+        if self._kind == "tfrecord":
+            samples: Any = (next(outputs)[0] for _ in items)
+        elif self._kind == "npy":
+            array = samples_of(next(outputs)[0])
+            if len(array) <= max(items):
+                raise too_few(len(array), max(items) + 1)
+            if not settings.decode:
+                array.reshape(-1, order="A").view(np.uint8)[::4096].sum()  # pages in what DALI only mapped
+            samples = (array[item] for item in items)
+        else:
+            raw, *decoded = next(outputs)
+            self._format.check(raw.data)
+            # Decoders round differently, so the one that verifying compares with is ours.
+            samples = self._format.decode(raw.data) if settings.verify else decoded or [raw[::4096].sum()]
+        return (sample if settings.decode or settings.verify else None for sample in samples)
+
+    def _outputs(self, reader: Reader) -> Iterator[list[Array]]:
+        while True:
+            start = perf_counter()
+            lists = self._pipeline.run()
+            reader.cost.read_s += perf_counter() - start
+            for index in range(self._batch_size):
+                yield [np.asarray(each[index]) for each in lists]
+
+    def _fault(self, place: int, error: Exception) -> DataError:
+        said = " ".join(str(error).split())[:400]
+        return self._feed.find_fault(self._runs[place:]) or DataError(f"DALI failed: {said}")
+
+    def _padded(self, paths: list[str], filler: Path) -> list[str]:
+        return paths + [str(filler)] * self._batch_size * _FILLER_BATCHES
+
+    def _numpy(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+        np.save(filler := self._scratch / "filler.npy", np.zeros(1, np.uint8))
+        return [fn.readers.numpy(files=self._padded(paths, filler), **options)]
+
+    def _images(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+        Image.new("L", (1, 1)).save(filler := self._scratch / "filler.png")
+        raw, _ = fn.readers.file(files=self._padded(paths, filler), **options)
+        if not self._feed.workload.reader.decode:
+            return [raw]
+        return [raw, fn.decoders.image(raw, device="cpu", output_type=types.ANY_DATA)]
+
+    def _tfrecord(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+        with (filler := self._scratch / "filler.tfrecord").open("wb") as file:
+            tfrecord.write_records(file, iter([np.zeros(1, np.uint8)]), 1)
+        lines = f"0 {filler.stat().st_size}\n" * self._batch_size * _FILLER_BATCHES
+        (filler_index := self._scratch / "filler.idx").write_text(lines)
+        features = {tfrecord.IMAGE: dali_tfrecord.FixedLenFeature((), dali_tfrecord.string, "")}
+        indexes = [*map(self._index, range(len(paths))), str(filler_index)]
+        read = functools.partial(fn.readers.tfrecord, features=features, **options)
+        return [read(path=[*paths, str(filler)], index_path=indexes)[tfrecord.IMAGE]]
+
+    def _index(self, place: int) -> str:
+        """An index of just the records that this stream reads, in the order in which it reads them."""
+        (file, items), name, feed = self._runs[place], self._names[place], self._feed
+        stored = Path(self._store.where(self._format.companions(name)[0]))
+        with feed.naming(self._store, name):
+            if stored.is_file():
+                frames = [tuple(map(int, line.split())) for line in stored.read_bytes().splitlines()]
+            if not stored.is_file() or sum(length for _, length in frames) != self._sizes[place]:
+                with Reader(self._store).open(name) as opened:
+                    frames = list(tfrecord.frames(opened))
+            if len(frames) <= items[-1]:
+                raise too_few(len(frames), items[-1] + 1)
+        if self._shuffler:
+            items = list(shuffled(iter(items), feed.shuffle_size, self._shuffler))
+            self._runs[place] = file, items
+        self._read_bytes[place] = sum(frames[item][1] for item in items)
+        index = self._scratch / f"{place}.idx"
+        index.write_text("".join(f"{frames[item][0]} {frames[item][1]}\n" for item in items))
+        return str(index)

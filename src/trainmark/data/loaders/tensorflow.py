@@ -1,0 +1,201 @@
+"""tf.data. It reads TFRecord files itself, and runs our streams for everything else."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its errors reach us as exceptions
+
+import tensorflow as tf
+
+from trainmark.core.errors import DataError
+from trainmark.data import pagecache
+from trainmark.data.feed import Batch, Feed, Treatment
+from trainmark.data.files import Cost, Reader
+from trainmark.data.formats import tfrecord
+from trainmark.data.loaders.base import Loader
+from trainmark.data.sampler import Run
+
+_BUFFER_BYTES = 256 << 10
+
+
+class Tensorflow(Loader):
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        tf.config.set_visible_devices([], "GPU")
+        self._pipeline = _Records(feed) if feed.read_by_tensorflow else _Streams(feed)
+
+    def prepare(self, epoch: int) -> None:
+        reader = self.feed.workload.reader
+        options = tf.data.Options()
+        options.experimental_warm_start = False  # or it would read before the eviction
+        options.autotune.enabled = False
+        options.experimental_optimization.inject_prefetch = False
+        # A Python reader keeps a thread of this pool while it waits for storage.
+        options.threading.private_threadpool_size = self.feed.streams + reader.computation_threads + 1
+        dataset = self._pipeline.dataset(epoch).prefetch(reader.prefetch_size or 2)
+        self._iterator = iter(dataset.with_options(options))
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        return self._pipeline.batches(self._iterator)
+
+
+class _Streams:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._tokens = itertools.count()
+        self._waiting: dict[int, Batch] = {}
+
+    def dataset(self, epoch: int) -> Any:
+        def stream(index: Any) -> Iterator[tuple[int, Any]]:
+            for batch in self._feed.stream(epoch, int(index)):
+                self._waiting[token := next(self._tokens)] = replace(batch, data=None)
+                yield token, np.empty(0, np.uint8) if batch.data is None else batch.data
+
+        signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.uint8))
+        return tf.data.Dataset.range(self._feed.streams).interleave(
+            _as_it_is(
+                lambda index: tf.data.Dataset.from_generator(
+                    stream, output_signature=signature, args=(index,)
+                )
+            ),
+            cycle_length=self._feed.streams,
+            num_parallel_calls=self._feed.streams,
+        )
+
+    def batches(self, iterator: Any) -> Iterator[Batch]:
+        for token, data in iterator:
+            batch = self._waiting.pop(int(token))
+            batch.data = data
+            yield batch
+
+
+class _Records:
+    """Files are interleaved, shuffled in a buffer, batched and parsed, all in TensorFlow's own threads."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._lock = threading.Lock()
+        self._treated = Cost()
+        self._failure: DataError | None = None
+
+    def dataset(self, epoch: int) -> Any:
+        feed, workload = self._feed, self._feed.workload
+        store, name_of = feed.open_store(), feed.files.namer()
+        self._runs = _joined(run for index in range(feed.streams) for run in feed.runs(epoch, index))
+        self._treatment = Treatment(feed, epoch, 0)
+        offsets = []
+        for file, items in self._runs:
+            offsets.append(0)
+            if items[0]:
+                with feed.naming(store, name_of(file)), Reader(store).open(name_of(file)) as opened:
+                    offsets[-1] = tfrecord.locate(opened, items[0])
+        table = (
+            [os.fsencode(store.where(name_of(file))) for file, _ in self._runs],
+            np.array(offsets, np.int64),
+            np.array([file * feed.phase.samples_per_file + items[0] for file, items in self._runs], np.int64),
+            np.array([len(items) for _, items in self._runs], np.int64),
+        )
+        records = tf.data.Dataset.from_tensor_slices(table).interleave(
+            _as_it_is(self._file), cycle_length=workload.readers, num_parallel_calls=workload.readers
+        )
+        if (seed := feed.order(epoch).sample_seed) is not None and workload.reader.shuffle_size > 1:
+            records = records.shuffle(workload.reader.shuffle_size, seed=(seed + feed.rank) % 2**31)
+        parsers = max(1, workload.reader.computation_threads)
+        return records.batch(feed.phase.batch_size).map(_as_it_is(self._parse), num_parallel_calls=parsers)
+
+    def batches(self, iterator: Any) -> Iterator[Batch]:
+        """TensorFlow does not say what it read, so the bytes are the kernel's count for this process."""
+        per_file = self._feed.phase.samples_per_file
+        left = {file: len(items) for file, items in self._runs}
+        counter = pagecache.ReadCounter()
+        for step in range(self._feed.phase.steps, 0, -1):
+            try:
+                facts, data = next(iterator)
+            except tf.errors.OpError as error:
+                suspects = (run for run in self._runs if left[run[0]])
+                raise self._feed.find_fault(suspects) or DataError(f"TensorFlow: {error.message}") from None
+            ids, lengths, latencies_s = facts.numpy()
+            with self._lock:
+                cost, self._treated = self._treated, Cost()
+            if self._failure:
+                raise self._failure
+            batch = Batch(ids.astype(np.int64).tolist(), data, cost)
+            for sample in batch.ids:
+                left[sample // per_file] -= 1
+            cost.stored_bytes = float(lengths.sum()) + tfrecord.FRAME_BYTES * len(ids)
+            cost.latencies_s = latencies_s.tolist()
+            cost.read_s = sum(cost.latencies_s)
+            cost.busy_s = cost.read_s + cost.preprocess_s + cost.verify_s
+            if not counter.available:
+                cost.bytes_read = int(cost.stored_bytes)
+            elif step == 1:
+                cost.bytes_read = counter.bytes_read()
+            yield batch
+
+    def _file(self, path: Any, offset: Any, first: Any, count: Any) -> Any:
+        variant = tf.raw_ops.TFRecordDatasetV2(
+            filenames=path,
+            compression_type="",
+            buffer_size=self._feed.workload.reader.transfer_size or _BUFFER_BYTES,
+            byte_offsets=tf.reshape(offset, [1]),
+        )
+        records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string)).take(count)
+        records = records.apply(tf.data.experimental.assert_cardinality(count))
+        # zip draws on its parts in order, so the two clock readings enclose the read.
+        begun = tf.data.Dataset.range(first, first + count).map(_as_it_is(lambda id_: (id_, tf.timestamp())))
+        return tf.data.Dataset.zip(begun, records).map(_as_it_is(self._record))
+
+    def _record(self, begun: tuple[Any, Any], record: Any) -> tuple[Any, Any]:
+        sample, start = begun
+        now = tf.timestamp()
+        length = tf.cast(tf.strings.length(record), tf.float64)
+        facts = tf.stack([tf.cast(sample, tf.float64), length, now - start])
+        if self._treatment.needed:
+            with tf.control_dependencies([now]):
+                image = _images(record) if self._feed.workload.reader.verify else tf.constant(b"")
+                tf.numpy_function(self._treat, [sample, image], [])
+        return facts, record
+
+    def _treat(self, sample: Any, image: bytes) -> None:
+        cost = Cost()
+        try:
+            self._treatment.apply(int(sample), np.frombuffer(image, np.uint8), cost)
+        except DataError as error:
+            self._failure = error
+        with self._lock:
+            self._treated.add(cost)
+
+    def _parse(self, facts: Any, records: Any) -> tuple[Any, Any]:
+        workload, data = self._feed.workload, tf.constant(0)
+        if workload.reader.decode:
+            data = _images(records)
+            if workload.resized_elements:
+                data = tf.io.decode_raw(data, tf.uint8, fixed_length=workload.resized_elements)
+                data = tf.cast(data, workload.reader.transformed_record_element_type)
+        return tf.transpose(facts), data
+
+
+def _images(records: Any) -> Any:
+    features = {tfrecord.IMAGE: tf.io.FixedLenFeature([], tf.string, "")}
+    return tf.io.parse_example(records, features)[tfrecord.IMAGE]
+
+
+def _joined(runs: Iterator[Run]) -> list[Run]:
+    """The streams' shares as one, since tf.data deals out the files itself."""
+    joined: list[Run] = []
+    for file, items in runs:
+        if joined and joined[-1][0] == file:
+            items = range(joined.pop()[1][0], items[-1] + 1)
+        joined.append((file, items))
+    return joined
+
+
+def _as_it_is(function: Any) -> Any:
+    """Spares the function AutoGraph's rewriting, which it does not need."""
+    return tf.autograph.experimental.do_not_convert(lambda *args: function(*args))

@@ -1,0 +1,102 @@
+"""The kernel's page cache: evicting files from it, and telling what came from it."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+CAN_EVICT = hasattr(os, "posix_fadvise")
+
+# File systems whose reads from storage the kernel puts down to the process, and those that have no storage.
+_ACCOUNTED = {
+    "ext2",
+    "ext3",
+    "ext4",
+    "xfs",
+    "btrfs",
+    "f2fs",
+    "nfs",
+    "nfs4",
+    "vfat",
+    "exfat",
+    "tmpfs",
+    "ramfs",
+}
+_WINDOW_BYTES = 256 << 10
+_WINDOWS = 16
+
+
+def evict(path: Path, *, sync: bool) -> None:
+    """Needs no root. Only clean pages can go, hence `sync`. A file that is missing is for its reader to name."""
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        if sync:
+            with contextlib.suppress(OSError):
+                os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def left_as_it_was(path: Path | None) -> Iterator[None]:
+    """A look at a cold file must not warm it for the run."""
+    cold = path is not None and CAN_EVICT and resident_share([path]) == 0
+    try:
+        yield
+    finally:
+        if path and cold:
+            evict(path, sync=False)
+
+
+def is_accounted(folder: Path) -> bool:
+    """Whether the kernel's count of the bytes that a process fetched covers this folder."""
+    real = folder.resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in _ACCOUNTED and ReadCounter().available
+
+
+def resident_share(paths: Iterable[Path]) -> float | None:
+    """The share of these files' bytes that is in the cache, from windows spread over each. It reads nothing."""
+    resident = total = 0.0
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as mapping:
+                resident += size * _resident_pages(np.frombuffer(mapping, np.uint8).ctypes.data, size)
+            total += size
+    return resident / total if total else None
+
+
+def _resident_pages(address: int, size: int) -> float:
+    mincore, found = ctypes.CDLL(None).mincore, b""
+    for start in range(0, size, _WINDOW_BYTES * -(-size // (_WINDOW_BYTES * _WINDOWS))):
+        length = min(_WINDOW_BYTES, size - start)
+        pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+        if mincore(ctypes.c_void_p(address + start), ctypes.c_size_t(length), pages):
+            raise OSError("mincore failed")
+        found += pages.raw
+    return sum(page & 1 for page in found) / len(found)
+
+
+class ReadCounter:
+    """The bytes that this process's read calls have returned since it was made."""
+
+    def __init__(self) -> None:
+        self._own = 0
+        self._start = self._total()
+        self.available = self._start is not None
+
+    def bytes_read(self) -> int:
+        return (self._total() or 0) - (self._start or 0)
+
+    def _total(self) -> int | None:
+        try:
+            text = Path("/proc/self/io").read_bytes()
+        except OSError:
+            return None
+        own, self._own = self._own, self._own + len(text)
+        return int(text.split()[1]) - own

@@ -1,0 +1,1 @@
+"""Stores: where a data set's files are."""

@@ -1,0 +1,97 @@
+"""Files in a folder, on a local or a mounted file system."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from trainmark.core.workload.schema import Workload
+from trainmark.data.stores.base import Store
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+DRAFT_SUFFIX = ".trainmark-part"
+
+_SYNC_EVERY_BYTES = 1 << 30
+_DEEPEST_FOLDER = 16
+
+
+class _Source:
+    __slots__ = ("fd", "size")
+
+    def __init__(self, path: str, flags: int) -> None:
+        self.fd = os.open(path, flags)
+        self.size = os.lseek(self.fd, 0, os.SEEK_END)
+
+    def read_into(self, offset: int, view: memoryview) -> int:
+        return os.preadv(self.fd, (view,), offset)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+class _Draft(io.FileIO):
+    """Syncs as it grows, so that the last sync of a huge file is not taken for a hang."""
+
+    _unsynced = 0
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        written = super().write(data)
+        self._unsynced += written
+        if self._unsynced >= _SYNC_EVERY_BYTES:
+            os.fsync(self.fileno())
+            self._unsynced = 0
+        return written
+
+
+class Local(Store):
+    folder: Path
+
+    def __init__(self, workload: Workload) -> None:
+        root, folder = map(os.path.expanduser, (workload.storage.storage_root, workload.dataset.data_folder))
+        self.folder = Path(root, folder)
+        self.location = str(self.folder)
+        self._flags = os.O_RDONLY
+        if workload.reader.odirect and hasattr(os, "O_DIRECT"):  # a run is refused where there is none
+            self._flags |= os.O_DIRECT
+            self.alignment = 4096
+
+    def open(self, name: str) -> _Source:
+        return _Source(f"{self.location}/{name}", self._flags)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        path = self.folder / name
+        draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}")
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with io.BufferedRandom(_Draft(draft, "w+")) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise
+
+    def list(self, folder: str) -> Iterator[str]:
+        return self._walk(folder, ())
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def _walk(self, folder: str, above: tuple[Path, ...]) -> Iterator[str]:
+        path = self.folder / folder
+        if not path.is_dir() or (real := path.resolve()) in above or len(above) > _DEEPEST_FOLDER:
+            return
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_file():
+                    yield f"{folder}/{entry.name}"
+                elif not entry.name.startswith("."):
+                    yield from self._walk(f"{folder}/{entry.name}", (*above, real))

@@ -1,0 +1,138 @@
+"""The tables of a workload's run and of its plan."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainmark.core.result import Metric, Result
+from trainmark.core.units import format_bytes, format_number, format_seconds, format_value, plural
+
+RUN, PLAN = "io", "io-plan"
+
+Table = list[list[str]]
+"""Rows of cells; the first row is the heading."""
+
+_MOST_EPOCHS = 12
+_PHASES = {"train": "Training", "eval": "Evaluation"}
+
+
+def _value(metric: Metric) -> str:
+    return format_value(metric.value, metric.unit)
+
+
+def _number(metric: Metric) -> str:
+    return format_number(metric.value)
+
+
+def _whole(metric: Metric) -> str:
+    return f"{metric.value:,.0f}"
+
+
+def _percentiles(metric: Metric) -> str:
+    assert metric.stats
+    return " / ".join(map(format_seconds, (metric.stats.median, metric.stats.p99, metric.stats.max)))
+
+
+def _duration(metric: Metric) -> str:
+    if metric.value < 600:
+        return format_seconds(metric.value)
+    return (
+        f"{format_number(metric.value / 60)} min" if metric.value < 7200 else f"{metric.value / 3600:,.1f} h"
+    )
+
+
+_Column = tuple[str, str, Callable[[Metric], str]]
+_BY_EPOCH: tuple[_Column, ...] = (
+    ("Steps", "steps", _whole),
+    ("Samples/s", "throughput", _number),
+    ("Read", "bytes_read", _value),
+    ("Rate", "read_bandwidth", _value),
+    ("Cached", "cached_fraction", lambda metric: f"{metric.value:.0%}"),
+    ("Utilization", "accelerator_utilization", _value),
+)
+_OVERALL: tuple[_Column, ...] = (
+    ("Samples", "samples", _whole),
+    ("  dropped", "dropped_samples", _whole),
+    ("Batch wait, median / p99 / max", "batch_wait", _percentiles),
+    ("File read, median / p99 / max", "read_latency", _percentiles),
+    ("Read amplification", "read_amplification", lambda metric: f"{metric.value:.2f}"),
+    ("Client CPU per GiB", "client_cpu_per_gib", lambda metric: format_seconds(metric.value)),
+)
+_PLANNED: tuple[_Column, ...] = (
+    ("Files", "files", _whole),
+    ("Size", "dataset_bytes", _value),
+    ("Epochs", "epochs", _whole),
+    ("Steps per rank and epoch", "steps", _whole),
+    ("Samples per epoch", "samples", _whole),
+    ("  not read", "dropped_samples", _whole),
+    ("Read per epoch", "bytes_read", _value),
+    ("Expected time, if never waiting", "expected_time", _duration),
+    ("Bandwidth to reach the threshold", "required_bandwidth", _value),
+)
+
+
+def heading(result: Result) -> str:
+    settings: dict[str, Any] = result.settings
+    reader, facts = settings["reader"], [settings["workload"], plural(settings["ranks"], "rank")]
+    facts.append(settings["dataset"]["format"])
+    if settings["workflow"]["train"]:
+        facts += [f"{reader['data_loader']} loader", "decoded" if reader["decode"] else "not decoded"]
+        facts += [word for key, word in (("odirect", "O_DIRECT"), ("verify", "verify on")) if reader[key]]
+    return ", ".join(facts)
+
+
+def tables(result: Result) -> Iterator[Table]:
+    if PLAN in result.benchmarks:
+        yield from _side_by_side(result, _PLANNED)
+        return
+    for phase, title in _PHASES.items():
+        if not (
+            epochs := [m.labels["epoch"] for m in result.select("steps", phase=phase) if "epoch" in m.labels]
+        ):
+            continue
+        shown: list[object] = [*epochs, None] if len(epochs) > 1 else [*epochs]
+        if len(epochs) > _MOST_EPOCHS:
+            shown[_MOST_EPOCHS // 2 : -_MOST_EPOCHS // 2] = ["..."]
+        columns = [each for each in _BY_EPOCH if result.select(each[1], phase=phase)]
+        yield [[title, *(name for name, _, _ in columns)]] + [
+            [
+                "All" if epoch is None else "..." if epoch == "..." else f"Epoch {epoch}",
+                *(_cell(result, column, phase=phase, epoch=epoch) for column in columns),
+            ]
+            for epoch in shown
+        ]
+        yield [["", ""]] + [
+            [row[0], cell] for row in _OVERALL if (cell := _cell(result, row, phase=phase, epoch=None))
+        ]
+
+
+def sentences(result: Result) -> Iterator[str]:
+    """What fits no table."""
+    values = {metric.name: metric.value for metric in result.metrics}
+    if "generate_bandwidth" in values:
+        yield (
+            f"Generated {plural(int(values['generated_files']), 'file')}, "
+            f"{format_bytes(values['generated_bytes'])}, at {format_bytes(values['generate_bandwidth'])}/s."
+        )
+    if "mlperf_min_files" in values:
+        yield (
+            f"With {format_bytes(values['client_memory'])} of client memory, MLPerf's rule asks for at least "
+            f"{format_bytes(values['mlperf_min_bytes'])}: dataset.num_files_train={values['mlperf_min_files']:.0f}"
+        )
+    for idle in result.select("cpu_idle"):
+        waiting = result.metric("cpu_iowait", host=idle.labels["host"]).value
+        disks = [
+            f", {each.labels['device']} read {_value(each)}"
+            for each in result.select("disk_read_bandwidth", host=idle.labels["host"])
+        ]
+        yield f"Host {idle.labels['host']}: CPUs {1 - idle.value - waiting:.0%} busy{''.join(disks)}."
+
+
+def _side_by_side(result: Result, rows: tuple[_Column, ...]) -> Iterator[Table]:
+    if phases := [phase for phase in _PHASES if result.select("files", phase=phase)]:
+        body = [[row[0], *(_cell(result, row, phase=phase) for phase in phases)] for row in rows]
+        yield [["", *(_PHASES[phase] for phase in phases)], *(row for row in body if any(row[1:]))]
+
+
+def _cell(result: Result, column: _Column, **labels: Any) -> str:
+    _, name, show = column
+    return next(map(show, result.select(name, **labels)), "")
