@@ -7,7 +7,8 @@ from support import MODELS, TINY_WORDS
 
 import trainmark
 from trainmark.core import keys
-from trainmark.core.settings import SCORECARD, Settings
+from trainmark.core.jobs import SCORECARD
+from trainmark.core.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,6 @@ import textwrap
 from pydantic import BaseModel
 
 from trainmark.core import keys
-from trainmark.core.workload.names import TIME_KEYS
-from trainmark.core.workload.schema import Workload
 
 _WIDTH = 78
 _INDENT = 36
@@ -23,7 +21,16 @@ def describe_settings(model: type[BaseModel], prefix: str = "") -> list[str]:
     return lines
 
 
+def describe_training() -> list[str]:
+    from trainmark.core.settings import Settings
+
+    return describe_settings(Settings)
+
+
 def describe_workload() -> list[str]:
+    from trainmark.core.workload.names import TIME_KEYS
+    from trainmark.core.workload.schema import Workload
+
     lines = []
     for key, field in keys.fields(Workload):
         whole, _, part = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""The commands. Nothing here imports torch, so that help and refusals are instant."""
+"""The commands. Each imports what it needs as it runs, so that help, refusals and plans are instant."""
 
 import contextlib
 import functools
@@ -7,26 +7,18 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from typer.core import TyperCommand
 
-from trainmark import __version__, registry
-from trainmark.cli import measuring
-from trainmark.cli.helptext import describe_settings, describe_workload, settings_epilog
+from trainmark import __version__
+from trainmark.cli import helptext, measuring
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import redact_text, secret_values
-from trainmark.core.settings import Settings
-from trainmark.core.workload.reading import presets, read_workload
-from trainmark.data.catalog import FORMATS, LOADERS, STORES
-from trainmark.report.terminal import error_line, plain
-from trainmark.suite.execution import Execution
-from trainmark.suite.plan import read_request
-from trainmark.suite.workload import plan_workload
+from trainmark.report.terminal import error_line
 
 app = typer.Typer(
     add_completion=False,
@@ -73,6 +65,17 @@ def _root(
     """Will this cluster train well, and if not, what is in the way?"""
 
 
+def _listing(settings: Callable[[], list[str]]) -> type[TyperCommand]:
+    """A command whose help ends in its settings."""
+
+    class Command(TyperCommand):
+        def format_help(self, *args: Any) -> None:
+            self.epilog = helptext.settings_epilog(settings())
+            super().format_help(*args)
+
+    return Command
+
+
 def _settings(words: list[str], **options: str | None) -> dict[str, object]:
     return keys.parse_assignments(
         [*words, *(f"{key}={text}" for key, text in options.items() if text is not None)]
@@ -93,6 +96,9 @@ def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
         no_report: NoReport = False,
         exit_zero: ExitZero = False,
     ) -> None:
+        from trainmark.suite.execution import Execution
+        from trainmark.suite.plan import read_request
+
         names = [] if scorecard else [word for word in context.args if "=" not in word]
         words = [word for word in context.args if word not in names]
         values = _settings(words, ranks=ranks, device=device, timeout=timeout)
@@ -111,7 +117,7 @@ for _name, _words, _summary in (
     app.command(
         _name,
         help=_summary,
-        epilog=settings_epilog(describe_settings(Settings)),
+        cls=_listing(helptext.describe_training),
         options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
     )(_measuring_command(scorecard=_name == "validate"))
@@ -119,16 +125,14 @@ for _name, _words, _summary in (
 
 @app.command(
     "io",
-    epilog=settings_epilog(describe_workload()),
+    cls=_listing(helptext.describe_workload),
     options_metavar="[OPTIONS]",
 )
 def run_workload(
     workload: Annotated[
         str, typer.Argument(metavar="WORKLOAD", help="A preset's name, or a DLIO workload file.")
     ],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See below.")
-    ] = None,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="See below.")] = None,
     ranks: Annotated[
         str | None, typer.Option("-n", "--ranks", metavar="N", help="Emulated accelerators.")
     ] = None,
@@ -143,6 +147,9 @@ def run_workload(
     exit_zero: ExitZero = False,
 ) -> None:
     """Generate a data set and train on it, to see whether the storage keeps up."""
+    from trainmark.core.workload.reading import read_workload
+    from trainmark.suite.workload import plan_workload
+
     values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
     request = read_workload(workload, keys.read_config(config) if config else {}, values)
     if plan:
@@ -159,42 +166,9 @@ def run_workload(
 @app.command("list")
 def list_benchmarks() -> None:
     """Show the benchmarks, models, workloads, formats, stores and loaders that exist."""
-    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    table.add_row(Text("Benchmarks", "bold"))
-    for name, summary in registry.BUILT_IN.items():
-        table.add_row(f"  {name}", summary)
-    options: list[str] = []
-    for name, entry in registry.plug_ins().items():
-        try:
-            benchmark = registry.load_plug_in(entry)
-        except UsageError as error:
-            table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
-        else:
-            table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
-            options += describe_settings(benchmark.options, f"{name}.") if benchmark.options else []
-    table.add_row(Text("Models", "bold"))
-    for name, summary in (
-        ("tensors", "Tensors of a given shape, with compute that takes step_time"),
-        ("mlp", "A multilayer perceptron"),
-        ("cnn", "A residual network; ResNet-50's sizes by default"),
-        ("transformer", "A decoder; GPT-2's sizes by default"),
-        ("hf:NAME", "A Hugging Face architecture, built from its config"),
-        ("FILE.py:FUNC", "Your own, also as module:FUNC"),
-    ):
-        table.add_row(plain(f"  {name}"), summary)
-    for catalog in (FORMATS, STORES, LOADERS):
-        table.add_row(Text(f"{catalog.kind.capitalize()}s for io", "bold"))
-        for name, built_in in catalog.built_in.items():
-            table.add_row(f"  {name}", built_in.summary)
-        for name, target in catalog.plug_ins().items():
-            table.add_row(plain(f"  {name}"), plain(f"{target} (plug-in)"))
-    table.add_row(Text("Workloads for io", "bold"), ", ".join(presets()))
-    console = Console(highlight=False)
-    console.print(table)
-    if options:
-        console.print(
-            Text("Settings of plug-ins", "bold"), *(plain(f"  {line}") for line in options), sep="\n"
-        )
+    from trainmark.cli.listing import print_list
+
+    print_list()
 
 
 def main() -> None:

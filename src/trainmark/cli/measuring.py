@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trainmark.cli.progress import show_progress
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
@@ -29,6 +28,8 @@ class _Console(Console):
 def measure(
     make: Callable[[Progress], Runner], stages: Sequence[str], *, as_json: bool, exit_zero: bool
 ) -> int:
+    from trainmark.cli.progress import show_progress
+
     errors = _Console(stderr=True, highlight=False)
     execution = None
     with _interruptions() as received, _stdout_to_stderr():

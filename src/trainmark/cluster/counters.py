@@ -19,22 +19,40 @@ _CPU_PARTS = ("user", "nice", "system", "iowait", "steal", "idle")
 class Usage(NamedTuple):
     cpu_s: float
     user_s: float
-    fetched_bytes: int
+    fetched_bytes: float
     """From storage, as opposed to the page cache."""
 
 
-def family_usage() -> Usage:
-    """Of this process and all that descend from it."""
-    cpu_s, user_s, fetched_bytes = 0.0, 0.0, 0
-    own = psutil.Process()
-    for process in (*own.children(recursive=True), own):
+def _workers_usage() -> Usage:
+    """Of all that descend from this process. Finding them takes milliseconds."""
+    usages = [Usage(0.0, 0.0, 0)]
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            times = process.cpu_times()
-            cpu_s += _precise_cpu_s(process.pid, times.user + times.system) + times.children_user
-            cpu_s += times.children_system
-            user_s += times.user + times.children_user
-            fetched_bytes += process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
-    return Usage(cpu_s, user_s, fetched_bytes)
+            usages.append(_usage(process))
+    return Usage(*map(sum, zip(*usages, strict=True)))
+
+
+def _usage(process: psutil.Process) -> Usage:
+    """Of one process, with the children that it has reaped."""
+    times = process.cpu_times()
+    return Usage(
+        _precise_cpu_s(process.pid, times.user + times.system) + times.children_user + times.children_system,
+        times.user + times.children_user,
+        process.io_counters().read_bytes if hasattr(process, "io_counters") else 0,
+    )
+
+
+class UsageMeter:
+    """What this process and its workers use from now on."""
+
+    def __init__(self) -> None:
+        self._own = psutil.Process()
+        self._start = _workers_usage(), _usage(self._own)
+
+    def read(self) -> Usage:
+        own, workers = _usage(self._own), _workers_usage()
+        parts = zip(own, workers, *self._start, strict=True)
+        return Usage(*(max(0, a + b - c - d) for a, b, c, d in parts))
 
 
 def _precise_cpu_s(pid: int, in_ticks: float) -> float:

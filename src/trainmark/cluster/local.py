@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.job import Job
-from trainmark.cluster.spawner import Spawner, rank_environment, warm_spawner
+from trainmark.cluster.spawner import Spawner, warm_spawner
 from trainmark.cluster.task import Task, pack_call
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.fields import Choice, Section
-from trainmark.core.settings import DEFAULT_TIMEOUT_S, RankCount, Timeout
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S, RankCount, Timeout
 
 if TYPE_CHECKING:
     from trainmark.cluster.rank import Rank
@@ -47,7 +47,7 @@ class LocalCluster:
             self.before_job()
         task = Task(
             call=pack_call(function, args),
-            environment=rank_environment() | {"TORCHELASTIC_RESTART_COUNT": str(restarts)},
+            environment=host.rank_environment() | {"TORCHELASTIC_RESTART_COUNT": str(restarts)},
             folder=os.getcwd(),  # noqa: PTH109
             import_path=list(sys.path),
             argv=list(sys.argv),

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import psutil
 
 from trainmark.cluster.channel import Channel
+from trainmark.cluster.host import rank_environment
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; from trainmark.cluster.forkserver import main; "
@@ -80,16 +81,6 @@ class Spawner:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-
-
-def rank_environment() -> dict[str, str]:
-    """This process's variables, with every socket on loopback.
-
-    As in torchrun, a rank has one compute thread unless told otherwise.
-    """
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
 
 
 def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from trainmark.core.settings import Device
+from trainmark.core.jobs import Device
 
 SCHEMA = 1
 

@@ -18,20 +18,13 @@ from trainmark.core.fields import (
     Seconds,
     Section,
 )
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Device, RankCount, Timeout
 from trainmark.core.units import parse_count
 
-Device = Literal["cuda", "cpu", "emulated"]
-
 BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
-SCORECARD = ("scaling", "gradient-sync", "memory", "recovery", "sustained")
 QUICK = {"steps": 10, "warmup": 2, "duration": 5.0}
-DEFAULT_TIMEOUT_S = 120.0
-MAX_LOCAL_RANKS = 256
 
-RankCount = Annotated[Count, Field(le=MAX_LOCAL_RANKS)]
 Layers = Annotated[Count, Field(le=10_000)]
-Timeout = Annotated[Duration, Field(ge=1)]
-"""Heartbeats come four times a second, so less than a second cannot tell silence from a pause."""
 
 
 class Scenario(Section):

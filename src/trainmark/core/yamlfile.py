@@ -34,6 +34,12 @@ def read_yaml(path: Path) -> Tree:
     return parse_yaml(data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"), str(path))
 
 
+def read_own_yaml(path: Path) -> Tree:
+    """A file that ships with trainmark, through the C parser if there is one. Its errors read differently."""
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+    return _Builder(yaml.parse(path.read_text(), Loader=loader), str(path)).document()
+
+
 def parse_yaml(text: str, source: str) -> Tree:
     try:
         return _Builder(yaml.parse(text, Loader=yaml.BaseLoader), source).document()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from trainmark.core.errors import UsageError, nearest
+from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Format
 from trainmark.data.loaders.base import Loader
 from trainmark.data.stores.base import Store
@@ -67,6 +68,14 @@ class Catalog(Generic[T]):
         if missing := sorted(getattr(found, "__abstractmethods__", ())):
             raise UsageError(f"{source} lacks {' and '.join(missing)}")
         return found
+
+
+def layout_of(name: str) -> type[Format]:
+    """The class of a format as far as its class methods go, without the cost of importing its library."""
+    if name not in FORMATS.built_in:
+        return FORMATS.load(name)
+    layout: type[Format] = getattr(layouts, FORMATS.built_in[name].target.partition(":")[2])
+    return layout
 
 
 def _is_installed(library: str) -> bool:

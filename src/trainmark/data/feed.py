@@ -103,7 +103,7 @@ class Feed:
         buffers: int | None = None,
         records: Callable[[Reader], Iterator[Record]] | None = None,
     ) -> Iterator[Batch]:
-        """The batches of one of the streams. With `buffers`, a batch's memory is used again that much later."""
+        """One stream's batches. With `buffers`, a batch's memory is used again that many batches later."""
         start = perf_counter()
         reader = Reader(self.open_store(), self.workload.reader.transfer_size)
         source = records(reader) if records else self._read(reader, self.runs(epoch, index))
@@ -160,7 +160,8 @@ class Feed:
         opened: dict[int, File] = {}
         try:
             for index, items in runs:
-                file = opened[index] = opened.pop(index, None) or File(reader, name_of(index))
+                file = opened.pop(index) if index in opened else File(reader, name_of(index))
+                opened[index] = file
                 reader.cost.stored_bytes += file.size * len(items) / held
                 for item, sample in zip(items, codec.read(file, items, decode), strict=True):
                     yield index * per_file + item, sample

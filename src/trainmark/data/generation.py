@@ -130,7 +130,7 @@ def space_needed(codec: Format, indexes: Sequence[int], block_bytes: int) -> int
         return 0
     looked_at = indexes[:: -(-len(indexes) // 10_000)] if series.record_stdev else indexes[:1]
     per_element = series.sample_bytes / math.prod(series.mean_shape)
-    sizes = [codec.file_bytes(per_element * math.prod(series.shape(index))) for index in looked_at]
+    sizes = [codec.file_bytes(series, per_element * math.prod(series.shape(index))) for index in looked_at]
     blocks = sum(math.ceil(size / block_bytes) for size in sizes) / len(sizes)
     blocks += len(codec.companions("train/x")) * math.ceil(12 * series.samples_per_file / block_bytes)
     return math.ceil(blocks * len(indexes)) * block_bytes

@@ -112,7 +112,7 @@ class Inventory:
         """Whether another tool has written files of quite another size under the same names."""
         if self.store.folder is None or files < 2 or series.compression != "none" or series.record_stdev:
             return False
-        expected = self.format_type(series).file_bytes(series.sample_bytes)
+        expected = self.format_type.file_bytes(series, series.sample_bytes)
         sizes = [(self.store.folder / series.namer()(index)).stat().st_size for index in (0, files - 1)]
         return all(size and abs(size - expected) > 4096 + 0.4 * max(size, expected) for size in sizes)
 
@@ -137,9 +137,8 @@ class Inventory:
 
     def _note_subset(self, wanted: Series, found: int) -> None:
         if found > wanted.files:
-            self.warn(
-                f"Only the first {wanted.files:,} of {found:,} files in {self.store.where(wanted.split)} are read."
-            )
+            where = self.store.where(wanted.split)
+            self.warn(f"Only the first {wanted.files:,} of {found:,} files in {where} are read.")
 
     def _list(self, split: str) -> Iterator[str]:
         try:

@@ -32,7 +32,7 @@ _WINDOWS = 16
 
 
 def evict(path: Path, *, sync: bool) -> None:
-    """Needs no root. Only clean pages can go, hence `sync`. A file that is missing is for its reader to name."""
+    """Needs no root. Only clean pages can go, hence `sync`. A missing file is for its reader to name."""
     with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
         if sync:
             with contextlib.suppress(OSError):
@@ -60,7 +60,7 @@ def is_accounted(folder: Path) -> bool:
 
 
 def resident_share(paths: Iterable[Path]) -> float | None:
-    """The share of these files' bytes that is in the cache, from windows spread over each. It reads nothing."""
+    """The share of these files' bytes that is cached, from windows spread over each. It reads nothing."""
     resident = total = 0.0
     for path in paths:
         with contextlib.suppress(OSError, ValueError), path.open("rb", buffering=0) as file:

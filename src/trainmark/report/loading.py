@@ -116,7 +116,8 @@ def sentences(result: Result) -> Iterator[str]:
     if "mlperf_min_files" in values:
         yield (
             f"With {format_bytes(values['client_memory'])} of client memory, MLPerf's rule asks for at least "
-            f"{format_bytes(values['mlperf_min_bytes'])}: dataset.num_files_train={values['mlperf_min_files']:.0f}"
+            f"{format_bytes(values['mlperf_min_bytes'])}: "
+            f"dataset.num_files_train={values['mlperf_min_files']:.0f}"
         )
     for idle in result.select("cpu_idle"):
         waiting = result.metric("cpu_iowait", host=idle.labels["host"]).value

@@ -11,8 +11,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from trainmark.core.jobs import SCORECARD
 from trainmark.core.result import Check, Result
-from trainmark.core.settings import SCORECARD
 from trainmark.core.units import format_value, plural
 from trainmark.report import loading, scorecard
 

@@ -1,5 +1,6 @@
 """Running a plan, and saving what it finds as it goes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,8 @@ from trainmark.cluster.local import STDERR, LocalCluster
 from trainmark.cluster.spawner import warm_spawner
 from trainmark.core.errors import RunError
 from trainmark.core.folder import RunFolder, refuse_occupied
-from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
+from trainmark.core.result import Check, Finding, Gpu, Metric, Result, Samples, Status, System
+from trainmark.core.settings import Settings
 from trainmark.suite.ledger import Ledger
 from trainmark.suite.plan import Plan, fit_to_host
 from trainmark.suite.runner import PREPARING, Progress, failure
@@ -44,11 +46,11 @@ class Execution:
 
         self._plan = fit_to_host(self._plan, host.gpu_count())
         settings = self._plan.settings
-        self._ledger = ledger = Ledger(self._plan, describe_system(settings, [], {}))
+        self._ledger = ledger = Ledger(self._plan, _system(settings, [], {}))
         survey = None
         try:
             survey = preflight.survey(self._cluster(PREPARING), settings, self._plan.benchmarks)
-            ledger.system = describe_system(settings, survey.gpus, survey.versions)
+            ledger.system = _system(settings, survey.gpus, survey.versions)
         except RunError as error:
             ledger.errors.append(failure(None, error))
         label = "validate" if self._plan.scorecard else "+".join(self._plan.benchmarks)
@@ -137,3 +139,10 @@ class Execution:
         self._folder.save(self.result)
         self._unsaved = False
         return self.result
+
+
+def _system(settings: Settings, gpus: list[Gpu], device_versions: Mapping[str, str]) -> System:
+    assert settings.device != "auto"
+    packages = ("torch", "transformers") if settings.model.startswith("hf:") else ("torch",)
+    system = describe_system(settings.device, settings.largest_job, gpus, packages)
+    return system.model_copy(update={"versions": system.versions | dict(device_versions)})

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 from trainmark.analysis.targets import TARGETS
 from trainmark.core import keys
-from trainmark.core.settings import SCORECARD, Settings
+from trainmark.core.jobs import SCORECARD
+from trainmark.core.settings import Settings
 
 _READ_BY = {
     "steps": ("scaling", "gradient-sync"),

@@ -11,7 +11,8 @@ from trainmark.benchmarks.context import Benchmark
 from trainmark.cluster import host
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
-from trainmark.core.settings import QUICK, SCORECARD, Scenario, Settings, is_count
+from trainmark.core.jobs import SCORECARD
+from trainmark.core.settings import QUICK, Scenario, Settings, is_count
 from trainmark.core.units import format_seconds, plural
 from trainmark.suite.notes import notes_on
 

@@ -3,14 +3,12 @@
 import contextlib
 import os
 import platform
-from collections.abc import Mapping, Sequence
-from importlib import metadata
+from collections.abc import Sequence
 
 from trainmark import __version__
 from trainmark.cluster import host
-from trainmark.cluster.spawner import rank_environment
+from trainmark.core.jobs import Device
 from trainmark.core.result import Gpu, System
-from trainmark.core.settings import Device, Settings
 from trainmark.core.workload.schema import Workload
 
 _STEERING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
@@ -27,22 +25,17 @@ _PACKAGES = {
 }
 
 
-def describe_system(settings: Settings, gpus: list[Gpu], device_versions: Mapping[str, str]) -> System:
-    assert settings.device != "auto"
-    packages = ("torch", "transformers") if settings.model.startswith("hf:") else ("torch",)
-    system = _describe(settings.device, settings.largest_job, gpus, packages)
-    return system.model_copy(update={"versions": system.versions | dict(device_versions)})
-
-
 def describe_loading_system(workload: Workload, *, with_versions: bool) -> System:
     used = (workload.reader.data_loader, workload.dataset.format)
     packages = ["numpy", *(package for name in used for package in _PACKAGES.get(name, ()))]
-    return _describe("emulated", workload.ranks, [], packages if with_versions else [])
+    return describe_system("emulated", workload.ranks, [], packages if with_versions else [])
 
 
-def _describe(device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[str]) -> System:
+def describe_system(device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[str]) -> System:
     versions = {"trainmark": __version__, "python": platform.python_version()}
     for package in packages:
+        from importlib import metadata  # slow to import, and a plan names no package
+
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return System(
@@ -52,7 +45,7 @@ def _describe(device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[st
         versions=versions,
         environment={
             name: os.fsencode(value).decode(errors="replace")
-            for name, value in sorted(rank_environment().items())
+            for name, value in sorted(host.rank_environment().items())
             if name.startswith(_STEERING)
         },
         batch_scheduling=host.wants_batch_scheduling(ranks),

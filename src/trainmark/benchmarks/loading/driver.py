@@ -48,7 +48,7 @@ class Driver:
         }
         self._reads = workload.reader.data_loader != "synthetic"
         self.has_group = bool(self._phases) and workload.ranks > 1
-        self.libraries = GROUP_LIBRARIES if self.has_group else ()
+        self.libraries: tuple[str, ...] = GROUP_LIBRARIES if self.has_group else ()
         """For the fork server to import."""
         if self._phases:
             module = LOADERS.module(workload.reader.data_loader)
@@ -115,8 +115,9 @@ class Driver:
     def _refuse_unreadable(self, phase: Phase, files: Files) -> None:
         workload = self._workload
         if workload.reader.verify and files.listed is not None:
+            where = self._inventory.store.where(phase.split)
             raise UsageError(
-                f"reader.verify needs data that trainmark generated, and {self._inventory.store.where(phase.split)} "
+                f"reader.verify needs data that trainmark generated, and {where} "
                 "has no manifest for these files; leave it out, or generate into another folder"
             )
         access, held = self._format_type.access, files.series.samples_per_file
@@ -175,9 +176,9 @@ class Driver:
             )
             for phase in self._phases
         ]
-        if workload.reader.data_loader == "tensorflow" and workload.dataset.format == "tfrecord":
-            if not feeds[0].read_by_tensorflow:
-                self._warn("TensorFlow cannot open these files itself, so tf.data runs trainmark's reader.")
+        pair = workload.reader.data_loader, workload.dataset.format
+        if pair == ("tensorflow", "tfrecord") and not feeds[0].read_by_tensorflow:
+            self._warn("TensorFlow cannot open these files itself, so tf.data runs trainmark's reader.")
         method = None
         if folder is not None and self._reads:
             method = "kernel" if pagecache.is_accounted(folder) else "residency"
@@ -198,7 +199,7 @@ class Driver:
         cache, files = self._workload.reader.cache, self._files["train"]
         if cache == "keep" or not self._reads or self._inventory.store.folder is None:
             return False
-        size_bytes = self._phases[0].files * self._format_type(files.series).file_bytes(files.sample_bytes)
+        size_bytes = self._phases[0].files * self._format_type.file_bytes(files.series, files.sample_bytes)
         if cache == "auto" and size_bytes >= MEMORY_FACTOR * host.memory_bytes():
             return False
         if not pagecache.CAN_EVICT:

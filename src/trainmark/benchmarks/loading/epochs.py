@@ -89,14 +89,12 @@ def _run_epoch(member: Member, training: Training, loader: Loader, epoch: int) -
     resident = _resident_share(feed, epoch) if training.cache_method == "residency" else None
     record = EpochRecord(phase.name, epoch)
     member.progress(f"{phase.activity} in epoch {epoch}", 0.0)
-    before, host_before = counters.family_usage(), counters.host_user_s()
+    host_before, meter = counters.host_user_s(), counters.UsageMeter()
     member.barrier()
     batches = _run_steps(member, loader, record)
     member.park()  # so that nothing below competes with a rank that is still being timed
-    after, tally = counters.family_usage(), record.tally
-    tally.cpu_s, tally.user_s, tally.fetched_bytes = (
-        max(0, end - start) for start, end in zip(before, after, strict=True)
-    )
+    tally = record.tally
+    tally.cpu_s, tally.user_s, tally.fetched_bytes = meter.read()
     tally.host_user_s = counters.host_user_s() - host_before if member.index == 0 else 0.0
     if training.cache_method != "kernel":
         tally.fetched_bytes = tally.paged_bytes * (1 - (resident or 0.0))
@@ -112,7 +110,9 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[
     counted = counted_steps(feed)
     accelerator = _Accelerator(feed, record.epoch)
     has_barrier = phase.name == "train" and member.world_size > 1
-    cost, waits_s, steps_s = Cost(), [], []
+    cost = Cost()
+    waits_s: list[float] = []
+    steps_s: list[float] = []
     keeps_ids = feed.workload.reader.verify
     start = mark = shown = perf_counter()
     batches = iter(loader.batches(record.epoch))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainmark.core.result import Labels, Metric
 from trainmark.core.workload.phases import least_files, phases_of
 from trainmark.core.workload.schema import Workload
-from trainmark.data.catalog import FORMATS
+from trainmark.data.catalog import layout_of
 from trainmark.data.series import series_of
 
 BENCHMARK = "io-plan"
@@ -15,11 +15,11 @@ def forecast(workload: Workload, host_memory_bytes: int) -> Iterator[Metric]:
     def metric(name: str, unit: str, value: float, labels: Labels | None = None) -> Metric:
         return Metric(benchmark=BENCHMARK, name=name, unit=unit, value=value, labels=labels or {})
 
-    format_type, phases = FORMATS.load(workload.dataset.format), phases_of(workload)
+    format_type, phases = layout_of(workload.dataset.format), phases_of(workload)
     series = format_type.adapt(series_of(workload, "train"))
     if not (workload.workflow.generate_data or phases):
         return
-    file_bytes = format_type(series).file_bytes(series.sample_bytes)
+    file_bytes = format_type.file_bytes(series, series.sample_bytes)
     for name, files in (("train", series.files), ("eval", workload.dataset.num_files_eval)):
         if files:
             yield metric("files", "count", files, {"phase": name})

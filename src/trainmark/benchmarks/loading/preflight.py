@@ -8,11 +8,11 @@ from pathlib import Path
 
 from trainmark.cluster import host
 from trainmark.core.errors import UsageError
-from trainmark.core.settings import MAX_LOCAL_RANKS
+from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.units import format_bytes, format_seconds, plural
 from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
-from trainmark.data.catalog import FORMATS, LOADERS, STORES
+from trainmark.data.catalog import LOADERS, STORES, layout_of
 
 _OBJECT_STORES = ("s3", "aistore")
 _DALI_FORMATS = ("png", "jpeg", "npy", "tfrecord")
@@ -25,7 +25,7 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase]) -> None:
         raise UsageError(
             "the workload has nothing to do; set workflow.train or workflow.generate_data to true"
         )
-    format_type = FORMATS.load(name)
+    format_type = layout_of(name)
     if reader.data_loader not in LOADERS.built_in:
         LOADERS.load(reader.data_loader)
     if workload.storage.storage_type not in _OBJECT_STORES:
@@ -36,7 +36,7 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase]) -> None:
         return
     if reader.data_loader == "native_dali" and name not in _DALI_FORMATS:
         raise UsageError(
-            f"DALI's own readers cover {', '.join(_DALI_FORMATS)}, and not {name}; use reader.data_loader=dali"
+            f"DALI's own readers cover {', '.join(_DALI_FORMATS)}, not {name}; use reader.data_loader=dali"
         )
     if reader.odirect and format_type.mapped:
         raise UsageError(f"reader.odirect cannot apply to {name}, which is mapped; use indexed_binary")
@@ -92,8 +92,8 @@ def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
 def refuse_too_much_memory(needed_bytes: float, what: str, advice: str) -> None:
     if needed_bytes > (available := host.available_memory_bytes()):
         raise UsageError(
-            f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is available; "
-            f"{advice}"
+            f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is "
+            f"available; {advice}"
         )
 
 
@@ -111,7 +111,7 @@ def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, samp
 
 def notes_on(workload: Workload, phases: Sequence[Phase]) -> Iterator[str]:
     dataset, reader, workflow = workload.dataset, workload.reader, workload.workflow
-    format_type = FORMATS.load(dataset.format)
+    format_type = layout_of(dataset.format)
     if dataset.compression != "none" and not format_type.compressions:
         yield f"dataset.compression has no effect on {dataset.format}."
     if dataset.record_element_type != "uint8" and dataset.format in ("png", "jpeg"):

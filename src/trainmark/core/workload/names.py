@@ -14,8 +14,6 @@ RENAMED = {
     "checkpoint.model_size": "model.model_size_bytes",
     "model": "model.name",
     **{f"dataset.{key}": f"dataset.hdf5.{key}" for key in ("num_dset_per_record", "chunk_dims", "max_shape")},
-    **{key: f"{key}.mean" for key in TIME_KEYS},
-    **{f"{key}_stdev": f"{key}.stdev" for key in TIME_KEYS},
 }
 _AS_IN_DLIO = "as in DLIO"
 WITHOUT_EFFECT = {

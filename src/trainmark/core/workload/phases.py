@@ -90,8 +90,8 @@ def _phase(
         needed = wanted * batch * ranks
         steps = f"train.total_training_steps={cap}" if cap > 1 else f"a step of {name}"
         raise UsageError(
-            f"{steps} needs at least {plural(needed, 'sample')} ({plural(ranks, 'rank')}, batch {batch}), and "
-            f"there {'is' if files * per_file == 1 else 'are'} {files * per_file:,}; "
+            f"{steps} needs at least {plural(needed, 'sample')} ({plural(ranks, 'rank')}, batch {batch}), "
+            f"and there {'is' if files * per_file == 1 else 'are'} {files * per_file:,}; "
             f"set {FILES_KEYS[split]}={-(-needed // per_file)} or more"
         )
     compute = workload.train.computation_time if training else workload.evaluation.eval_time

@@ -12,7 +12,7 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
 from trainmark.core.workload.schema import Workload
-from trainmark.core.yamlfile import read_yaml
+from trainmark.core.yamlfile import read_own_yaml, read_yaml
 
 _PRESETS = Path(__file__).parents[2] / "presets" / "workloads.yaml"
 _REFERENCE = re.compile(r"\$\{([^{}]*)\}")
@@ -31,7 +31,7 @@ class Request:
 
 
 def presets() -> dict[str, dict[str, object]]:
-    tree = read_yaml(_PRESETS)
+    tree = read_own_yaml(_PRESETS)
     assert isinstance(tree, dict)
     return {name: dict(each) for name, each in tree.items() if isinstance(each, dict) and name[0] != "_"}
 
@@ -40,22 +40,30 @@ def read_workload(source: str, *overrides: Mapping[str, object]) -> Request:
     notes: list[str] = []
     given: dict[str, object] = {}
     for layer in map(current_names, (_read_source(source, notes), *overrides)):
-        for key in TIME_KEYS:
-            # A number or a type starts the time afresh; a parameter alone adjusts it.
-            if f"{key}.type" in layer:
-                given = {name: v for name, v in given.items() if name == f"{key}.mean" or key not in name}
-            elif f"{key}.mean" in layer and str(given.get(f"{key}.type", "normal")).lower() != "normal":
-                given = {name: value for name, value in given.items() if key not in name}
-        given |= layer
+        given = {key: value for key, value in given.items() if not _is_replaced(key, layer)} | layer
+    numbers = [key for key in TIME_KEYS if given.get(key) is not None]
+    for key in TIME_KEYS:
+        for short, part in ((key, "mean"), (f"{key}_stdev", "stdev")):
+            if (value := given.pop(short, None)) is not None:
+                given.setdefault(f"{key}.{part}", value)
     known = [key for key, _ in keys.fields(Workload)]
     ignored = [key for key in given if key in WITHOUT_EFFECT]
     notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored]
     keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
     given = _fill_references({key: value for key, value in given.items() if value is not None})
     given.setdefault("reader.data_loader", given.get("framework", "tensorflow"))
-    workload = keys.build(Workload, given)
-    workload = workload.model_copy(update={"device": "emulated"})
+    try:
+        workload = keys.build(Workload, given).model_copy(update={"device": "emulated"})
+    except UsageError as error:
+        key, _, rest = str(error).partition(".mean=")
+        raise UsageError(f"{key}={rest}" if key in numbers else str(error)) from None
     return Request(workload, source, tuple(notes), _generating_command(source, overrides, workload))
+
+
+def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
+    """A number or a type starts a time afresh, and a parameter alone adjusts it."""
+    whole, _, part = key.rpartition(".")
+    return whole in TIME_KEYS and (whole in later or (f"{whole}.type" in later and part != "mean"))
 
 
 def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], workload: Workload) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from trainmark.core.fields import Bytes, Choice, Count, Flag, Fraction, Index, Many, Maybe, Ratio, Section
-from trainmark.core.settings import DEFAULT_TIMEOUT_S, Timeout
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Timeout
 from trainmark.core.workload.checkpoints import Checkpoint, Model
 from trainmark.core.workload.times import Time, no_time
 from trainmark.core.workload.values import (

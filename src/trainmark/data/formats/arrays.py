@@ -10,11 +10,12 @@ from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from trainmark.data.content import CHUNK_BYTES, Array, Content
+from trainmark.data.content import Array, Content
 from trainmark.data.files import File, Stream, cut_short
-from trainmark.data.formats.base import Format, Holding
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding
 
-ZIP_METHODS = {
+_ZIP_METHODS = {
     "none": zipfile.ZIP_STORED,
     "zip": zipfile.ZIP_DEFLATED,
     "gzip": zipfile.ZIP_DEFLATED,
@@ -90,17 +91,7 @@ def _write(file: IO[bytes], content: Content) -> None:
         file.write(elements[start : start + step].tobytes())
 
 
-class _Array(Format):
-    def writing_bytes(self) -> int:
-        """Several samples are interleaved, so all are needed at once; a single one is streamed."""
-        count = self.series.samples_per_file
-        return count * self.series.sample_bytes if count > 1 else CHUNK_BYTES
-
-
-class Npy(_Array):
-    def file_bytes(self, sample_bytes: float) -> float:
-        return super().file_bytes(sample_bytes) + 128
-
+class Npy(layouts.Npy):
     def write(self, file: BinaryIO, content: Content) -> None:
         _write(file, content)
 
@@ -114,14 +105,9 @@ class Npy(_Array):
         return _header(file.read(0, min(file.size, _HEAD_BYTES)), file.size).holding
 
 
-class Npz(_Array):
-    compressions = ("zip", "gzip", "bz2", "xz")
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        return super().file_bytes(sample_bytes + 8) + 490
-
+class Npz(layouts.Npz):
     def write(self, file: BinaryIO, content: Content) -> None:
-        method, level = ZIP_METHODS[self.series.compression], max(1, self.series.compression_level)
+        method, level = _ZIP_METHODS[self.series.compression], max(1, self.series.compression_level)
         with zipfile.ZipFile(file, "w", method, compresslevel=level) as archive:
             with archive.open("x.npy", "w", force_zip64=True) as member:
                 _write(member, content)

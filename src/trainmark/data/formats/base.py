@@ -57,9 +57,10 @@ class Format(ABC):
         """How the names of its files may end, in lower case."""
         return (f".{self.series.format}",)
 
-    def file_bytes(self, sample_bytes: float) -> float:
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
         """About the size of a file whose samples have this size."""
-        return self.series.samples_per_file * sample_bytes
+        return series.samples_per_file * sample_bytes
 
     def writing_bytes(self) -> int:
         """The least memory that writing a file takes."""

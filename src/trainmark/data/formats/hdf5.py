@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import h5py
 import numpy as np
 
-from trainmark.core.errors import UsageError
-from trainmark.core.keys import show
 from trainmark.data.content import Array, Content
 from trainmark.data.files import File, Stream
-from trainmark.data.formats.base import Format, Holding, too_few
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding, too_few
 from trainmark.data.series import Series
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
+_METADATA_BYTES = 2048
 _REMEMBERED_FILES = 16384
 _CHUNK_CACHE_BYTES = 256 << 20
 
@@ -33,38 +33,16 @@ class _Extent(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Hdf5(Format):
+class Hdf5(layouts.Hdf5):
     """h5py holds one lock for all threads, so it only locates the bytes of a dataset that is not chunked."""
-
-    access = "random"
-    compressions = ("gzip", "lzf")
 
     def __init__(self, series: Series) -> None:
         super().__init__(series)
         self._extents: dict[str, list[_Extent]] = {}
 
-    @classmethod
-    def adapt(cls, series: Series) -> Series:
-        parts, first = series.hdf5_datasets, series.mean_shape[0]
-        if parts > 1 and (series.record_stdev or first % parts):
-            raise UsageError(
-                f"dataset.hdf5.num_dset_per_record={parts} must divide a sample's first dimension, which "
-                f"{'varies' if series.record_stdev else f'is {first}'}; set dataset.record_dims"
-            )
-        shape = (series.samples_per_file, *_part_shape(series, series.mean_shape))
-        chunk, largest = series.hdf5_chunk_dims, series.hdf5_max_shape
-        if largest and (len(largest) != len(shape) - 1 or any(map(int.__lt__, largest, shape[1:]))):
-            raise UsageError(f"dataset.hdf5.max_shape={show(largest)} must cover {show(shape[1:])}")
-        if chunk and len(chunk) != len(shape):
-            raise UsageError(f"dataset.hdf5.chunk_dims={show(chunk)} needs as many values as {show(shape)}")
-        return super().adapt(series)
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        return super().file_bytes(sample_bytes + 8) + 2048
-
     def write(self, file: BinaryIO, content: Content) -> None:
         series, output = self.series, _Output(file)
-        part = _part_shape(series, content.shape)
+        part = layouts.hdf5_part_shape(series, content.shape)
         shape = (content.count, *part)
         largest = (content.count, *map(max, series.hdf5_max_shape or part, part))
         options: dict[str, object] = {"track_times": False}
@@ -74,7 +52,13 @@ class Hdf5(Format):
         if series.compression != "none":
             level = series.compression_level if series.compression == "gzip" else None
             options |= {"compression": series.compression, "compression_opts": level}
-        with output.guarding(), h5py.File(output, "w", libver="latest", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
+        # HDF5 keeps a block for its metadata ahead of the data, but not when it writes through Python.
+        tuning = {
+            "alignment_threshold": max(_METADATA_BYTES // 2, math.prod(shape) * content.dtype.itemsize),
+            "alignment_interval": _METADATA_BYTES,
+            "rdcc_nbytes": _CHUNK_CACHE_BYTES,
+        }
+        with output.guarding(), h5py.File(output, "w", libver="latest", **tuning) as h5:
             datasets = [
                 h5.create_dataset(f"records_{index}", shape, content.dtype, **options)
                 for index in range(series.hdf5_datasets)
@@ -113,11 +97,6 @@ class Hdf5(Format):
     def probe(self, file: File) -> Holding:
         with _records(file) as datasets:
             return Holding(min(map(len, datasets)), sum(map(_sample_bytes, datasets)))
-
-
-def _part_shape(series: Series, shape: tuple[int, ...]) -> tuple[int, ...]:
-    first = shape[0] // series.hdf5_datasets
-    return shape[1:] if first == 1 and len(series.dims) > 1 else (first, *shape[1:])
 
 
 def _sample_bytes(dataset: h5py.Dataset) -> int:

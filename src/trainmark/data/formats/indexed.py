@@ -7,7 +7,8 @@ import numpy as np
 
 from trainmark.data.content import CHUNK_BYTES, Array, Content
 from trainmark.data.files import File, cut_short
-from trainmark.data.formats.base import Format, Holding, too_few
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding, too_few
 from trainmark.data.series import Series
 
 _ENTRY_BYTES = 8
@@ -16,19 +17,15 @@ _REMEMBERED_FILES = 16384
 _REMEMBERED_BLOCKS = 1024
 
 
-class IndexedBinary(Format):
+class IndexedBinary(layouts.IndexedBinary):
     """An index is never loaded whole: samples of one size are found by arithmetic, others block by block."""
 
-    access = "random"
     write_bytes = CHUNK_BYTES
 
     def __init__(self, series: Series) -> None:
         super().__init__(series)
         self._layouts: dict[str, tuple[int, int | None]] = {}
         self._blocks: dict[tuple[str, int], tuple[Array, Array]] = {}
-
-    def writing_bytes(self) -> int:
-        return CHUNK_BYTES
 
     def write(self, file: BinaryIO, content: Content) -> None:
         for chunk in content.chunks(min(CHUNK_BYTES, self.write_bytes)):
@@ -86,8 +83,8 @@ class IndexedBinary(Format):
         return int(offsets_block[place]), int(sizes_block[place])
 
 
-class MappedIndexedBinary(IndexedBinary):
-    mapped = True
+class MappedIndexedBinary(IndexedBinary, layouts.MappedIndexedBinary):
+    pass
 
 
 def _block(index: File, block: int) -> Array:

@@ -7,31 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainmark.core.errors import UsageError
 from trainmark.data.content import Array, Content
 from trainmark.data.files import File, Stream, cut_short
-from trainmark.data.formats.base import Format, Holding, too_few
-from trainmark.data.series import Series
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding, too_few
 
 _MAGIC = b"PAR1"
 _ROW_GROUP_BYTES = 8 << 20
-_LARGEST_VALUE_BYTES = 2**31 - 2**20
 
 
-class Parquet(Format):
+class Parquet(layouts.Parquet):
     """A row group is fetched in one read, with all its columns."""
-
-    access = "sequential"
-    compressions = ("gzip",)
-
-    @classmethod
-    def adapt(cls, series: Series) -> Series:
-        if series.sample_bytes > _LARGEST_VALUE_BYTES:
-            raise UsageError("a parquet value is under 2 GiB; choose smaller records or another format")
-        return super().adapt(series)
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        return super().file_bytes(sample_bytes + 12) + 400
 
     def write(self, file: BinaryIO, content: Content) -> None:
         schema = pa.schema([pa.field("image", pa.binary(), False), pa.field("label", pa.int64(), False)])

@@ -4,18 +4,11 @@ from typing import BinaryIO
 
 from trainmark.data.content import Content
 from trainmark.data.files import File
-from trainmark.data.formats.base import Format, Holding
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding
 
 
-class Synthetic(Format):
-    access = "none"
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        return len(str(self.series.first_number + self.series.files))
-
-    def writing_bytes(self) -> int:
-        return 0
-
+class Synthetic(layouts.Synthetic):
     def write(self, file: BinaryIO, content: Content) -> None:
         file.write(str(content.number).encode())
 

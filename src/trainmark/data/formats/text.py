@@ -14,30 +14,17 @@ import numpy as np
 from trainmark.core.workload.values import ITEM_BYTES
 from trainmark.data.content import Array, Content
 from trainmark.data.files import File, Stream
-from trainmark.data.formats.base import Format, Holding
-from trainmark.data.series import Series
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding
 
-_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zip": ".zip"}
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
 _PIECE = 1 << 16
 _BYTE_TEXT = np.array([f"{value},".encode() for value in range(256)], "S4")
-# The characters of a random element, with its comma.
-_WIDTHS = {"uint8": 3.58, "int8": 3.66, "uint16": 5.84, "int16": 6.17, "uint32": 10.75, "int32": 11.0}
 
 
-class Csv(Format):
-    compressions = ("gzip", "bz2", "xz", "zip")
-
-    @classmethod
-    def adapt(cls, series: Series) -> Series:
-        return super().adapt(series).model_copy(update={"suffix": "csv" + _ENDINGS[series.compression]})
-
+class Csv(layouts.Csv):
     def suffixes(self) -> tuple[str, ...]:
         return ".csv", f".{self.series.suffix}"
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        text = super().file_bytes(sample_bytes) / ITEM_BYTES[self.series.dtype]
-        return text * _WIDTHS.get(self.series.dtype, 24) * (1 if self.series.compression == "none" else 0.5)
 
     def write(self, file: BinaryIO, content: Content) -> None:
         with self._packing(file) as text:

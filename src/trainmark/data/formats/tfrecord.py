@@ -9,24 +9,17 @@ import numpy as np
 
 from trainmark.data.content import Array, Content
 from trainmark.data.files import File, Scan, cut_short
-from trainmark.data.formats.base import Format, Holding, too_few
-
-FRAME_BYTES = 16
-IMAGE = "image"
+from trainmark.data.formats import layouts
+from trainmark.data.formats.base import Holding, too_few
+from trainmark.data.formats.example import FRAME_BYTES, around, framed_bytes, image_of
 
 _HEAD = struct.Struct("<QI")
 _CRC = struct.Struct("<I")
-_LENGTH_DELIMITED = 2
 
 
-class TfRecord(Format):
-    access = "sequential"
-
+class TfRecord(layouts.TfRecord):
     def suffixes(self) -> tuple[str, ...]:
         return ".tfrecord", ".tfrecords"
-
-    def file_bytes(self, sample_bytes: float) -> float:
-        return self.series.samples_per_file * _framed_bytes(int(sample_bytes))
 
     def write(self, file: BinaryIO, content: Content) -> None:
         write_records(file, content.samples(), content.sample_bytes)
@@ -35,7 +28,7 @@ class TfRecord(Format):
         return (f"index/{name.partition('/')[0]}/{name.rpartition('/')[2]}.idx",)
 
     def write_companion(self, file: BinaryIO, which: int, content: Content) -> None:
-        framed = _framed_bytes(content.sample_bytes)
+        framed = framed_bytes(content.sample_bytes)
         file.writelines(f"{item * framed} {framed}\n".encode() for item in range(content.count))
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
@@ -52,16 +45,16 @@ class TfRecord(Format):
             payload = record[:length]
             if _masked(google_crc32c.value(np.frombuffer(payload, np.uint8))) != record[length:]:
                 raise ValueError(f"it is damaged: the checksum of record {item} is wrong")
-            yield np.frombuffer(_image(payload), np.uint8)
+            yield np.frombuffer(image_of(payload), np.uint8)
 
     def probe(self, file: File) -> Holding:
         length = _length(file.read(0, _HEAD.size))
         count = _uniform_count(file, length + FRAME_BYTES) or sum(1 for _ in frames(file))
-        return Holding(count, max(0, file.size / count - (_framed_bytes(length) - length)))
+        return Holding(count, max(0, file.size / count - (framed_bytes(length) - length)))
 
 
 def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -> None:
-    before, after = _around(sample_bytes)
+    before, after = around(sample_bytes)
     length = struct.pack("<Q", len(before) + sample_bytes + len(after))
     head, crc_before = length + _masked(google_crc32c.value(length)) + before, google_crc32c.value(before)
     for sample in samples:
@@ -114,53 +107,3 @@ def _length(head: memoryview) -> int:
 
 def _masked(crc: int) -> bytes:
     return _CRC.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _field(number: int, start: bytes, more_bytes: int = 0) -> bytes:
-    """The beginning of a protobuf field whose value is `start` and `more_bytes` after it."""
-    return bytes([number << 3 | _LENGTH_DELIMITED]) + _varint(len(start) + more_bytes) + start
-
-
-def _around(size: int) -> tuple[bytes, bytes]:
-    """What stands before and after the image in an Example with the features `image` and `size`."""
-    after = _field(1, _field(1, b"size") + _field(2, _field(3, _field(1, _varint(size)))))
-    feature = _field(2, _field(1, _field(1, b"", size), size), size)
-    return _field(1, _field(1, _field(1, IMAGE.encode()) + feature, size), size + len(after)), after
-
-
-def _framed_bytes(sample_bytes: int) -> int:
-    return sum(map(len, _around(sample_bytes))) + sample_bytes + FRAME_BYTES
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Those of a message that has only length-delimited ones, as the outer layers of an Example do."""
-    position = 0
-    while position < len(message):
-        tag, length, shift = message[position], 0, 0
-        while True:
-            position += 1
-            if tag & 7 != _LENGTH_DELIMITED or position >= len(message):
-                raise ValueError("its records are not tf.train.Example messages; try reader.decode=false")
-            length |= (message[position] & 127) << shift
-            shift += 7
-            if message[position] < 128:
-                break
-        position += 1 + length
-        yield tag >> 3, message[position - length : position]
-
-
-def _image(example: memoryview) -> memoryview:
-    """The first value of the feature `image`; in a user's record that has none, its largest feature."""
-    largest = example[:0]
-    for _, features in _fields(example):
-        for _, entry in _fields(features):
-            parts = dict(_fields(entry))
-            for kind, values in _fields(parts.get(2, example[:0])):
-                if kind == 1 and values and parts.get(1) == IMAGE.encode():
-                    return next(_fields(values))[1]
-                largest = max(largest, values, key=len)
-    return largest

@@ -65,7 +65,9 @@ class Dali(Loader):
             py_start_method="fork" if reader.multiprocessing_context in ("fork", None) else "spawn",
         )
         depth = self.feed.workload.reader_depth
-        parallel = {"parallel": True, "prefetch_queue_depth": depth} if reader.read_threads else {}
+        parallel: dict[str, Any] = (
+            {"parallel": True, "prefetch_queue_depth": depth} if reader.read_threads else {}
+        )
         with pipeline:
             source = _Source(self.feed, epoch, index)
             pipeline.set_outputs(*fn.external_source(source, num_outputs=2, batch=True, **parallel))

@@ -4,7 +4,6 @@ A DALI reader reads ahead, and at the end of its list starts over. So each list 
 repeated, and no sample is read twice.
 """
 
-import functools
 import gc
 import random
 import tempfile
@@ -14,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn
 from nvidia.dali import tfrecord as dali_tfrecord
 from PIL import Image
 
@@ -22,7 +21,7 @@ from trainmark.core.errors import DataError
 from trainmark.data.content import Array
 from trainmark.data.feed import Batch, Feed, Record, shuffled
 from trainmark.data.files import Reader
-from trainmark.data.formats import tfrecord
+from trainmark.data.formats import example, tfrecord
 from trainmark.data.formats.arrays import samples_of
 from trainmark.data.formats.base import too_few
 from trainmark.data.loaders.base import Loader
@@ -132,26 +131,29 @@ class _Lane:
     def _padded(self, paths: list[str], filler: Path) -> list[str]:
         return paths + [str(filler)] * self._batch_size * _FILLER_BATCHES
 
-    def _numpy(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+    def _numpy(self, paths: list[str], options: dict[str, Any]) -> list[Any]:
         np.save(filler := self._scratch / "filler.npy", np.zeros(1, np.uint8))
         return [fn.readers.numpy(files=self._padded(paths, filler), **options)]
 
-    def _images(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+    def _images(self, paths: list[str], options: dict[str, Any]) -> list[Any]:
         Image.new("L", (1, 1)).save(filler := self._scratch / "filler.png")
         raw, _ = fn.readers.file(files=self._padded(paths, filler), **options)
         if not self._feed.workload.reader.decode:
             return [raw]
-        return [raw, fn.decoders.image(raw, device="cpu", output_type=types.ANY_DATA)]
+        # To RGB, DALI's default: asked to keep a grey JPEG grey, DALI 2.4 crashes.
+        return [raw, fn.decoders.image(raw, device="cpu")]
 
-    def _tfrecord(self, paths: list[str], options: dict[str, bool]) -> list[Any]:
+    def _tfrecord(self, paths: list[str], options: dict[str, Any]) -> list[Any]:
         with (filler := self._scratch / "filler.tfrecord").open("wb") as file:
             tfrecord.write_records(file, iter([np.zeros(1, np.uint8)]), 1)
         lines = f"0 {filler.stat().st_size}\n" * self._batch_size * _FILLER_BATCHES
         (filler_index := self._scratch / "filler.idx").write_text(lines)
-        features = {tfrecord.IMAGE: dali_tfrecord.FixedLenFeature((), dali_tfrecord.string, "")}
+        features = {example.IMAGE: dali_tfrecord.FixedLenFeature([], dali_tfrecord.string, "")}
         indexes = [*map(self._index, range(len(paths))), str(filler_index)]
-        read = functools.partial(fn.readers.tfrecord, features=features, **options)
-        return [read(path=[*paths, str(filler)], index_path=indexes)[tfrecord.IMAGE]]
+        parsed: Any = fn.readers.tfrecord(
+            path=[*paths, str(filler)], index_path=indexes, features=features, **options
+        )
+        return [parsed[example.IMAGE]]
 
     def _index(self, place: int) -> str:
         """An index of just the records that this stream reads, in the order in which it reads them."""

@@ -17,7 +17,7 @@ from trainmark.core.errors import DataError
 from trainmark.data import pagecache
 from trainmark.data.feed import Batch, Feed, Treatment
 from trainmark.data.files import Cost, Reader
-from trainmark.data.formats import tfrecord
+from trainmark.data.formats import example, tfrecord
 from trainmark.data.loaders.base import Loader
 from trainmark.data.sampler import Run
 
@@ -118,8 +118,9 @@ class _Records:
             try:
                 facts, data = next(iterator)
             except tf.errors.OpError as error:
+                said = " ".join(error.message.split())
                 suspects = (run for run in self._runs if left[run[0]])
-                raise self._feed.find_fault(suspects) or DataError(f"TensorFlow: {error.message}") from None
+                raise self._feed.find_fault(suspects) or DataError(f"TensorFlow failed: {said}") from None
             ids, lengths, latencies_s = facts.numpy()
             with self._lock:
                 cost, self._treated = self._treated, Cost()
@@ -128,7 +129,7 @@ class _Records:
             batch = Batch(ids.astype(np.int64).tolist(), data, cost)
             for sample in batch.ids:
                 left[sample // per_file] -= 1
-            cost.stored_bytes = float(lengths.sum()) + tfrecord.FRAME_BYTES * len(ids)
+            cost.stored_bytes = float(lengths.sum()) + example.FRAME_BYTES * len(ids)
             cost.latencies_s = latencies_s.tolist()
             cost.read_s = sum(cost.latencies_s)
             cost.busy_s = cost.read_s + cost.preprocess_s + cost.verify_s
@@ -143,7 +144,7 @@ class _Records:
             filenames=path,
             compression_type="",
             buffer_size=self._feed.workload.reader.transfer_size or _BUFFER_BYTES,
-            byte_offsets=tf.reshape(offset, [1]),
+            byte_offsets=offset,
         )
         records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string)).take(count)
         records = records.apply(tf.data.experimental.assert_cardinality(count))
@@ -182,8 +183,8 @@ class _Records:
 
 
 def _images(records: Any) -> Any:
-    features = {tfrecord.IMAGE: tf.io.FixedLenFeature([], tf.string, "")}
-    return tf.io.parse_example(records, features)[tfrecord.IMAGE]
+    features = {example.IMAGE: tf.io.FixedLenFeature([], tf.string, "")}
+    return tf.io.parse_example(records, features)[example.IMAGE]
 
 
 def _joined(runs: Iterator[Run]) -> list[Run]:

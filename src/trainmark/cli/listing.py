@@ -1,0 +1,51 @@
+"""What `trainmark list` prints."""
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from trainmark import registry
+from trainmark.cli.helptext import describe_settings
+from trainmark.core.errors import UsageError
+from trainmark.core.workload.reading import presets
+from trainmark.data.catalog import FORMATS, LOADERS, STORES
+from trainmark.report.terminal import plain
+
+
+def print_list() -> None:
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    table.add_row(Text("Benchmarks", "bold"))
+    for name, summary in registry.BUILT_IN.items():
+        table.add_row(f"  {name}", summary)
+    options: list[str] = []
+    for name, entry in registry.plug_ins().items():
+        try:
+            benchmark = registry.load_plug_in(entry)
+        except UsageError as error:
+            table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
+        else:
+            table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
+            options += describe_settings(benchmark.options, f"{name}.") if benchmark.options else []
+    table.add_row(Text("Models", "bold"))
+    for name, summary in (
+        ("tensors", "Tensors of a given shape, with compute that takes step_time"),
+        ("mlp", "A multilayer perceptron"),
+        ("cnn", "A residual network; ResNet-50's sizes by default"),
+        ("transformer", "A decoder; GPT-2's sizes by default"),
+        ("hf:NAME", "A Hugging Face architecture, built from its config"),
+        ("FILE.py:FUNC", "Your own, also as module:FUNC"),
+    ):
+        table.add_row(plain(f"  {name}"), summary)
+    for catalog in (FORMATS, STORES, LOADERS):
+        table.add_row(Text(f"{catalog.kind.capitalize()}s for io", "bold"))
+        for name, built_in in catalog.built_in.items():
+            table.add_row(f"  {name}", built_in.summary)
+        for name, target in catalog.plug_ins().items():
+            table.add_row(plain(f"  {name}"), plain(f"{target} (plug-in)"))
+    table.add_row(Text("Workloads for io", "bold"), ", ".join(presets()))
+    console = Console(highlight=False)
+    console.print(table)
+    if options:
+        console.print(
+            Text("Settings of plug-ins", "bold"), *(plain(f"  {line}") for line in options), sep="\n"
+        )

@@ -1,0 +1,17 @@
+"""What every kind of run has: a device, ranks and a timeout."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainmark.core.fields import Count, Duration
+
+Device = Literal["cuda", "cpu", "emulated"]
+
+SCORECARD = ("scaling", "gradient-sync", "memory", "recovery", "sustained")
+DEFAULT_TIMEOUT_S = 120.0
+MAX_LOCAL_RANKS = 256
+
+RankCount = Annotated[Count, Field(le=MAX_LOCAL_RANKS)]
+Timeout = Annotated[Duration, Field(ge=1)]
+"""Heartbeats come four times a second, so less than a second cannot tell silence from a pause."""

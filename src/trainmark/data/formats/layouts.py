@@ -1,0 +1,167 @@
+"""What each built-in format accepts, and how large its files come out.
+
+A plan needs only this, so it loads neither NumPy nor a format's library. The modules beside this one add
+the reading and writing, in classes of the same names.
+"""
+
+from typing import ClassVar
+
+from trainmark.core.errors import UsageError
+from trainmark.core.keys import show
+from trainmark.core.workload.values import ITEM_BYTES
+from trainmark.data.formats.base import Format
+from trainmark.data.formats.example import framed_bytes
+from trainmark.data.series import Series
+
+_LONGEST_JPEG_SIDE = 65500
+_LARGEST_VALUE_BYTES = 2**31 - 2**20
+_CSV_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zip": ".zip"}
+# The characters of a random element, with its comma.
+_CSV_WIDTHS = {"uint8": 3.58, "int8": 3.66, "uint16": 5.84, "int16": 6.17, "uint32": 10.75, "int32": 11.0}
+
+
+class Npy(Format):
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return series.samples_per_file * sample_bytes + 128
+
+    def writing_bytes(self) -> int:
+        """Several samples are interleaved, so all are needed at once; a single one is streamed."""
+        count = self.series.samples_per_file
+        return count * self.series.sample_bytes if count > 1 else 0
+
+
+class Npz(Npy):
+    compressions = ("zip", "gzip", "bz2", "xz")
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return series.samples_per_file * (sample_bytes + 8) + 490
+
+
+class Png(Format):
+    _channels: ClassVar[tuple[int, ...]] = (1, 3, 4)
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        if series.samples_per_file != 1:
+            raise UsageError(
+                f"a {series.format} file holds 1 sample, and dataset.num_samples_per_file is "
+                f"{series.samples_per_file}; set it to 1"
+            )
+        dims = series.mean_shape
+        if len(dims) != 2 and not (len(dims) == 3 and dims[2] in cls._channels):
+            raise UsageError(
+                f"dataset.record_dims of a {series.format} image must be [rows,columns] or "
+                f"[rows,columns,channels], with {' or '.join(map(str, cls._channels))} channels"
+            )
+        return super().adapt(series).model_copy(update={"dtype": "uint8"})
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return sample_bytes * 1.0005 + float(sample_bytes**0.5) + 68
+
+
+class Jpeg(Png):
+    _channels = (1, 3)
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        if max(series.mean_shape) > _LONGEST_JPEG_SIDE:
+            raise UsageError(
+                f"a side of a jpeg image is at most {_LONGEST_JPEG_SIDE:,} pixels, and these records need "
+                f"{max(series.mean_shape):,}; choose smaller records or another format"
+            )
+        return super().adapt(series)
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return sample_bytes * 0.6 + 330
+
+
+class Csv(Format):
+    compressions = ("gzip", "bz2", "xz", "zip")
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        return super().adapt(series).model_copy(update={"suffix": "csv" + _CSV_ENDINGS[series.compression]})
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        elements = series.samples_per_file * sample_bytes / ITEM_BYTES[series.dtype]
+        return elements * _CSV_WIDTHS.get(series.dtype, 24) * (1 if series.compression == "none" else 0.45)
+
+
+class Hdf5(Format):
+    access = "random"
+    compressions = ("gzip", "lzf")
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        parts, first = series.hdf5_datasets, series.mean_shape[0]
+        if parts > 1 and (series.record_stdev or first % parts):
+            raise UsageError(
+                f"dataset.hdf5.num_dset_per_record={parts} must divide a sample's first dimension, which "
+                f"{'varies' if series.record_stdev else f'is {first}'}; set dataset.record_dims"
+            )
+        shape = (series.samples_per_file, *hdf5_part_shape(series, series.mean_shape))
+        chunk, largest = series.hdf5_chunk_dims, series.hdf5_max_shape
+        if largest and (len(largest) != len(shape) - 1 or any(map(int.__lt__, largest, shape[1:]))):
+            raise UsageError(f"dataset.hdf5.max_shape={show(largest)} must cover {show(shape[1:])}")
+        if chunk and len(chunk) != len(shape):
+            raise UsageError(f"dataset.hdf5.chunk_dims={show(chunk)} needs as many values as {show(shape)}")
+        return super().adapt(series)
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return series.samples_per_file * (sample_bytes + 8) + 2048
+
+
+def hdf5_part_shape(series: Series, shape: tuple[int, ...]) -> tuple[int, ...]:
+    first = shape[0] // series.hdf5_datasets
+    return shape[1:] if first == 1 and len(series.dims) > 1 else (first, *shape[1:])
+
+
+class TfRecord(Format):
+    access = "sequential"
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return series.samples_per_file * framed_bytes(int(sample_bytes))
+
+
+class IndexedBinary(Format):
+    access = "random"
+
+    def writing_bytes(self) -> int:
+        return 0
+
+
+class MappedIndexedBinary(IndexedBinary):
+    mapped = True
+
+
+class Parquet(Format):
+    access = "sequential"
+    compressions = ("gzip",)
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        if series.sample_bytes > _LARGEST_VALUE_BYTES:
+            raise UsageError("a parquet value is under 2 GiB; choose smaller records or another format")
+        return super().adapt(series)
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return series.samples_per_file * (sample_bytes + 12) + 400
+
+
+class Synthetic(Format):
+    access = "none"
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        return len(str(series.first_number + series.files))
+
+    def writing_bytes(self) -> int:
+        return 0

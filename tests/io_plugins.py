@@ -1,0 +1,73 @@
+"""A format, a store and a loader, as another package would write them."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from trainmark.plugin import Format, Loader, Store
+
+
+class Hex(Format):
+    def write(self, file, content):
+        for sample in content.samples():
+            file.write(sample.tobytes().hex().encode() + b"\n")
+
+    def decode(self, data):
+        return [np.frombuffer(bytes.fromhex(line.decode()), np.uint8) for line in bytes(data).split()]
+
+
+class _Opened:
+    def __init__(self, data, delay_s):
+        self.size, self._data, self._delay_s = len(data), data, delay_s
+
+    def read_into(self, offset, view):
+        time.sleep(self._delay_s)
+        piece = self._data[offset : offset + len(view)]
+        view[: len(piece)] = piece
+        return len(piece)
+
+    def close(self):
+        pass
+
+
+class Slow(Store):
+    """Each read takes SLOW_S, on all ranks or on SLOW_RANK alone. Ranks log what they open."""
+
+    def open(self, name):
+        rank = os.environ.get("RANK")
+        if rank is not None:
+            with Path(f"opened-{rank}").open("a") as log:
+                log.write(name + "\n")
+        slow = rank is not None and os.environ.get("SLOW_RANK", rank) == rank
+        return _Opened(Path(self.where(name)).read_bytes(), float(os.environ.get("SLOW_S", 0)) * slow)
+
+    @contextlib.contextmanager
+    def create(self, name):
+        (path := Path(self.where(name))).parent.mkdir(parents=True, exist_ok=True)
+        with (draft := path.with_name("." + path.name)).open("w+b") as file:
+            yield file
+        draft.replace(path)
+
+    def list(self, folder):
+        return (f"{folder}/{path.name}" for path in Path(self.where(folder)).glob("*"))
+
+    def remove(self, name):
+        Path(self.where(name)).unlink(missing_ok=True)
+
+
+class InTurn(Loader):
+    def batches(self, epoch):
+        for index in range(self.feed.streams):
+            yield from self.feed.stream(epoch, index)
+
+
+class Lazy(InTurn):
+    def batches(self, epoch):
+        return self.feed.stream(epoch, 0)
+
+
+class Unfinished(Format):
+    pass

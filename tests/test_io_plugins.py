@@ -1,0 +1,98 @@
+"""Formats, stores and loaders from another package, and the storage effects that they let us plant."""
+
+from pathlib import Path
+
+import pytest
+from workloads import STORED, attempt, files_in, generate, ids_read, run, value
+
+from trainmark import UsageError
+from trainmark.data import catalog
+
+ENTRY_POINTS = """\
+[trainmark.formats]
+hex = io_plugins:Hex
+unfinished = io_plugins:Unfinished
+misfit = io_plugins:Slow
+broken = no_such_module:Format
+[trainmark.stores]
+slow = io_plugins:Slow
+[trainmark.loaders]
+in_turn = io_plugins:InTurn
+lazy = io_plugins:Lazy
+"""
+SLOW = {"storage__storage_type": "slow"}
+
+
+@pytest.fixture(autouse=True)
+def _installed(tmp_path, monkeypatch):
+    (info := tmp_path / "site" / "io_plugins-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: io-plugins\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(ENTRY_POINTS)
+    monkeypatch.syspath_prepend(info.parent)
+
+
+@pytest.mark.parametrize("loader", ["in_turn", "pytorch", "tensorflow", "dali", "native"])
+def test_plug_ins_compose_and_the_store_sees_each_file_opened_once(loader):
+    generate(format="hex", **SLOW)
+    result = run(
+        format="hex", loader=loader, ranks=2, threads=2, verify=True, dataset__keep_files=False, **SLOW
+    )
+    for rank, ids in enumerate(ids_read(result)):
+        assert sorted(ids) == list(range(4 * rank, 4 * rank + 4))
+        assert sorted(Path(f"opened-{rank}").read_text().split()) == [
+            f"train/img_{i}_of_8.hex" for i in sorted(ids)
+        ]
+    assert value(result, "bytes_read") == 8 * 2049 and not result.select("cached_fraction")
+    assert files_in() == {}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_every_format_works_on_another_store(name):
+    assert ids_read(run(generate=True, format=name, verify=True, **SLOW)) == [list(range(8))]
+
+
+def test_slow_storage_is_measured_and_blamed(monkeypatch):
+    monkeypatch.setenv("SLOW_S", "0.1")
+    result = run(generate=True, format="npy", files=24, ranks=2, compute="25ms", **SLOW)
+    assert [finding.kind for finding in result.findings] == ["storage"]
+    assert 0.19 < value(result, "accelerator_utilization") < 0.28
+    assert 0.1 <= result.metric("read_latency", epoch=1).stats.median < 0.13
+    assert 15 < value(result, "read_bandwidth") / 1152 <= 20
+    assert "needs 81 KiB/s" in result.check("accelerator_utilization").cause
+
+
+def test_a_rank_with_a_slow_way_to_the_storage_is_named(monkeypatch):
+    monkeypatch.setenv("SLOW_S", "0.1")
+    monkeypatch.setenv("SLOW_RANK", "2")
+    result = run(generate=True, files=24, ranks=3, compute="25ms", **SLOW)
+    assert [(finding.kind, finding.ranks) for finding in result.findings] == [("slow_rank", [2])]
+
+
+def test_a_read_that_hangs_ends_the_run(monkeypatch):
+    generate(**SLOW)
+    monkeypatch.setenv("SLOW_S", "3600")
+    monkeypatch.setenv("SLOW_RANK", "1")
+    (error,) = attempt(ranks=2, timeout=3, **SLOW).errors
+    assert (error.rank, error.phase) == (1, "training in epoch 1")
+
+
+def test_a_loader_that_drops_batches_fails_the_run():
+    assert "no whole batch for step 5" in attempt(generate=True, loader="lazy", threads=2).errors[0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("unfinished", "lacks write"), ("misfit", "not a subclass"), ("broken", "cannot be loaded")],
+)
+def test_a_faulty_plug_in_is_refused(name, message):
+    with pytest.raises(UsageError, match=message):
+        attempt(format=name)
+
+
+@pytest.mark.parametrize(
+    ("given", "extra"), [({"format": "parquet"}, "parquet"), ({"loader": "dali"}, "dali")]
+)
+def test_a_missing_extra_gives_its_install_command(monkeypatch, given, extra):
+    monkeypatch.setattr(catalog, "_is_installed", lambda _: False)
+    with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}\]'"):
+        attempt(generate=True, **given)
