@@ -1,10 +1,14 @@
 import re
 
+import workloads
 from support import ROOT
 
 import trainmark
+import trainmark.plugin
 from trainmark.core import keys
 from trainmark.core.settings import Settings
+from trainmark.core.workload.names import TIME_KEYS
+from trainmark.core.workload.schema import Workload
 
 
 def test_every_setting_is_documented():
@@ -23,6 +27,29 @@ def test_every_public_name_exists_and_is_documented():
     for name in trainmark.__all__:
         assert getattr(trainmark, name).__name__ == name
         assert re.search(rf"`(trainmark\.)?{name}\b", page), name
+
+
+def test_every_name_for_plug_ins_is_documented():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in trainmark.plugin.__all__ if f"`{name}`" not in page] == []
+
+
+def test_every_key_of_a_workload_is_documented():
+    """In a table's row, `.name` stands for a key of the section named before it."""
+    named, section = set(), ""
+    for page in ("workloads.md",):
+        for word in re.findall(r"`([\w.]+)`", (ROOT / "docs" / page).read_text()):
+            section = section if word.startswith(".") else word.rpartition(".")[0]
+            named.add(section + word if word.startswith(".") else word)
+    wanted = {key for key, field in keys.fields(Workload) if field.description}
+    assert (wanted | set(TIME_KEYS)) - named == set()
+
+
+def test_every_figure_of_a_workload_is_documented():
+    asked = {"generate": True, "compute": "1ms", "workflow__profiling": True}
+    results = workloads.run(**asked), workloads.run(plan=True, **asked)
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "loading.md").read_text()))
+    assert {each.name for result in results for each in (*result.metrics, *result.checks)} - named == set()
 
 
 def test_links_lead_somewhere():

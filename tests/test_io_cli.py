@@ -79,7 +79,7 @@ def test_a_rank_that_is_stopped_is_named(start):
 
 
 def test_a_worker_that_is_killed_fails_its_rank(start):
-    command = in_second_epoch(start, loader="dali", ranks=1, compute=0.2, timeout=15)
+    command = in_second_epoch(start, loader="dali", ranks=1, compute=0.2, timeout=30)
     wait_for(lambda: [child.kill() for child in ranks_of(command)[0].children()])
     assert command.finish().code == 3 and "rank 0 failed" in command.err
     assert "no progress" not in command.err

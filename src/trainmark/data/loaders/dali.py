@@ -2,14 +2,17 @@
 
 import functools
 import gc
+import multiprocessing
 import pickle
 from collections.abc import Iterator
 from dataclasses import replace
+from multiprocessing import connection
 from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, fn
 
+from trainmark.core.errors import DataError
 from trainmark.data.content import Array
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
@@ -41,17 +44,28 @@ class Dali(Loader):
     def prepare(self, epoch: int) -> None:
         self.close()
         self._pipelines = [self._pipeline(epoch, index) for index in range(self.feed.streams)]
+        earlier = multiprocessing.active_children()
         for pipeline in self._pipelines:  # all workers are forked before any pipeline has threads
             pipeline.start_py_workers()
+        self._workers = [each for each in multiprocessing.active_children() if each not in earlier]
         for pipeline in self._pipelines:
             pipeline.build()
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         streams = [_outputs(each, self.feed.steps_of(index)) for index, each in enumerate(self._pipelines)]
-        return on_threads(streams, 1) if self.feed.workload.reader.read_threads else streams[0]
+        return (
+            on_threads(streams, 1, self._check_workers)
+            if self.feed.workload.reader.read_threads
+            else streams[0]
+        )
+
+    def _check_workers(self) -> None:
+        """DALI itself can wait for ever on a lock that a killed worker held."""
+        if connection.wait([worker.sentinel for worker in self._workers], 0):
+            raise DataError("a worker of DALI has ended; if nobody killed it, the host ran out of memory")
 
     def close(self) -> None:
-        self._pipelines = []
+        self._pipelines, self._workers = [], []
         gc.collect()
 
     def _pipeline(self, epoch: int, index: int) -> Any:

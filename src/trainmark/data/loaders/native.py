@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from queue import SimpleQueue
+from collections.abc import Callable, Iterator, Sequence
+from queue import Empty, SimpleQueue
 
 from trainmark.data.feed import Batch
 from trainmark.data.loaders.base import Loader
@@ -18,12 +18,14 @@ class Native(Loader):
         return on_threads(streams, depth)
 
 
-def on_threads(streams: Sequence[Iterator[Batch]], depth: int) -> Iterator[Batch]:
+def on_threads(
+    streams: Sequence[Iterator[Batch]], depth: int, while_waiting: Callable[[], None] = lambda: None
+) -> Iterator[Batch]:
     """A batch of each stream in turn. A stream is at most `depth` batches ahead of what was taken."""
     lanes = deque(_Lane(stream, depth) for stream in streams)
     while lanes:
         lane = lanes.popleft()
-        if isinstance(batch := lane.ready.get(), BaseException):
+        if isinstance(batch := lane.take(while_waiting), BaseException):
             raise batch
         if batch is not None:
             lane.room.put(None)
@@ -35,16 +37,23 @@ class _Lane:
     """Its thread is a daemon: a rank that stops early has failed, and is ended as a whole."""
 
     def __init__(self, stream: Iterator[Batch], depth: int) -> None:
-        self.ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
+        self._ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
         self.room: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._read, args=(stream, depth), daemon=True).start()
+
+    def take(self, while_waiting: Callable[[], None]) -> Batch | BaseException | None:
+        while True:
+            try:
+                return self._ready.get(timeout=1)
+            except Empty:
+                while_waiting()
 
     def _read(self, stream: Iterator[Batch], depth: int) -> None:
         try:
             for count, batch in enumerate(stream, start=1):
-                self.ready.put(batch)
+                self._ready.put(batch)
                 if count >= depth:
                     self.room.get()
-            self.ready.put(None)
+            self._ready.put(None)
         except BaseException as error:
-            self.ready.put(error)
+            self._ready.put(error)
