@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shlex
 import shutil
 import signal
@@ -103,7 +102,10 @@ def test_only_generated_files_are_removed(name):
         Path("data", path).touch()
     given = {"dataset__num_subfolders_train": 2, "dataset__num_files_eval": 2, "dataset__keep_files": False}
     run(generate=True, format=name, **given)
-    assert files_in() == own and sorted(os.listdir("data")) == ["notes.txt", "train"]
+    assert files_in() == own and sorted(path.name for path in Path("data").iterdir()) == [
+        "notes.txt",
+        "train",
+    ]
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -158,7 +160,7 @@ def test_32_mib_onto_8_are_refused(mount):
     mount("tmpfs", "size=8m")
     with pytest.raises(UsageError, match=r"needs 32.1 MiB and data has 8 MiB free"):
         attempt(generate=True, files=32, size="1MiB")
-    assert os.listdir("data") == []
+    assert not any(Path("data").iterdir())
 
 
 def test_a_data_set_or_a_batch_beyond_any_machine_is_refused():
@@ -173,7 +175,7 @@ def test_o_direct_is_refused_where_there_is_none(mount):
     mount("ramfs")
     with pytest.raises(UsageError, match="has no O_DIRECT"):
         attempt(generate=True, reader__odirect=True)
-    assert os.listdir("data") == []
+    assert not any(Path("data").iterdir())
     assert value(run(generate=True), "cached_fraction") == 1
     with pytest.raises(UsageError, match="has no O_DIRECT"):
         attempt(reader__odirect=True)

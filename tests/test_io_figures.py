@@ -251,7 +251,7 @@ def test_profiling_samples_each_second(on_a_disk):
     assert len(times_s) >= 3 and times_s[1] - times_s[0] == pytest.approx(1, abs=0.4)
     parts = [metric.value for metric in result.metrics if metric.name.startswith("cpu_")]
     assert sum(parts) == pytest.approx(1, abs=0.05)
-    if os.major(os.stat(".").st_dev):
+    if os.major(Path().stat().st_dev):
         assert sum(metric.value for metric in result.select("disk_read_bandwidth")) * times_s[-1] >= 32 * MIB
     assert not run(size=4 * MIB).select("cpu_idle")
 

@@ -123,7 +123,8 @@ def test_tensorflow_reads_our_records_and_we_read_its(start):
     generate(**given)
     script = """if True:
         import sys, tensorflow as tf
-        features = {"image": tf.io.FixedLenFeature([], tf.string), "size": tf.io.FixedLenFeature([], tf.int64)}
+        fixed = tf.io.FixedLenFeature
+        features = {"image": fixed([], tf.string), "size": fixed([], tf.int64)}
         with open("images", "wb") as file:
             for record in tf.data.TFRecordDataset(sys.argv[1]):
                 example = tf.io.parse_single_example(record, features)
