@@ -50,7 +50,7 @@ def judge(evidence: Evidence) -> tuple[Check, Finding | None]:
     update: dict[str, object] = {"value": span.utilization, "verdict": "pass", "reason": reason}
     if span.utilization >= threshold:
         return check.model_copy(update=update), None
-    cause = _slow_rank(evidence) or _between_steps(evidence) or _in_readers(evidence, span.total)
+    cause = _slow_rank(evidence) or between_steps(evidence) or in_readers(evidence, span.total)
     update |= {"verdict": "fail", "cause": cause.text, "advice": cause.advice}
     crowded = span.other_cores >= NOTICEABLE_CORES and span.other_cores + evidence.busy_cores > _full(
         evidence
@@ -96,7 +96,7 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
     if waits_most and own_s > _SLOWER_READER * usual_s > 0 and ranks[rank].wait_s > _MOSTLY * lost_s:
         if own_s / (ranks[rank].bytes_read or 1) < _SLOWER_READER * usual_s / _usual_bytes(ranks):
             return None  # it merely drew larger files
-        inner = _in_readers(evidence, ranks[rank])
+        inner = in_readers(evidence, ranks[rank])
         text = f"A slow rank: rank {rank} takes {own_s / usual_s:.1f} times as long to load as the others. "
         return Cause("slow_rank", text + inner.text, "Check that rank's files and its way to them.", (rank,))
     return None
@@ -106,7 +106,7 @@ def _usual_bytes(ranks: Sequence[Tally]) -> float:
     return statistics.median_low(each.bytes_read for each in ranks) or 1
 
 
-def _between_steps(evidence: Evidence) -> Cause | None:
+def between_steps(evidence: Evidence) -> Cause | None:
     """Time that was lost with no rank waiting for its readers."""
     span, total = evidence.span, evidence.span.total
     lost_s, steps = _lost_s(span.ranks), span.ranks[0].counted_steps
@@ -122,15 +122,33 @@ def _between_steps(evidence: Evidence) -> Cause | None:
             "Uneven compute: each step waits for the rank that drew the longest time.",
             "No storage can mend this; narrow train.computation_time, or lower metric.au.",
         )
+    reader = evidence.workload.reader
+    # A reader's thread that holds the GIL keeps the rank from waking, so the loss shows between steps.
+    if (
+        reader.data_loader in _THREADED_LOADERS
+        and total.decode_s > max(_MOSTLY * total.busy_s, lost_s)
+        and _decodes(evidence)
+    ):
+        return in_readers(evidence, total, gil_bound=True)
     return Cause(
         "client_cpu",
         f"The client's CPU: each step loses {format_seconds(lost_s / steps)} to handing over batches, waking "
         f"up and the barrier, with {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} busy.",
-        "Use reader.data_loader=native, fewer ranks on a host, or a host with more cores.",
+        f"Use {_lighter(evidence)}fewer ranks on a host, or a host with more cores.",
     )
 
 
-def _in_readers(evidence: Evidence, tally: Tally) -> Cause:
+def _decodes(evidence: Evidence) -> bool:
+    return evidence.workload.reader.decode and evidence.span.total.bytes_read > 0
+
+
+def _lighter(evidence: Evidence) -> str:
+    return "reader.data_loader=native, " * (
+        evidence.workload.reader.data_loader not in ("native", "synthetic")
+    )
+
+
+def in_readers(evidence: Evidence, tally: Tally, *, gil_bound: bool = False) -> Cause:
     workload, span = evidence.workload, evidence.span
     reader = workload.reader
     parts = {
@@ -142,7 +160,7 @@ def _in_readers(evidence: Evidence, tally: Tally) -> Cause:
     largest = max(parts, key=parts.__getitem__)
     saturated = evidence.busy_cores + span.other_cores > _full(evidence)
     # Threads share the GIL, so a read that has ended may wait for another reader's decoding.
-    gil_bound = reader.data_loader in _THREADED_LOADERS and tally.user_s > _SATURATED * tally.elapsed_s
+    gil_bound |= reader.data_loader in _THREADED_LOADERS and tally.user_s > _SATURATED * tally.elapsed_s
     if largest == "read" and gil_bound and reader.decode and tally.decode_s > _MOSTLY * tally.read_s:
         largest = "decode"
     share = f"{parts[largest] / (tally.busy_s or 1):.0%} of the readers' time"
@@ -154,13 +172,23 @@ def _in_readers(evidence: Evidence, tally: Tally) -> Cause:
         return Cause(
             "client_cpu", f"The client's CPU: verifying takes {share}.", "Time it without reader.verify."
         )
-    if largest == "decode" and reader.decode:
+    if largest == "decode" and _decodes(evidence):
         remedy = "Use a host with more cores" if saturated else more_readers
         if gil_bound and not saturated:
             remedy = "Use reader.data_loader=pytorch, whose readers are processes"
         text = f"Decoding takes {share}, {each}."
         return Cause("decoding", text, f"{remedy}, or measure the storage alone with reader.decode=false.")
-    if largest == "read" and not saturated and span.cached_fraction < _MOSTLY_CACHED:
+    # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
+    pair = reader.data_loader, workload.dataset.format
+    opaque = pair == ("tensorflow", "tfrecord") or reader.data_loader == "native_dali"
+    if largest == "read" and opaque and tally.user_s > _MOSTLY * min(tally.elapsed_s, tally.read_s):
+        return Cause(
+            "decoding",
+            f"The loader's own work: {reader.data_loader} kept {evidence.busy_cores:.1f} of "
+            f"{plural(evidence.cores, 'core')} busy reading and parsing, {each}.",
+            "Run with reader.data_loader=native, which times the storage apart.",
+        )
+    if largest == "read" and not saturated and not gil_bound and span.cached_fraction < _MOSTLY_CACHED:
         wanted = tally.bytes_read / tally.steps / evidence.phase.compute.expected_s * workload.metric.au
         wanted *= len(span.ranks) if tally.steps == span.total.steps else 1
         got = tally.bytes_read / span.elapsed_s
@@ -173,5 +201,9 @@ def _in_readers(evidence: Evidence, tally: Tally) -> Cause:
     return Cause(
         "client_cpu",
         f"The client's CPU: {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} were busy{cached}.",
-        "Use more hosts or cores, or reader.data_loader=native." if saturated else f"{more_readers}.",
+        f"Use {_lighter(evidence)}more hosts or more cores."
+        if saturated
+        else "Use reader.data_loader=pytorch, whose readers are processes."
+        if gil_bound
+        else f"{more_readers}.",
     )

@@ -27,8 +27,11 @@ class Tally:
     stored_bytes: float = 0.0
     paged_bytes: int = 0
     """`bytes_read`, with files rounded up to whole pages."""
-    fetched_bytes: float = 0.0
+    missed_bytes: float = 0.0
     """Of `paged_bytes`, what did not come from the page cache."""
+    fetched_bytes: float = 0.0
+    """What the kernel took from storage, with all that it read ahead; 0 if it does not say."""
+    retries: int = 0
 
     busy_s: float = 0.0
     """These and the next three are summed over the rank's readers."""
@@ -37,7 +40,8 @@ class Tally:
     verify_s: float = 0.0
 
     cpu_s: float = 0.0
-    """Of the rank and its workers."""
+    """Of the rank and its workers, without the next."""
+    saving_cpu_s: float = 0.0
     user_s: float = 0.0
     host_user_s: float = 0.0
     """Of every process on the host; only the host's first rank gives it."""
@@ -93,7 +97,7 @@ class Span:
     @property
     def cached_fraction(self) -> float:
         total = self.total
-        return max(0.0, 1 - total.fetched_bytes / total.paged_bytes) if total.paged_bytes else 0.0
+        return max(0.0, 1 - total.missed_bytes / total.paged_bytes) if total.paged_bytes else 0.0
 
     @property
     def other_cores(self) -> float:
@@ -102,7 +106,9 @@ class Span:
         return max(0.0, total.host_user_s - total.user_s) / max(self.elapsed_s, 1.0)
 
 
-def metrics(span: Span, phase: Phase, labels: Labels, *, sees_cache: bool) -> Iterator[Metric]:
+def metrics(
+    span: Span, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
+) -> Iterator[Metric]:
     total = span.total
     overhead_s = max(0.0, total.counted_s - total.compute_s - total.wait_s - total.barrier_s)
     figures = [
@@ -122,6 +128,10 @@ def metrics(span: Span, phase: Phase, labels: Labels, *, sees_cache: bool) -> It
         figures.append(("client_cpu_per_gib", "s/GiB", total.cpu_s / total.bytes_read * 2**30))
         if sees_cache:
             figures.append(("cached_fraction", "fraction", span.cached_fraction))
+    if total.fetched_bytes:
+        figures.append(("fetched_bytes", "bytes", total.fetched_bytes))
+    if counts_retries:
+        figures.append(("retries", "count", total.retries))
     for name, unit, value in figures:
         yield Metric(name=name, unit=unit, value=value, labels=labels)
     for name, timings in (("batch_wait", span.waits), ("read_latency", span.reads)):

@@ -137,6 +137,9 @@ def run_workload(
         str | None, typer.Option("-n", "--ranks", metavar="N", help="Emulated accelerators.")
     ] = None,
     plan: Annotated[bool, typer.Option("--plan", help="Touch no data; say what a run would need.")] = False,
+    find_max: Annotated[
+        bool, typer.Option("--find-max", help="Search for the most accelerators that are fed, up to -n.")
+    ] = False,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Compute is always emulated.")] = None,
     out: Out = None,
     overwrite: Overwrite = False,
@@ -146,20 +149,23 @@ def run_workload(
     no_report: NoReport = False,
     exit_zero: ExitZero = False,
 ) -> None:
-    """Generate a data set and train on it, to see whether the storage keeps up."""
+    """Generate data, train on it and checkpoint, to see whether the storage keeps up."""
     from trainmark.core.workload.reading import read_workload
     from trainmark.suite.workload import plan_workload
 
     values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
     request = read_workload(workload, keys.read_config(config) if config else {}, values)
+    if plan and find_max:
+        raise UsageError("--plan and --find-max exclude each other; give one")
     if plan:
         with contextlib.redirect_stdout(sys.stderr):
             result = plan_workload(request)
         measuring.show(result, as_json)
         return
     from trainmark.suite.loading import WorkloadRun
+    from trainmark.suite.search import Search
 
-    make = functools.partial(WorkloadRun, request, out, overwrite)
+    make = functools.partial(Search if find_max else WorkloadRun, request, out, overwrite)
     raise typer.Exit(measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero))
 
 

@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
+from trainmark.cli.signals import interruptions
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
 from trainmark.suite.runner import Progress, Runner
 
 MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Console(Console):
@@ -32,7 +31,7 @@ def measure(
 
     errors = _Console(stderr=True, highlight=False)
     execution = None
-    with _interruptions() as received, _stdout_to_stderr():
+    with interruptions() as received, _stdout_to_stderr():
         try:
             with show_progress(errors, stages) as progress:
                 execution = make(progress)
@@ -72,27 +71,6 @@ def show(result: Result, as_json: bool) -> None:
         console.print(terminal.plain(f"Saved {folder / RESULT}", "dim"), soft_wrap=True)
     if as_json:
         _Console().out(to_json(result), end="", highlight=False)
-
-
-@contextlib.contextmanager
-def _interruptions() -> Iterator[list[int]]:
-    """The first signal interrupts the run. Later ones are ignored, so that saving and cleaning up finish."""
-    received: list[int] = []
-
-    def interrupt(number: int, _frame: object) -> None:
-        received.append(number)
-        if len(received) == 1:
-            raise KeyboardInterrupt
-
-    before = {number: signal.getsignal(number) for number in _SIGNALS}
-    for number in _SIGNALS:
-        if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, interrupt)
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_IGN if received else handler)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> Rank
             )
     active = [watch for watch in working if not watch.heartbeat.parked] or working
     stalled = [watch for watch in active if now - watch.moved_at > timeout_s]
-    if not stalled:
+    if not stalled or (active[0].heartbeat.parked and len(stalled) < len(active)):
         return None
     waited = format_seconds(timeout_s)
     hint = "raise the timeout if its work takes that long"

@@ -63,6 +63,11 @@ def _precise_cpu_s(pid: int, in_ticks: float) -> float:
         return in_ticks
 
 
+def fetched_bytes() -> float:
+    """By this process, from storage as opposed to the page cache."""
+    return _usage(psutil.Process()).fetched_bytes
+
+
 def host_user_s() -> float:
     """On our CPUs. System time is left out, since much of it is the kernel's work on our reads."""
     cpus = psutil.cpu_times(percpu=True)
@@ -87,7 +92,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> "Monitor":
-        self._start = time.monotonic()
+        self.started, self._start = time.time(), time.monotonic()
         self._last = self._read()
         self._thread.start()
         return self

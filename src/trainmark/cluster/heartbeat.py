@@ -27,6 +27,8 @@ class Pulse:
         self.state = Heartbeat()
         self.cpu_is_progress = True
         """Otherwise only an update is, so that a loop that never ends is noticed."""
+        self.patient_until = 0.0
+        """Up to this time, the work counts as moving though nothing shows it."""
         self._channel = channel
         self._lock = threading.Lock()
         self._main = threading.get_ident()
@@ -42,6 +44,9 @@ class Pulse:
 
     def update(self, state: Heartbeat) -> None:
         self.state = state
+        self.tick()
+
+    def tick(self) -> None:
         self._updates += 1
 
     def send(self, message: object) -> None:
@@ -52,6 +57,7 @@ class Pulse:
         with self._lock:  # held from reading the state, so that an older one cannot overtake a newer
             frame = sys._current_frames()[self._main]
             activity = self._updates + (self._cpu_ns() if self.cpu_is_progress else 0)
+            activity += time.monotonic_ns() * (time.monotonic() < self.patient_until)
             stack = _stack(frame, _STACK_FRAMES if activity == self._activity else 1)
             self._activity = activity
             waiting = any(part in frame.f_code.co_filename for part in _WAITING_FILES)

@@ -13,7 +13,7 @@ from typing import Any
 from trainmark.cluster.blame import Watch, find_death, find_error, find_silence
 from trainmark.cluster.channel import Channel, Heartbeat, Reported, Returned
 from trainmark.cluster.forkserver import Exited
-from trainmark.cluster.spawner import Spawner
+from trainmark.cluster.spawner import Forker
 from trainmark.cluster.task import Task
 from trainmark.core.errors import RankError, RunError
 
@@ -32,9 +32,9 @@ class Job:
     """Use it as a context manager: on the way out, no process of the job is left."""
 
     def __init__(
-        self, spawner: Spawner, task: Task, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]
+        self, forkers: Sequence[Forker], task: Task, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
-        self._task = task
+        self._task, ranks = task, len(forkers)
         self._links: list[tuple[Channel, Channel]] = []
         self._watches: list[Watch] = []
         self._reports: list[tuple[int, object]] = []
@@ -43,10 +43,10 @@ class Job:
             port = self._stack.enter_context(_store(task.timeout_s)) if task.group else 0
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
             self._stack.callback(self._reap)
-            for _ in range(ranks):
-                self._links.append(spawner.fork(preload, output_fds))
-            for rank in range(ranks):
-                self._start(rank, _variables(rank, ranks, port))
+            for forker in forkers:
+                self._links.append(forker.fork(preload, output_fds))
+            for rank, forker in enumerate(forkers):
+                self._start(rank, (forker.environment or task.environment) | _variables(rank, ranks, port))
         except BaseException as error:
             self._stack.close()
             if isinstance(error, EOFError | ConnectionError):
@@ -87,7 +87,7 @@ class Job:
                 on_heartbeat(self._watches[0].heartbeat)
         return [_value(watch) for watch in self._watches]
 
-    def _start(self, rank: int, variables: dict[str, str]) -> None:
+    def _start(self, rank: int, environment: dict[str, str]) -> None:
         status, channel = self._links[rank]
         status.socket.settimeout(_START_TIMEOUT_S)
         status.receive()
@@ -96,7 +96,7 @@ class Job:
         channel.socket.settimeout(self._task.timeout_s)
         # If the rank is dead or frozen already, `wait` finds out and names it.
         with contextlib.suppress(ConnectionError, TimeoutError):
-            channel.send(replace(self._task, environment=self._task.environment | variables))
+            channel.send(replace(self._task, environment=environment))
         self._selector.register(status.socket, selectors.EVENT_READ, (watch, status))
         self._selector.register(channel.socket, selectors.EVENT_READ, (watch, channel))
         self._note(watch, status.pending())

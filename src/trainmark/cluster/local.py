@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.job import Job
-from trainmark.cluster.spawner import Spawner, warm_spawner
+from trainmark.cluster.spawner import Forker, Spawner, warm_spawner
 from trainmark.cluster.task import Task, pack_call
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
@@ -34,6 +34,8 @@ class LocalCluster:
     on_heartbeat: Callable[[Heartbeat], None] | None = None
     before_job: Callable[[], None] | None = None
     spawner: Spawner = field(default_factory=warm_spawner)
+    forkers: Sequence[Forker] = ()
+    """One for each rank, in place of `spawner`."""
     group: bool = True
     """Without a process group, a function is given a Member in place of a Rank."""
     on_report: Callable[[int, Any], None] | None = None
@@ -57,7 +59,7 @@ class LocalCluster:
             group=self.group,
         )
         spawner = self.spawner if self.spawner.alive else warm_spawner(self.spawner.libraries)
-        return Job(spawner, task, ranks, self.preload, self.output_fds)
+        return Job(self.forkers or [spawner] * ranks, task, self.preload, self.output_fds)
 
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:
         with self.start(function, *args, ranks=ranks, restarts=restarts) as job:

@@ -1,6 +1,9 @@
 """One process of a job, as far as that needs no torch."""
 
+import contextlib
 import os
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trainmark.cluster.channel import Reported
@@ -24,7 +27,24 @@ class Member:
 
     def tick(self) -> None:
         """Show that the work moves on. A rank that does not, here or by `progress`, runs into the timeout."""
-        self._pulse.update(self._pulse.state)
+        self._pulse.tick()
+
+    @contextlib.contextmanager
+    def unhurried(self, seconds: float) -> Iterator[None]:
+        """For one call that may rightly take this much longer than the timeout."""
+        self._pulse.patient_until = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._pulse.patient_until = 0.0
+            self.tick()
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """In here this rank may be idle for as long as another works."""
+        self._pulse.update(replace(self._pulse.state, parked=True))
+        yield
+        self._pulse.update(replace(self._pulse.state, parked=False))
 
     def report(self, value: object) -> None:
         """Hand the supervisor a finished piece now, so that it outlasts a later failure."""

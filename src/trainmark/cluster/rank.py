@@ -68,9 +68,8 @@ class Rank(Member):
 
     def park(self) -> None:
         """Wait, off the device and the CPU, until every rank has come here, however long their work takes."""
-        self._pulse.update(replace(self._pulse.state, parked=True))
-        dist.barrier(self._parking)
-        self._pulse.update(replace(self._pulse.state, parked=False))
+        with self.parked():
+            dist.barrier(self._parking)
 
     @functools.cached_property
     def _parking(self) -> dist.ProcessGroup:

@@ -27,12 +27,36 @@ _EXIT_WAIT_S = 5.0
 _LOCK = threading.Lock()
 
 
-class Spawner:
-    """Starts a fork server without waiting for it, and asks it for processes."""
+class Forker:
+    """Asks a fork server for processes."""
+
+    def __init__(self, control: socket.socket, environment: dict[str, str] | None = None) -> None:
+        self.control = control
+        self.environment = environment
+        """For its ranks, if not the supervisor's."""
+
+    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
+        """Ask for a rank. Returns the server's channel about it, and the rank's own.
+
+        The rank lives until the first is shut down.
+        """
+        status, their_status = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        with their_status, their_channel:
+            their_channel.setblocking(True)
+            Channel(status).send(list(preload))
+            fds = [their_status.fileno(), their_channel.fileno(), *output_fds]
+            socket.send_fds(self.control, [b"f"], fds)
+        return Channel(status), Channel(channel)
+
+
+class Spawner(Forker):
+    """Starts a fork server of its own, without waiting for it."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
         self.libraries = libraries
-        self._control, theirs = socket.socketpair()
+        control, theirs = socket.socketpair()
+        super().__init__(control)
         self._owner = os.getpid()
         with theirs:
             words = [str(theirs.fileno()), str(self._owner), " ".join(libraries), *map(str, sys.path)]
@@ -50,20 +74,6 @@ class Spawner:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
-        """Ask for a rank. Returns the server's channel about it, and the rank's own.
-
-        The rank lives until the first is shut down.
-        """
-        status, their_status = socket.socketpair()
-        channel, their_channel = socket.socketpair()
-        with their_status, their_channel:
-            their_channel.setblocking(True)
-            Channel(status).send(list(preload))
-            fds = [their_status.fileno(), their_channel.fileno(), *output_fds]
-            socket.send_fds(self._control, [b"f"], fds)
-        return Channel(status), Channel(channel)
-
     def cpu_s(self) -> float:
         """CPU time of the server and of every rank that it has reaped."""
         try:
@@ -74,7 +84,7 @@ class Spawner:
     def close(self) -> None:
         if os.getpid() != self._owner:
             return
-        self._control.close()
+        self.control.close()
         self._process.terminate()
         try:
             self._process.wait(_EXIT_WAIT_S)

@@ -1,5 +1,6 @@
 """Dotted keys: from files, command lines and keyword arguments to a checked settings object."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from trainmark.core.errors import UsageError, nearest
-from trainmark.core.yamlfile import parse_yaml, read_yaml
+from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_TIGHT_COLON = re.compile(r""""[^"]*"|'[^']*'|([{,]\s*[A-Za-z_][\w.]*:)""")
 _RANGES = {
     "greater_than": "must be above {gt:,.10g}",
     "greater_than_equal": "must be at least {ge:,.10g}",
@@ -58,8 +60,15 @@ def parse_assignments(words: Iterable[str]) -> dict[str, object]:
             raise UsageError(f"{word!r} is not KEY=VALUE; write a setting as in steps=20, without spaces")
         if not text:
             raise UsageError(f"{key}= has no value; give one, or leave the key out")
-        values |= flatten({key: parse_yaml(text, word) if text[0] in "[{'\"" else text})
+        values |= flatten({key: parse_value(text, key)})
     return values
+
+
+def parse_value(text: str, key: str) -> Tree:
+    """What follows the `=`. In a mapping, a colon needs no space after it."""
+    if text.startswith("{"):
+        text = _TIGHT_COLON.sub(lambda match: f"{match[1]} " if match[1] else match[0], text)
+    return parse_yaml(text, f"the value of {key}") if text.startswith(("[", "{", "'", '"')) else text
 
 
 def read_config(path: Path) -> dict[str, object]:

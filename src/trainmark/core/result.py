@@ -90,6 +90,14 @@ class Finding(Record):
     message: str
 
 
+class Rule(Record):
+    """Whether a run kept to a rule that others have set, such as MLPerf's. It does not sway the verdict."""
+
+    name: str
+    verdict: Literal["met", "broken"]
+    message: str
+
+
 class Failure(Record):
     """Why a benchmark did not finish."""
 
@@ -152,6 +160,7 @@ class Result(Record):
     metrics: list[Metric] = []
     checks: list[Check] = []
     findings: list[Finding] = []
+    rules: list[Rule] = []
     warnings: list[str] = []
     errors: list[Failure] = []
     folder: Path | None = Field(default=None, exclude=True)

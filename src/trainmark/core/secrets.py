@@ -15,13 +15,17 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]+):[^/\s@]+@")
 _SHORTEST_SECRET = 8
 
 
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def secret_values(*sources: Mapping[str, object]) -> list[str]:
     """The values whose names mark them as secret, longest first."""
     values = {
         value
         for source in sources
         for name, value in source.items()
-        if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= _SHORTEST_SECRET
+        if is_secret(name) and isinstance(value, str) and len(value) >= _SHORTEST_SECRET
     }
     return sorted(values, key=len, reverse=True)
 
@@ -36,7 +40,7 @@ def redact(tree: JsonValue, secrets: list[str]) -> JsonValue:
     """Blank text under a secret's name, and the given secrets wherever they stand."""
     if isinstance(tree, dict):
         return {
-            name: REDACTED if isinstance(value, str) and _SECRET_NAME.search(name) else redact(value, secrets)
+            name: REDACTED if isinstance(value, str) and is_secret(name) else redact(value, secrets)
             for name, value in tree.items()
         }
     if isinstance(tree, list):

@@ -110,6 +110,8 @@ STORES = Catalog(
     {
         "local_fs": Entry("local:Local", "A folder"),
         "parallel_fs": Entry("local:Local", "A folder on a mounted parallel file system"),
+        "s3": Entry("s3:S3", "A bucket, also as s3://BUCKET/PATH", "botocore", "s3"),
+        "aistore": Entry("s3:S3", "AIStore, through its S3 endpoint", "botocore", "s3"),
     },
 )
 LOADERS = Catalog(

@@ -115,12 +115,15 @@ class Feed:
             kept = ((number, None if sample is None else sample.copy()) for number, sample in source)
             source = shuffled(kept, self.shuffle_size, random.Random(derive_seed(seed, self.rank, index)))
         collator = Collator(self.workload, self.phase.batch_size, buffers)
+        retries = 0
         try:
             for left in range(self.steps_of(index), 0, -1):
                 ids, data = collator.collate(source)
                 if left == 1:
                     next(source, None)  # closes the files
                 cost, reader.cost = reader.cost, Cost()
+                cost.retries = (reader.store.retries or 0) - retries
+                retries += cost.retries
                 cost.busy_s = perf_counter() - start
                 yield Batch(ids, data, cost)
                 start = perf_counter()
@@ -151,7 +154,7 @@ class Feed:
             yield from ((index * per_file + item, None) for index, items in runs for item in items)
             return
         decode = decode or settings.decode or settings.verify
-        keep = 0
+        keep, whole = 0, codec.is_read_whole()
         if codec.access == "random" and per_file > 1:
             keep = (
                 max(1, _OPEN_FILES // self.streams) if settings.read_type == "memory" else int(codec.mapped)
@@ -160,7 +163,7 @@ class Feed:
         opened: dict[int, File] = {}
         try:
             for index, items in runs:
-                file = opened.pop(index) if index in opened else File(reader, name_of(index))
+                file = opened.pop(index) if index in opened else File(reader, name_of(index), whole)
                 opened[index] = file
                 reader.cost.stored_bytes += file.size * len(items) / held
                 for item, sample in zip(items, codec.read(file, items, decode), strict=True):

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 PAGE_BYTES = 4096
 
-_SCAN_BYTES = 1 << 20
-
 
 @dataclass(slots=True)
 class Cost:
@@ -34,6 +32,7 @@ class Cost:
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
+    retries: int = 0
     latencies_s: list[float] = field(default_factory=list)
     """Of each read, with the opening of the file in its first."""
 
@@ -45,6 +44,7 @@ class Cost:
         self.read_s += other.read_s
         self.preprocess_s += other.preprocess_s
         self.verify_s += other.verify_s
+        self.retries += other.retries
         self.latencies_s += other.latencies_s
 
 
@@ -83,9 +83,9 @@ class File:
 
     __slots__ = ("_map", "_open_s", "_source", "name", "reader", "size")
 
-    def __init__(self, reader: Reader, name: str) -> None:
+    def __init__(self, reader: Reader, name: str, whole: bool = False) -> None:
         start = perf_counter()
-        self._source = reader.store.open(name)
+        self._source = reader.store.open_whole(name) if whole else reader.store.open(name)
         self._open_s = perf_counter() - start
         self._map: mmap.mmap | None = None
         self.reader = reader
@@ -173,13 +173,13 @@ class Scan:
         if end > file.size:
             raise cut_short(file.size, end)
         transfer = self._aligned(file.reader.transfer_bytes or 0)
-        missing = end - self._next
-        ahead = missing + -missing % transfer if transfer else max(missing, _SCAN_BYTES)
+        missing, scan_bytes = end - self._next, file.reader.store.scan_bytes
+        ahead = missing + -missing % transfer if transfer else max(missing, scan_bytes)
         size = self._aligned(max(missing, min(ahead, self._likely_end - self._next)))
         if self._high + size > len(self._view):
             unread = self._high - self._low
             high = self._aligned(max(unread, 0))
-            view = file.reader.buffer(high + size + _SCAN_BYTES)
+            view = file.reader.buffer(high + size + scan_bytes)
             if unread > 0:
                 view[high - unread : high] = self._view[self._low : self._high]
             self._view, self._low, self._high = view, high - unread, high

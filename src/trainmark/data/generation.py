@@ -14,8 +14,11 @@ from trainmark.data.content import Content
 from trainmark.data.files import Reader
 from trainmark.data.formats.base import Format
 from trainmark.data.formats.indexed import IndexedBinary
+from trainmark.data.ownership import is_ours
 from trainmark.data.series import Series
 from trainmark.data.stores.base import Store
+
+_STREAMED_ABOVE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Written:
     ended: float = 0.0
     files: int = 0
     size_bytes: int = 0
+    retries: int = 0
 
 
 def write_share(generation: Generation, rank: int, on_progress: Callable[[float], None]) -> Written:
@@ -77,6 +81,8 @@ class _Share:
         except BaseException:
             self._queue = iter(())
             raise
+        with self._lock:
+            self._written.retries += store.retries or 0
 
     def _next(self) -> tuple[Series, int] | None:
         with self._lock:
@@ -90,12 +96,19 @@ class _Share:
     def _is_whole(self, reader: Reader, series: Series, index: int) -> bool:
         codec, name = self._generation.format_type(series), series.namer()(index)
         reader.cost.latencies_s.clear()
+        try:
+            with reader.open(name) as file:
+                samples = codec.probe(file).samples if file.size else 0
+        except Exception:
+            return False
         with contextlib.suppress(Exception):
             for companion in codec.companions(name):
                 with reader.open(companion) as file:
                     file.read(0, 1)
-            with reader.open(name) as file:
-                return file.size > 0 and codec.probe(file).samples == series.samples_per_file
+            if samples == series.samples_per_file:
+                return True
+        if samples and not is_ours(reader.store, codec, index):
+            raise DataError(f"{reader.store.where(name)} is not the file that trainmark generated; remove it")
         return False
 
     def _write(self, store: Store, series: Series, index: int) -> None:
@@ -105,16 +118,17 @@ class _Share:
         content = Content(
             series, index, lambda size: self._advance(size / (content.count * content.sample_bytes))
         )
-        size_bytes = 0
+        size_bytes, expected = 0, int(codec.file_bytes(series, content.sample_bytes))
+        streams = store.folder is None and not codec.seeks and expected > _STREAMED_ABOVE_BYTES
         # The file comes last, so that it never exists without its indexes.
         for which, path in enumerate((*codec.companions(name), name)):
             try:
-                with store.create(path) as file:
+                with store.stream(path, expected, sync=True) if streams else store.create(path) as file:
                     if path == name:
                         codec.write(file, content)
                     else:
                         codec.write_companion(file, which, content)
-                    size_bytes += file.seek(0, 2)
+                    size_bytes += file.tell() if streams else file.seek(0, 2)
             except OSError as error:
                 raise DataError(f"cannot write {store.where(path)}: {error.strerror or error}") from None
         self._advance(codec.access == "none")

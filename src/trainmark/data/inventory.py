@@ -50,6 +50,11 @@ class Inventory:
             )
         if held > wanted.samples_per_file:
             self.warn(f"The workload reads {wanted.samples_per_file:,} of each file's samples, and {said}.")
+        if files.series.compression != wanted.compression:
+            self.warn(
+                f"The files in {where} have compression {files.series.compression}, and the workload says "
+                f"{wanted.compression}. They are read as they are."
+            )
         if not self.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
             found, stated = (
                 f"{format_bytes(n)} ({n:,.0f} bytes)" for n in (files.sample_bytes, wanted.sample_bytes)

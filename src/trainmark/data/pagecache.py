@@ -51,12 +51,16 @@ def left_as_it_was(path: Path | None) -> Iterator[None]:
             evict(path, sync=False)
 
 
-def is_accounted(folder: Path) -> bool:
-    """Whether the kernel's count of the bytes that a process fetched covers this folder."""
+def method_for(folder: Path | None) -> str | None:
+    """How to tell what came from the cache: by the `kernel`'s count of what a process fetched, if that covers
+    this folder, else by `residency`."""
+    if folder is None:
+        return None
     real = folder.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
     innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    return innermost is not None and innermost.fstype in _ACCOUNTED and ReadCounter().available
+    counted = innermost is not None and innermost.fstype in _ACCOUNTED and ReadCounter().available
+    return "kernel" if counted else "residency"
 
 
 def resident_share(paths: Iterable[Path]) -> float | None:

@@ -1,6 +1,6 @@
 """What generating does to a data folder, before and after the ranks write.
 
-Only files that the manifest records are ever replaced or removed.
+Only files that the manifest records, and that still begin as they were written, are ever removed.
 """
 
 import contextlib
@@ -8,22 +8,20 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, plural
-from trainmark.data.content import Content
-from trainmark.data.files import Reader
 from trainmark.data.generation import space_needed
 from trainmark.data.inventory import Inventory
+from trainmark.data.ownership import is_ours
 from trainmark.data.series import Series
-from trainmark.data.stores.local import DRAFT_SUFFIX
 
 _SPLITS = ("train", "valid")
 _LOCK = ".trainmark-lock"
+_REMOVERS, _REMOVED_AT_ONCE = 4, 256
 
 
 @dataclass(frozen=True)
@@ -59,21 +57,33 @@ def finish(inventory: Inventory, tasks: Sequence[Task]) -> None:
         inventory.manifest.finish(task.series)
 
 
-def sweep(inventory: Inventory) -> None:
+def sweep(inventory: Inventory, tasks: Sequence[Task]) -> None:
     """Remove the drafts of ranks that were ended as they wrote."""
+    indexers = [task.series.indexer() for task in tasks]
     with contextlib.suppress(OSError):
-        for folder in (*_SPLITS, "index") if inventory.store.folder else ():
-            for name in [name for name in inventory.store.list(folder) if name.endswith(DRAFT_SUFFIX)]:
-                inventory.store.remove(name)
+        for folder in (*_SPLITS, "index"):
+            inventory.store.sweep(folder, lambda name: any(each(name) is not None for each in indexers))
 
 
-def remove(inventory: Inventory, series: Series) -> None:
-    codec, name_of = inventory.format_type(series), series.namer()
+def remove(inventory: Inventory, series: Series) -> int:
+    """Returns how many files went. One that another has put under the same name stays."""
+    store, name_of, present = inventory.store, series.namer(), set(inventory.present(series))
     inventory.manifest.begin(series)
-    for name in map(name_of, range(series.files)):
+
+    def remove_one(index: int) -> bool:
+        codec, name = inventory.format_type(series), name_of(index)
+        if index in present and not is_ours(store, codec, index):
+            return False
         for path in (name, *codec.companions(name)):
-            inventory.store.remove(path)
+            store.remove(path)
+        return index in present
+
+    removed = 0
+    with ThreadPoolExecutor(_REMOVERS) as pool:
+        for first in range(0, series.files, _REMOVED_AT_ONCE):
+            removed += sum(pool.map(remove_one, range(first, min(first + _REMOVED_AT_ONCE, series.files))))
     inventory.manifest.forget(series)
+    return removed
 
 
 def remove_empty_folders(folder: Path, removed: Sequence[Series]) -> None:
@@ -115,12 +125,21 @@ def _task(inventory: Inventory, series: Series) -> Task | None:
     present = frozenset(inventory.present(series))
     recorded = next((each for each in inventory.manifest.recorded if each.has_names_of(series)), None)
     where, name_of = inventory.store.where(series.split), series.namer()
-    if recorded and recorded != series:
+    if inventory.store.folder and os.path.lexists(where) and not os.path.isdir(where):  # noqa: PTH112
+        raise UsageError(f"{where} is not a folder; remove it, or set dataset.data_folder")
+    indexes = sorted(present)
+    codec = inventory.format_type(recorded or series)
+    ours = (
+        [is_ours(inventory.store, codec, indexes[at]) for at in (0, len(indexes) // 2, -1)]
+        if present
+        else [True]
+    )
+    if recorded and recorded != series and any(ours):
         if present:
             inventory.warn(f"The files in {where} were generated with other settings, and are replaced.")
         return Task(series, frozenset(), recorded)
-    indexes = sorted(present)
-    if recorded or not present or all(_has_our_content(inventory, series, indexes[at]) for at in (0, -1)):
+    # Without a record, files of our making are taken up again: their manifest was lost.
+    if all(ours) or (recorded and (any(ours) or not inventory.probe(series, list(map(name_of, indexes))))):
         return Task(series, present)
     holdings = inventory.probe(series, list(map(name_of, indexes))) if len(present) == series.files else []
     if holdings and all(
@@ -134,15 +153,6 @@ def _task(inventory: Inventory, series: Series) -> Task | None:
         f"generating would overwrite {plural(len(present), 'file')} that trainmark has no record of, such as "
         f"{inventory.store.where(name_of(indexes[0]))}; remove them, or set dataset.data_folder"
     )
-
-
-def _has_our_content(inventory: Inventory, series: Series, index: int) -> bool:
-    """So that files whose manifest was lost are taken up again."""
-    codec = inventory.format_type(series)
-    with contextlib.suppress(Exception), Reader(inventory.store).open(series.namer()(index)) as file:
-        expected = codec.as_stored(Content(series, index).block(0, 1)[0])
-        return np.asarray(next(iter(codec.read(file, (0,), True)))).tobytes() == expected.tobytes()
-    return False
 
 
 def _refuse_too_large(inventory: Inventory, folder: Path, tasks: Sequence[Task]) -> None:

@@ -13,6 +13,7 @@ Table = list[list[str]]
 
 _MOST_EPOCHS = 12
 _PHASES = {"train": "Training", "eval": "Evaluation"}
+_DONE: dict[object, str] = {"save": "Saved", "load": "Loaded"}
 
 
 def _value(metric: Metric) -> str:
@@ -56,6 +57,27 @@ _OVERALL: tuple[_Column, ...] = (
     ("File read, median / p99 / max", "read_latency", _percentiles),
     ("Read amplification", "read_amplification", lambda metric: f"{metric.value:.2f}"),
     ("Client CPU per GiB", "client_cpu_per_gib", lambda metric: format_seconds(metric.value)),
+    ("Retries", "retries", _whole),
+)
+_TRIED: tuple[_Column, ...] = tuple(column for column in _BY_EPOCH if column[1] != "bytes_read")
+_CHECKPOINTS: tuple[_Column, ...] = (
+    ("Count", "checkpoints", _whole),
+    ("Size", "checkpoint_bytes", _value),
+    ("Mean time", "checkpoint_time", _value),
+    ("Blocked", "checkpoint_blocked_time", _value),
+    ("Rate", "checkpoint_bandwidth", _value),
+    ("Cached", "cached_fraction", lambda metric: f"{metric.value:.0%}"),
+    ("Retries", "retries", _whole),
+)
+_PLANNED_CHECKPOINTS: tuple[_Column, ...] = (
+    ("Ranks", "checkpoint_ranks", _whole),
+    ("Parameters", "parameters", _whole),
+    ("Size of each", "checkpoint_bytes", _value),
+    ("  the optimizer's part", "checkpoint_optimizer_bytes", _value),
+    ("  the largest rank's part", "checkpoint_rank_bytes", _value),
+    ("Files in each", "checkpoint_files", _whole),
+    ("Size of all", "checkpoint_space", _value),
+    ("Memory per rank", "checkpoint_rank_memory", _value),
 )
 _PLANNED: tuple[_Column, ...] = (
     ("Files", "files", _whole),
@@ -72,18 +94,59 @@ _PLANNED: tuple[_Column, ...] = (
 
 def heading(result: Result) -> str:
     settings: dict[str, Any] = result.settings
-    reader, facts = settings["reader"], [settings["workload"], plural(settings["ranks"], "rank")]
-    facts.append(settings["dataset"]["format"])
+    reader, workflow, facts = settings["reader"], settings["workflow"], [settings["workload"]]
+    facts += [] if settings.get("find_max") else [plural(settings["ranks"], "rank")]
+    facts += [settings["dataset"]["format"]] * (workflow["train"] or workflow["generate_data"])
     if settings["workflow"]["train"]:
         facts += [f"{reader['data_loader']} loader", "decoded" if reader["decode"] else "not decoded"]
         facts += [word for key, word in (("odirect", "O_DIRECT"), ("verify", "verify on")) if reader[key]]
+    if result.select("checkpoints"):
+        mechanism = settings["checkpoint"]["mechanism"]
+        facts.append(f"{settings['framework'] if mechanism == 'files' else mechanism} checkpoints")
+        facts += ["fsync"] * settings["checkpoint"]["fsync"]
     return ", ".join(facts)
 
 
 def tables(result: Result) -> Iterator[Table]:
     if PLAN in result.benchmarks:
         yield from _side_by_side(result, _PLANNED)
-        return
+        yield from _planned_checkpoints(result)
+    elif result.settings.get("find_max"):
+        yield from _trials(result)
+    else:
+        yield from _epochs(result)
+        yield from _checkpoints(result)
+
+
+def _planned_checkpoints(result: Result) -> Iterator[Table]:
+    counts = [[_DONE[each.labels["phase"]], _whole(each)] for each in result.select("checkpoints")]
+    if counts:
+        rows = [[row[0], cell] for row in _PLANNED_CHECKPOINTS if (cell := _cell(result, row))]
+        yield [["", "Checkpoints"], *counts, *rows]
+
+
+def _trials(result: Result) -> Iterator[Table]:
+    if counts := sorted(int(each.labels["ranks"]) for each in result.select("steps")):
+        columns = [each for each in _TRIED if result.select(each[1])]
+        rows = [[str(ranks), *(_cell(result, each, ranks=ranks) for each in columns)] for ranks in counts]
+        yield [["Accelerators", *(each[0] for each in columns)], *rows]
+
+
+def _checkpoints(result: Result) -> Iterator[Table]:
+    if phases := [str(each.labels["phase"]) for each in result.select("checkpoints")]:
+        settings: dict[str, Any] = result.settings
+        hidden = "checkpoint_blocked_time" * (settings["checkpoint"]["mechanism"] != "dcp_async")
+        columns = [
+            each
+            for each in _CHECKPOINTS
+            if each[1] != hidden and any(result.select(each[1], phase=p) for p in phases)
+        ]
+        rows = [[_DONE[phase], *(_cell(result, each, phase=phase) for each in columns)] for phase in phases]
+        yield [["Checkpoints", *(each[0] for each in columns)], *rows]
+
+
+def _epochs(result: Result) -> Iterator[Table]:
+    judged = {check.name for check in result.checks if check.value is not None}
     for phase, title in _PHASES.items():
         if not (
             epochs := [m.labels["epoch"] for m in result.select("steps", phase=phase) if "epoch" in m.labels]
@@ -93,6 +156,8 @@ def tables(result: Result) -> Iterator[Table]:
         if len(epochs) > _MOST_EPOCHS:
             shown[_MOST_EPOCHS // 2 : -_MOST_EPOCHS // 2] = ["..."]
         columns = [each for each in _BY_EPOCH if result.select(each[1], phase=phase)]
+        if "eval_" * (phase == "eval") + "accelerator_utilization" not in judged:
+            columns.pop()  # without compute, utilization means nothing
         yield [[title, *(name for name, _, _ in columns)]] + [
             [
                 "All" if epoch is None else "..." if epoch == "..." else f"Epoch {epoch}",
@@ -113,7 +178,8 @@ def sentences(result: Result) -> Iterator[str]:
             f"Generated {plural(int(values['generated_files']), 'file')}, "
             f"{format_bytes(values['generated_bytes'])}, at {format_bytes(values['generate_bandwidth'])}/s."
         )
-    if "mlperf_min_files" in values:
+    workflow: Any = result.settings["workflow"]
+    if "mlperf_min_files" in values and workflow["train"]:  # it depends on the batch size
         yield (
             f"With {format_bytes(values['client_memory'])} of client memory, MLPerf's rule asks for at least "
             f"{format_bytes(values['mlperf_min_bytes'])}: "

@@ -15,7 +15,7 @@ TITLES = {
     "recovered_state": "Recovered state",
     "accelerator_utilization": "Utilization",
     "eval_accelerator_utilization": "Evaluation",
-    "checkpoints": "Checkpoints",
+    "max_accelerators": "Accelerators fed",
 }
 
 

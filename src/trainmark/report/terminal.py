@@ -56,7 +56,9 @@ def _workload(result: Result) -> Iterator[RenderableType]:
             table.add_column(title, justify="right" if index else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(plain, row), style="bold" if row[0] == "All" else "")
-        yield Padding(table, (1 if any(titles) and not planned else 0, 0, 0, 0), expand=False)
+        yield Padding(
+            table, (int(any(titles) and (not planned or titles[1] == "Checkpoints")), 0, 0, 0), expand=False
+        )
     if not planned:
         yield Text()
     yield from map(plain, loading.sentences(result))
@@ -67,7 +69,12 @@ def _workload(result: Result) -> Iterator[RenderableType]:
                 line.append(
                     f"  {scorecard.TITLES[check.name]} {check.value:.1%} (needs {check.target * 100:g}%)"
                 )
+            elif check.name == "max_accelerators" and check.value is not None:
+                line.append(f"  Feeds {plural(check.value, 'accelerator')} {check.reason}".rstrip(), "bold")
         yield line
+    if result.rules:
+        yield Text("\nMLPerf Storage's rules, as far as one run shows them", "bold")
+        yield _labelled([(rule.verdict.capitalize(), rule.message) for rule in result.rules])
 
 
 def _heading(result: Result) -> Text:
@@ -157,7 +164,7 @@ def _notes(result: Result) -> Iterator[RenderableType]:
     for check in result.checks:
         if check.verdict != "pass" and check.requested:
             yield from _miss(check)
-    causes = {check.cause for check in result.checks}
+    causes = {check.cause for check in result.checks if check.verdict != "pass"}
     remarks = [("Found", finding.message) for finding in result.findings if finding.message not in causes]
     remarks += [("Note", warning) for warning in result.warnings]
     if remarks:

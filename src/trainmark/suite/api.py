@@ -52,6 +52,7 @@ def io(
     /,
     *,
     plan: bool = False,
+    find_max: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
     config: PathLike | None = None,
@@ -59,15 +60,19 @@ def io(
 ) -> Result:
     """Run a preset or a workload file, as `trainmark io` does. The other arguments are those of `validate`.
 
-    With `plan`, nothing is read or saved, and the result's metrics say what a run would do.
+    With `plan`, nothing is read or saved, and the result's metrics say what a run would do. With
+    `find_max`, its metric `max_accelerators` is the most that the storage feeds.
     """
     source = workload if isinstance(workload, str) else str(Path(workload).absolute())
     request = read_workload(source, keys.read_config(Path(config)) if config else {}, keys.flatten(settings))
+    if plan and find_max:
+        raise UsageError("plan and find_max exclude each other; give one")
     if plan:
         return plan_workload(request)
     from trainmark.suite.loading import WorkloadRun
+    from trainmark.suite.search import Search
 
-    return WorkloadRun(request, None if out is None else Path(out), overwrite).run()
+    return (Search if find_max else WorkloadRun)(request, None if out is None else Path(out), overwrite).run()
 
 
 def _execute(

@@ -1,47 +1,67 @@
 """Running a workload, and saving what it finds as it goes."""
 
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
-from trainmark.analysis import verdicts
-from trainmark.benchmarks.context import Observation
-from trainmark.benchmarks.loading.driver import Driver
+from trainmark.analysis import mlperf, verdicts
+from trainmark.benchmarks.loading.driver import Driver, Record
+from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.local import STDERR, LocalCluster
-from trainmark.cluster.spawner import warm_spawner
-from trainmark.core.errors import RunError
-from trainmark.core.folder import RunFolder, refuse_occupied
-from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
-from trainmark.core.workload.reading import Request
-from trainmark.suite.runner import PREPARING, Progress, failure
-from trainmark.suite.workload import IO, WorkloadLedger
+from trainmark.cluster.spawner import Forker, warm_spawner
+from trainmark.core.result import Check, Finding, Metric, Result, Rule, Samples, Status
+from trainmark.core.workload.reading import Request, read_workload
+from trainmark.suite.recording import Recording
+from trainmark.suite.runner import PREPARING, Progress
+from trainmark.suite.workload import IO
 
 _SAVING_SHARE = 0.02
 
 
+class Observer(Protocol):
+    """Follows a run more closely than its result allows."""
+
+    def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
+        """The input was accepted, and the work is about to start."""
+
+    def take(self, rank: int, record: Record) -> None: ...
+
+
 class WorkloadRun:
     def __init__(
-        self, request: Request, out: Path | None, overwrite: bool, progress: Progress | None = None
+        self,
+        request: Request,
+        out: Path | None,
+        overwrite: bool,
+        progress: Progress | None = None,
+        *,
+        observer: Observer | None = None,
+        forkers: Callable[[tuple[str, ...]], list[Forker]] | None = None,
     ) -> None:
-        self.result: Result | None = None
-        self._request = request
-        stated = request.workload.output.folder
-        self._out = out or (Path(stated) if stated else None)
-        self._overwrite = overwrite
+        """`forkers` gives a fork server for each rank, from the libraries that they are to import."""
+        self._request, self._observer, self._forkers = request, observer, forkers
         self._progress = progress or (lambda *_: None)
-        self._ledger = WorkloadLedger(request)
+        self._recording = Recording(request, out, overwrite, self._result)
+        self._ledger = self._recording.ledger
         self._unsaved = False
         self._next_save = 0.0
 
+    @property
+    def result(self) -> Result | None:
+        return self._recording.result
+
     def run(self) -> Result:
-        if self._out:
-            refuse_occupied(self._out, self._overwrite)
-        workload, ledger = self._request.workload, self._ledger
-        self._driver = driver = Driver(self._request, ledger.warnings.append)
+        self._recording.refuse_occupied()
+        workload, ledger, observer = self._request.workload, self._ledger, self._observer
+        self._driver = driver = Driver(
+            self._request, ledger.warnings.append, observer.take if observer else None
+        )
         spawner = warm_spawner(driver.libraries)  # it imports them while the data is looked at
+        forkers = self._forkers(driver.libraries) if self._forkers else []
         self._progress(PREPARING, "looking at the data", None)
         with driver:
-            self._folder = RunFolder(self._out, IO, self._overwrite)
             if "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle):
                 ledger.settings["random_seed"] = driver.random_seed
             cluster = LocalCluster(
@@ -50,61 +70,63 @@ class WorkloadRun:
                 output_fds=(STDERR, STDERR),
                 on_heartbeat=self._on_heartbeat,
                 spawner=spawner,
+                forkers=forkers,
                 group=driver.has_group,
             )
-            try:
-                self._save("running")
-                driver.run(cluster, self._record)
-            except KeyboardInterrupt:
-                self._save("interrupted")
-                raise
-            except Exception as error:
-                ledger.errors.append(failure(IO, error))
-        try:
-            return self._save("failed" if ledger.errors else "complete")
-        except RunError as error:  # the folder cannot be written, so the caller gets the only copy
-            if str(error) not in {each.message for each in ledger.errors}:
-                ledger.errors.append(failure(None, error))
-            self.result = self._result("failed")
-            return self.result
 
-    def _record(self, observation: Observation) -> None:
-        assert isinstance(observation, Metric | Samples)
+            def work() -> None:
+                if observer:
+                    observer.begin(driver, ledger.warnings)
+                driver.run(cluster, self._record)
+
+            return self._recording.conduct(work)
+
+    def _record(self, observation: Metric | Samples) -> None:
         observation = observation.model_copy(update={"benchmark": IO})
         if isinstance(observation, Samples):
-            self._folder.add(observation, self._ledger.secrets)
+            self._recording.add(observation)
         else:
             self._ledger.metrics.append(observation)
-            self._unsaved = True
+        self._unsaved = True
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
-        generating = heartbeat.phase == "generating"
-        if generating or heartbeat.done is not None:
-            self._progress("generating" if generating else "reading", heartbeat.phase, heartbeat.done)
+        if heartbeat.done is not None and heartbeat.phase != "returning its value":
+            stage = "reading" if self._request.workload.workflow.train else "checkpointing"
+            self._progress(
+                "generating" if heartbeat.phase == "generating" else stage, heartbeat.phase, heartbeat.done
+            )
         # The next epoch is being timed meanwhile, so saving is held to a small share of a core.
         if self._unsaved and (start := time.monotonic()) >= self._next_save:
-            cpu_s = time.process_time()
-            self._save("running")
+            cpu_s, self._unsaved = time.process_time(), False
+            self._recording.save("running")
             self._next_save = start + (time.process_time() - cpu_s) / _SAVING_SHARE
 
     def _result(self, status: Status) -> Result:
-        figures = self._driver.figures
-        conclusions = list(figures.conclusions())
+        figures, checkpoints = self._driver.figures, self._driver.checkpoints
+        metrics, conclusions = list(figures.overall()), list(figures.conclusions())
+        warnings = list(figures.warnings())
+        if checkpoints:
+            metrics += checkpoints.figures.metrics()
+            conclusions += checkpoints.figures.findings()
+            warnings += checkpoints.figures.warnings()
         checks = [each for each in conclusions if isinstance(each, Check)]
-        if self._request.workload.workflow.checkpoint:
-            reason = "this version writes none; set workflow.checkpoint=false"
-            checks.append(Check(name="checkpoints", verdict="skipped", reason=reason))
         return self._ledger.result(
             status,
             verdicts.overall(checks, status),
-            metrics=[metric.model_copy(update={"benchmark": IO}) for metric in figures.overall()],
+            metrics=[metric.model_copy(update={"benchmark": IO}) for metric in metrics],
             checks=checks,
             findings=[each for each in conclusions if isinstance(each, Finding)],
-            warnings=list(figures.warnings()),
+            rules=self._rules(metrics) if status == "complete" else (),
+            warnings=warnings,
         )
 
-    def _save(self, status: Status) -> Result:
-        self.result = self._result(status).model_copy(update={"folder": self._folder.path})
-        self._folder.save(self.result)
-        self._unsaved = False
-        return self.result
+    def _rules(self, metrics: list[Metric]) -> list[Rule]:
+        """A file is taken for MLPerf's workload by its name, and compared with the published values."""
+        if (name := Path(self._request.source).stem.lower()) not in mlperf.WORKLOADS:
+            return []
+        dataset, published = self._driver.dataset, read_workload(name).workload
+        sample_bytes = dataset.ruled_bytes if dataset else 0.0
+        run = mlperf.Submission(
+            name, published, self._request.workload, metrics, host.memory_bytes(), sample_bytes
+        )
+        return list(mlperf.rules(run))

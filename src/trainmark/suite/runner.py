@@ -14,8 +14,9 @@ Progress = Callable[[str, str, float | None], None]
 
 
 class Runner(Protocol):
-    result: Result | None
-    """After `run`, also an interrupted one, what was saved last."""
+    @property
+    def result(self) -> Result | None:
+        """After `run`, also an interrupted one, what was saved last."""
 
     def run(self) -> Result:
         """Raises UsageError before anything is written. A failure of the work is recorded, not raised."""

@@ -27,7 +27,12 @@ _PACKAGES = {
 
 def describe_loading_system(workload: Workload, *, with_versions: bool) -> System:
     used = (workload.reader.data_loader, workload.dataset.format)
-    packages = ["numpy", *(package for name in used for package in _PACKAGES.get(name, ()))]
+    through_torch = workload.workflow.checkpoint and workload.checkpoint.mechanism != "files"
+    packages = [
+        "numpy",
+        *["torch"] * through_torch,
+        *(package for name in used for package in _PACKAGES.get(name, ())),
+    ]
     return describe_system("emulated", workload.ranks, [], packages if with_versions else [])
 
 

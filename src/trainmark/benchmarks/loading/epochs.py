@@ -1,6 +1,7 @@
 """What a rank does: it writes its share of the data, or steps through the epochs."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import tempfile
@@ -13,6 +14,7 @@ from time import perf_counter
 
 from trainmark.analysis.loading import Tally
 from trainmark.analysis.timings import Timings
+from trainmark.benchmarks.loading.saving import CheckpointJob, Saver
 from trainmark.cluster import counters
 from trainmark.cluster.member import Member
 from trainmark.core.errors import DataError
@@ -31,6 +33,7 @@ _PROGRESS_EVERY_S = 0.2
 _FOLD_EVERY = 2048
 _TIMER_LATENCY_S = 250e-6
 _RESIDENCY_FILES = 256
+_MOST = 0.9
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,23 @@ class Training:
     cache_method: str | None
     """`kernel` or `residency`; None if the store shows no cache."""
     scratch: str
+    checkpoints: CheckpointJob | None
+    lists_steps: bool
+
+
+@dataclass
+class StepList:
+    """Every step of an epoch. A checkpoint ends a block of them."""
+
+    waits_s: "array[float]" = field(default_factory=lambda: array("d"))
+    computes_s: "array[float]" = field(default_factory=lambda: array("d"))
+    busy_s: "array[float]" = field(default_factory=lambda: array("d"))
+    """From the start of the wait to the end of the compute."""
+    wholes_s: "array[float]" = field(default_factory=lambda: array("d"))
+    """With the barrier."""
+    blocks: list[tuple[int, float]] = field(default_factory=list)
+    """The first step of each, and its start by the wall clock."""
+    counted: range = range(0)
 
 
 @dataclass
@@ -52,6 +72,7 @@ class EpochRecord:
     step_times: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     reads: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     ids: "array[int]" = field(default_factory=lambda: array("q"))
+    steps: StepList | None = None
 
 
 def generate(member: Member, generation: Generation) -> Written:
@@ -62,20 +83,30 @@ def generate(member: Member, generation: Generation) -> Written:
 def train(member: Member, training: Training) -> None:
     # Loaders' libraries leave files behind when they are killed; this folder goes with the job.
     tempfile.tempdir = os.environ["TMPDIR"] = training.scratch
+    # So do their semaphores, which the supervisor then finds by this name.
+    multiprocessing.current_process()._config["semprefix"] = f"/{Path(training.scratch).name}"  # type: ignore[attr-defined]
     feeds = [replace(feed, rank=member.index) for feed in training.feeds]
     workload = feeds[0].workload
     member.progress("starting its loader")
     loaders = [LOADERS.load(workload.reader.data_loader)(feed) for feed in feeds]
+    saver = Saver(member, training.checkpoints) if training.checkpoints else None
     for epoch in range(1, workload.train.epochs + 1):
-        for loader in loaders:
+        member.report(_run_epoch(member, training, loaders[0], epoch, saver))
+        if saver and saver.is_due(epoch, past_the_last := feeds[0].phase.steps + 1):
+            saver.save(epoch, past_the_last)
+        for loader in loaders[1:]:
             if epoch in loader.feed.phase.epochs:
-                member.report(_run_epoch(member, training, loader, epoch))
+                member.report(_run_epoch(member, training, loader, epoch, None))
+    if saver:
+        saver.settle()
     member.progress("stopping its loader")
     for loader in loaders:
         loader.close()
 
 
-def _run_epoch(member: Member, training: Training, loader: Loader, epoch: int) -> EpochRecord:
+def _run_epoch(
+    member: Member, training: Training, loader: Loader, epoch: int, saver: Saver | None
+) -> EpochRecord:
     feed, phase = loader.feed, loader.feed.phase
     member.progress(f"preparing epoch {epoch}")
     loader.prepare(epoch)
@@ -86,25 +117,36 @@ def _run_epoch(member: Member, training: Training, loader: Loader, epoch: int) -
             pagecache.evict(path, sync=epoch == phase.epochs[0])
             member.tick()
         member.park()
-    resident = _resident_share(feed, epoch) if training.cache_method == "residency" else None
-    record = EpochRecord(phase.name, epoch)
+    # Where files are read in part, the kernel's reading ahead in some hides the hits in others.
+    in_part = (
+        phase.samples < _MOST * phase.files * feed.files.series.samples_per_file
+        and not feed.workload.reader.odirect
+    )
+    in_part = in_part and training.cache_method == "kernel" and not feed.open_format().is_read_whole()
+    resident = _resident_share(feed, epoch) if in_part or training.cache_method == "residency" else None
+    record = EpochRecord(phase.name, epoch, steps=StepList() if training.lists_steps else None)
     member.progress(f"{phase.activity} in epoch {epoch}", 0.0)
     host_before, meter = counters.host_user_s(), counters.UsageMeter()
     member.barrier()
-    batches = _run_steps(member, loader, record)
+    batches = _run_steps(member, loader, record, saver)
     member.park()  # so that nothing below competes with a rank that is still being timed
     tally = record.tally
-    tally.cpu_s, tally.user_s, tally.fetched_bytes = meter.read()
+    cpu_s, tally.user_s, fetched_bytes = meter.read()
+    tally.cpu_s = max(0.0, cpu_s - tally.saving_cpu_s)
     tally.host_user_s = counters.host_user_s() - host_before if member.index == 0 else 0.0
-    if training.cache_method != "kernel":
-        tally.fetched_bytes = tally.paged_bytes * (1 - (resident or 0.0))
+    tally.missed_bytes = tally.paged_bytes * (1 - (resident or 0.0))
+    if training.cache_method == "kernel":
+        tally.fetched_bytes, tally.missed_bytes = fetched_bytes, min(fetched_bytes, tally.missed_bytes)
     if (surplus := next(batches, None)) is not None:
         raise DataError(surplus.failure or f"the loader gave more than {phase.steps:,} batches")
     return record
 
 
-def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[Batch]:
-    """The timed loop. A step is the wait for a batch, the compute, and in training a barrier."""
+def _run_steps(member: Member, loader: Loader, record: EpochRecord, saver: Saver | None) -> Iterator[Batch]:
+    """The timed loop. A step is the wait for a batch, the compute, and in training a barrier.
+
+    The clock stands still during a checkpoint.
+    """
     feed, tally = loader.feed, record.tally
     phase, doing = feed.phase, f"{feed.phase.activity} in epoch {record.epoch}"
     counted = counted_steps(feed)
@@ -114,6 +156,9 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[
     waits_s: list[float] = []
     steps_s: list[float] = []
     keeps_ids = feed.workload.reader.verify
+    if listed := record.steps:
+        listed.counted = counted
+        listed.blocks.append((0, time.time()))
     start = mark = shown = perf_counter()
     batches = iter(loader.batches(record.epoch))
     for step in range(phase.steps):
@@ -145,7 +190,22 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[
             tally.wait_s += arrived - mark
             tally.barrier_s += ended - computed
         steps_s.append(ended - mark)
+        if listed:
+            listed.waits_s.append(arrived - mark)
+            listed.computes_s.append(compute_s)
+            listed.busy_s.append(computed - mark)
+            listed.wholes_s.append(ended - mark)
         mark = ended
+        if saver and saver.is_due(record.epoch, step + 1):
+            cpu_s = time.process_time()
+            saver.save(record.epoch, step + 1)
+            tally.saving_cpu_s += time.process_time() - cpu_s
+            member.progress(doing)
+            member.barrier()
+            if listed:
+                listed.blocks.append((step + 1, time.time()))
+            mark = perf_counter()
+            start += mark - ended
     _fold(record, waits_s, steps_s, cost)
     tally.steps, tally.samples, tally.counted_steps = (
         phase.steps,
@@ -155,7 +215,7 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord) -> Iterator[
     tally.elapsed_s = mark - start
     tally.bytes_read, tally.paged_bytes = cost.bytes_read, cost.bytes_read + cost.slack_bytes
     tally.stored_bytes, tally.busy_s, tally.read_s = cost.stored_bytes, cost.busy_s, cost.read_s
-    tally.preprocess_s, tally.verify_s = cost.preprocess_s, cost.verify_s
+    tally.preprocess_s, tally.verify_s, tally.retries = cost.preprocess_s, cost.verify_s, cost.retries
     return batches
 
 

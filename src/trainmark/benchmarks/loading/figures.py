@@ -10,22 +10,25 @@ from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.loading.epochs import EpochRecord
 from trainmark.cluster import host
 from trainmark.core.result import Check, Finding, Labels, Metric, Samples
-from trainmark.core.units import plural
+from trainmark.core.units import format_bytes, plural
 from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.5
 _READ_AHEAD_SHARE = 0.25
 _NOTABLE_AMPLIFICATION = 1.5
+_NOTABLE_READ_AHEAD = 2
+_STRAY_BYTES = 8 << 20
 
 
 class Figures:
     def __init__(self, workload: Workload, phases: Sequence[Phase]) -> None:
-        self.sees_cache = False
+        self.sees_cache = self.counts_retries = False
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
-        self._overall: dict[str, Span] = {}
+        self.spans: dict[str, Span] = {}
+        """For each phase, its epochs so far."""
         self._cached_epochs: list[int] = []
 
     def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
@@ -39,11 +42,11 @@ class Figures:
             Timings.merged(getattr(each, part) for each in records) for part in ("waits", "reads")
         )
         span = Span.of_epoch([each.tally for each in records], waits, reads)
-        self._overall[name] = self._overall[name] + span if name in self._overall else span
+        self.spans[name] = self.spans[name] + span if name in self.spans else span
         if name == "train" and span.cached_fraction > _MOSTLY_CACHED:
             self._cached_epochs.append(record.epoch)
         labels: Labels = {"phase": name, "epoch": record.epoch}
-        yield from loading.metrics(span, self._phases[name], labels, sees_cache=self.sees_cache)
+        yield from self._metrics(span, name, labels)
         for index, each in enumerate(records):
             for series, unit, values in (
                 ("step_time", "seconds", each.step_times.first),
@@ -56,12 +59,17 @@ class Figures:
                     yield Samples(name=series, unit=unit, labels=labels | {"rank": index}, values=rounded)
 
     def overall(self) -> Iterator[Metric]:
-        for name, span in self._overall.items():
-            yield from loading.metrics(span, self._phases[name], {"phase": name}, sees_cache=self.sees_cache)
+        for name, span in self.spans.items():
+            yield from self._metrics(span, name, {"phase": name})
+
+    def _metrics(self, span: Span, name: str, labels: Labels) -> Iterator[Metric]:
+        return loading.metrics(
+            span, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
+        )
 
     def conclusions(self) -> Iterator[Check | Finding]:
         for name, phase in self._phases.items():
-            if (span := self._overall.get(name)) is None:
+            if (span := self.spans.get(name)) is None:
                 yield Check(name=bottleneck.CHECKS[name], verdict="skipped", reason="no epoch finished")
                 continue
             check, finding = bottleneck.judge(bottleneck.Evidence(self._workload, phase, span, host.cores()))
@@ -72,10 +80,10 @@ class Figures:
             if finding:
                 yield finding
 
-    def warnings(self) -> Iterator[str]:
-        if (span := self._overall.get("train")) is None or not span.total.bytes_read:
+    def storage_warnings(self) -> Iterator[str]:
+        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
             return
-        workload, phase, total = self._workload, self._phases["train"], span.total
+        workload, total = self._workload, span.total
         if self._cached_epochs:
             advice = "reader.cache=drop evicts it first"
             if workload.reader.cache == "drop" or (
@@ -91,7 +99,17 @@ class Figures:
                 f"{amplification:.1f} bytes were read for each byte of the samples, as when readers share a "
                 "file that is read whole, or samples are smaller than a block or a chunk."
             )
-        ahead = workload.reader.read_threads * workload.reader_depth
+        if total.fetched_bytes > _NOTABLE_READ_AHEAD * total.paged_bytes + _STRAY_BYTES:
+            yield (
+                f"The kernel fetched {format_bytes(total.fetched_bytes)} from the storage for the "
+                f"{format_bytes(total.bytes_read)} that were read, in whole pages and reading ahead."
+            )
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.storage_warnings()
+        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
+            return
+        phase, ahead = self._phases["train"], self._workload.reader.read_threads * self._workload.reader_depth
         if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:
             yield (
                 f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "

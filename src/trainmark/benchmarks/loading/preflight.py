@@ -11,25 +11,30 @@ from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.units import format_bytes, format_seconds, plural
 from trainmark.core.workload.phases import Phase
+from trainmark.core.workload.places import store_name
 from trainmark.core.workload.schema import Workload
+from trainmark.core.workload.shards import Schedule
 from trainmark.data.catalog import LOADERS, STORES, layout_of
+from trainmark.data.stores.base import Store
 
-_OBJECT_STORES = ("s3", "aistore")
 _DALI_FORMATS = ("png", "jpeg", "npy", "tfrecord")
 
 
-def refuse_contradictions(workload: Workload, phases: Sequence[Phase]) -> None:
+def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> None:
     """What is wrong on any host."""
     reader, name, workflow = workload.reader, workload.dataset.format, workload.workflow
-    if not (workflow.generate_data or workflow.train or workflow.checkpoint):
-        raise UsageError(
-            "the workload has nothing to do; set workflow.train or workflow.generate_data to true"
+    if not (workflow.generate_data or workflow.train or schedule):
+        advice = (
+            "checkpoint.num_checkpoints_write"
+            if workflow.checkpoint
+            else "workflow.train or workflow.generate_data to true"
         )
+        raise UsageError(f"the workload has nothing to do; set {advice}")
     format_type = layout_of(name)
     if reader.data_loader not in LOADERS.built_in:
         LOADERS.load(reader.data_loader)
-    if workload.storage.storage_type not in _OBJECT_STORES:
-        STORES.module(workload.storage.storage_type)
+    if store_name(workload) not in STORES.built_in:
+        STORES.load(store_name(workload))
     if (rank := workload.inject.slow_rank) is not None and rank >= workload.ranks:
         raise UsageError(f"inject.slow_rank={rank}: must be under {workload.ranks}, the number of ranks")
     if not phases:
@@ -48,15 +53,6 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase]) -> None:
 
 def refuse_impossible(workload: Workload, phases: Sequence[Phase]) -> None:
     """What a plan can describe and a run cannot do."""
-    storage, workflow = workload.storage, workload.workflow
-    if not (workflow.generate_data or workflow.train):
-        raise UsageError("this workload only writes checkpoints, which this version does not do")
-    is_url = any("://" in path for path in (storage.storage_root, workload.dataset.data_folder))
-    if storage.storage_type in _OBJECT_STORES or (is_url and storage.storage_type in STORES.built_in):
-        raise UsageError(
-            "this version does not use object stores; set storage.storage_type=local_fs, and give "
-            "storage.storage_root and dataset.data_folder as folders"
-        )
     if workload.ranks > MAX_LOCAL_RANKS:
         raise UsageError(
             f"ranks={workload.ranks}: one host runs at most {MAX_LOCAL_RANKS}; --plan takes more"
@@ -70,6 +66,13 @@ def refuse_impossible(workload: Workload, phases: Sequence[Phase]) -> None:
                 f"after {format_seconds(workload.timeout)}; check the times (a bare number is seconds), or "
                 "raise --timeout"
             )
+
+
+def refuse_unreachable(store: Store) -> None:
+    try:
+        store.reach()
+    except OSError as error:
+        raise UsageError(f"cannot use {store.location}: {error.strerror or error}") from None
 
 
 def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
@@ -109,13 +112,16 @@ def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, samp
     return workload.ranks * (streams * (buffer + batch) + shuffle)
 
 
-def notes_on(workload: Workload, phases: Sequence[Phase]) -> Iterator[str]:
+def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> Iterator[str]:
+    yield from _notes_on_checkpoints(workload, schedule)
     dataset, reader, workflow = workload.dataset, workload.reader, workload.workflow
     format_type = layout_of(dataset.format)
     if dataset.compression != "none" and not format_type.compressions:
         yield f"dataset.compression has no effect on {dataset.format}."
     if dataset.record_element_type != "uint8" and dataset.format in ("png", "jpeg"):
         yield "dataset.record_element_type has no effect on images, which are uint8."
+    if dataset.record_length_bytes_stdev > 2 * dataset.record_length_bytes:
+        yield "dataset.record_length_bytes_stdev is so large that samples will be larger than stated."
     if workflow.profiling and workload.profiling.profiler in ("darshan", "tensorboard"):
         yield f"profiling.profiler={workload.profiling.profiler} is not started; the counters are sampled."
     if not phases:
@@ -135,3 +141,17 @@ def notes_on(workload: Workload, phases: Sequence[Phase]) -> Iterator[str]:
         excluded = workload.output.metric
         if phase.steps <= excluded.exclude_start_steps + excluded.exclude_end_steps:
             yield f"With {plural(phase.steps, 'step')} of {phase.name}, utilization leaves none out."
+
+
+def _notes_on_checkpoints(workload: Workload, schedule: Schedule) -> Iterator[str]:
+    settings, workflow = workload.checkpoint, workload.workflow
+    if workflow.checkpoint and workflow.train and not schedule:
+        yield "No checkpoint is written, because none falls due within the run."
+    if not schedule:
+        return
+    if workflow.train and max(settings.num_checkpoints_write, settings.num_checkpoints_read) > 0:
+        yield "checkpoint.num_checkpoints_write and _read have no effect unless workflow.train=false."
+    if schedule.writes and not settings.randomize_tensor:
+        yield "The checkpoints hold only ones, so storage that compresses or deduplicates will seem faster."
+    if schedule.reads and settings.recovery_rank_shift and workload.hosts == 1:
+        yield "checkpoint.recovery_rank_shift goes by hosts, so on one host each rank reads its own files."

@@ -24,9 +24,9 @@ WITHOUT_EFFECT = {
     "checkpoint.type": _AS_IN_DLIO,
     "workflow.debug": _AS_IN_DLIO,
     "reader.data_loader_sampler": "since every loader shares one sampler",
-    "output.log_file": "since no log is written",
+    "output.log_file": "since only dlio_benchmark writes a log",
     **{
-        f"checkpoint.ksm{key}": "since no tensor is held in memory"
+        f"checkpoint.ksm{key}": "since checkpoints are streamed"
         for key in ("", ".madv_mergeable_id", ".high_ram_trigger", ".low_ram_exit", ".await_time")
     },
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
+from trainmark.core.secrets import is_secret
 from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
 from trainmark.core.workload.schema import Workload
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
@@ -28,6 +29,8 @@ class Request:
     notes: tuple[str, ...]
     command: str
     """The command line that generates its data."""
+    drop_in: bool = False
+    """It stands in for a run of DLIO, and so replaces the checkpoints that DLIO left."""
 
 
 def presets() -> dict[str, dict[str, object]]:
@@ -38,8 +41,14 @@ def presets() -> dict[str, dict[str, object]]:
 
 def read_workload(source: str, *overrides: Mapping[str, object]) -> Request:
     notes: list[str] = []
+    workload = build_workload([_read_source(source, notes), *overrides], notes)
+    return Request(workload, source, tuple(notes), _generating_command(source, overrides, workload))
+
+
+def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> Workload:
+    """From dotted keys, of which a later layer's win."""
     given: dict[str, object] = {}
-    for layer in map(current_names, (_read_source(source, notes), *overrides)):
+    for layer in map(current_names, layers):
         given = {key: value for key, value in given.items() if not _is_replaced(key, layer)} | layer
     numbers = [key for key in TIME_KEYS if given.get(key) is not None]
     for key in TIME_KEYS:
@@ -48,16 +57,15 @@ def read_workload(source: str, *overrides: Mapping[str, object]) -> Request:
                 given.setdefault(f"{key}.{part}", value)
     known = [key for key, _ in keys.fields(Workload)]
     ignored = [key for key in given if key in WITHOUT_EFFECT]
-    notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored]
+    notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored if given[key] is not None]
     keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
     given = _fill_references({key: value for key, value in given.items() if value is not None})
     given.setdefault("reader.data_loader", given.get("framework", "tensorflow"))
     try:
-        workload = keys.build(Workload, given).model_copy(update={"device": "emulated"})
+        return keys.build(Workload, given).model_copy(update={"device": "emulated"})
     except UsageError as error:
         key, _, rest = str(error).partition(".mean=")
         raise UsageError(f"{key}={rest}" if key in numbers else str(error)) from None
-    return Request(workload, source, tuple(notes), _generating_command(source, overrides, workload))
 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
@@ -71,8 +79,9 @@ def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], 
     words = [
         f"{key}={keys.show(value)}"
         for key, value in typed.items()
-        if key.startswith(("dataset.", "storage.storage_root", "storage.storage_type", "train.seed"))
+        if key.startswith(("dataset.", "storage.", "train.seed"))
         and key != "dataset.keep_files"
+        and not is_secret(key)
     ]
     words += ["workflow.generate_data=true", "workflow.train=false"]
     words += ["workflow.checkpoint=false"] * workload.workflow.checkpoint
@@ -96,6 +105,12 @@ def _read_source(source: str, notes: list[str]) -> dict[str, object]:
         tree = tree["workload"]
     if not isinstance(tree, dict):
         raise UsageError(f"{path} holds no workload; it needs sections such as 'dataset:' and 'reader:'")
+    return keys_of(tree, notes)
+
+
+def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:
+    """The dotted keys of a workload file."""
+    tree = dict(tree)
     if "data_reader" in tree and tree.pop("reader", None):
         notes.append("The section reader is ignored, as in DLIO, because the file also has data_reader.")
     # DLIO reads only the current name, so that wins where a file has both.

@@ -33,24 +33,31 @@ class Workflow(Section):
     evaluation: Flag = False
     """Evaluate between them"""
     checkpoint: Flag = False
+    """Write checkpoints; without training, write and read them alone"""
     profiling: Flag = False
     """Sample disk and CPU counters each second"""
 
 
 class StorageOptions(Section):
     endpoint_url: Maybe[str] = None
+    """Else AWS_ENDPOINT_URL, else AWS itself"""
     access_key_id: Maybe[str] = None
+    """Else AWS_ACCESS_KEY_ID"""
     secret_access_key: Maybe[str] = None
-    region: str = "us-east-1"
+    """Else AWS_SECRET_ACCESS_KEY"""
+    region: Maybe[str] = None
+    """Else AWS_REGION, else us-east-1"""
     s3_force_path_style: Flag = False
-    s3_max_attempts: Count = 5
+    """On AWS, keep the bucket out of the host name"""
+    s3_max_attempts: Annotated[Count, Field(le=100)] = 5
+    """For each request"""
 
 
 class Storage(Section):
     storage_type: Word = "local_fs"
-    """local_fs, parallel_fs (the same), or a plug-in"""
+    """local_fs, parallel_fs (the same), s3, aistore, or a plug-in"""
     storage_root: PathText = "./"
-    """Goes in front of a relative data_folder"""
+    """Goes in front of a relative data_folder; for an object store, the bucket"""
     storage_options: StorageOptions = Field(default_factory=StorageOptions)
 
 
@@ -65,7 +72,7 @@ class Hdf5(Section):
 
 class Dataset(Section):
     data_folder: PathText = "./data/"
-    """Holds train/ and valid/"""
+    """Holds train/ and valid/; a folder, or s3://BUCKET/PATH"""
     format: Word = "tfrecord"
     """trainmark list shows the formats"""
     file_prefix: PathText = "img"
@@ -224,8 +231,6 @@ class Inject(Section):
 
 
 class Workload(Section):
-    """A key without help text is accepted and recorded; it concerns checkpoints or object stores."""
-
     ranks: Annotated[Count, Field(le=2**20)] = 1
     """Emulated accelerators; the same as -n"""
     device: Choice[Literal["auto", "emulated", "cpu"]] = "emulated"
@@ -236,7 +241,7 @@ class Workload(Section):
     host_memory: Maybe[Annotated[Bytes, Field(ge=1)]] = None
     """For --plan: the memory of each, if not this host's"""
     framework: Choice[Literal["tensorflow", "pytorch"]] = "tensorflow"
-    """tensorflow or pytorch: the default loader"""
+    """tensorflow or pytorch: the checkpoints' format, and the default loader"""
     workflow: Workflow = Field(default_factory=Workflow)
     storage: Storage = Field(default_factory=Storage)
     dataset: Dataset = Field(default_factory=Dataset)

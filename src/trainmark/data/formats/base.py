@@ -37,6 +37,8 @@ class Format(ABC):
     compressions: ClassVar[tuple[str, ...]] = ()
     """The values of `dataset.compression` that it applies."""
     mapped: ClassVar[bool] = False
+    seeks: ClassVar[bool] = True
+    """Whether `write` must seek. If not, a large file goes to an object store as it is made."""
 
     def __init__(self, series: Series) -> None:
         self.series = series
@@ -52,6 +54,9 @@ class Format(ABC):
                 f"{', '.join(cls.compressions)}"
             )
         return series
+
+    def is_read_whole(self) -> bool:
+        return self.access == "whole"
 
     def suffixes(self) -> tuple[str, ...]:
         """How the names of its files may end, in lower case."""

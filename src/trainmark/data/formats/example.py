@@ -13,20 +13,20 @@ def framed_bytes(image_bytes: int) -> int:
     return sum(map(len, around(image_bytes))) + image_bytes + FRAME_BYTES
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
-def _field(number: int, start: bytes, more_bytes: int = 0) -> bytes:
+def field(number: int, start: bytes, more_bytes: int = 0) -> bytes:
     """The beginning of a protobuf field whose value is `start` and `more_bytes` after it."""
-    return bytes([number << 3 | _LENGTH_DELIMITED]) + _varint(len(start) + more_bytes) + start
+    return bytes([number << 3 | _LENGTH_DELIMITED]) + varint(len(start) + more_bytes) + start
 
 
 def around(size: int) -> tuple[bytes, bytes]:
     """What stands before and after the image in an Example with the features `image` and `size`."""
-    after = _field(1, _field(1, b"size") + _field(2, _field(3, _field(1, _varint(size)))))
-    feature = _field(2, _field(1, _field(1, b"", size), size), size)
-    return _field(1, _field(1, _field(1, IMAGE.encode()) + feature, size), size + len(after)), after
+    after = field(1, field(1, b"size") + field(2, field(3, field(1, varint(size)))))
+    feature = field(2, field(1, field(1, b"", size), size), size)
+    return field(1, field(1, field(1, IMAGE.encode()) + feature, size), size + len(after)), after
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:

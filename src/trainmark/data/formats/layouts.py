@@ -21,6 +21,8 @@ _CSV_WIDTHS = {"uint8": 3.58, "int8": 3.66, "uint16": 5.84, "int16": 6.17, "uint
 
 
 class Npy(Format):
+    seeks = False
+
     @classmethod
     def file_bytes(cls, series: Series, sample_bytes: float) -> float:
         return series.samples_per_file * sample_bytes + 128
@@ -80,6 +82,7 @@ class Jpeg(Png):
 
 
 class Csv(Format):
+    seeks = False
     compressions = ("gzip", "bz2", "xz", "zip")
 
     @classmethod
@@ -123,6 +126,7 @@ def hdf5_part_shape(series: Series, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class TfRecord(Format):
+    seeks = False
     access = "sequential"
 
     @classmethod
@@ -131,6 +135,7 @@ class TfRecord(Format):
 
 
 class IndexedBinary(Format):
+    seeks = False
     access = "random"
 
     def writing_bytes(self) -> int:
@@ -142,6 +147,7 @@ class MappedIndexedBinary(IndexedBinary):
 
 
 class Parquet(Format):
+    seeks = False
     access = "sequential"
     compressions = ("gzip",)
 

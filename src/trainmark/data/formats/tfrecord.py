@@ -21,6 +21,9 @@ class TfRecord(layouts.TfRecord):
     def suffixes(self) -> tuple[str, ...]:
         return ".tfrecord", ".tfrecords"
 
+    def is_read_whole(self) -> bool:
+        return self.series.samples_per_file == 1
+
     def write(self, file: BinaryIO, content: Content) -> None:
         write_records(file, content.samples(), content.sample_bytes)
 
@@ -43,7 +46,7 @@ class TfRecord(layouts.TfRecord):
                 yield None
                 continue
             payload = record[:length]
-            if _masked(google_crc32c.value(np.frombuffer(payload, np.uint8))) != record[length:]:
+            if masked(google_crc32c.value(np.frombuffer(payload, np.uint8))) != record[length:]:
                 raise ValueError(f"it is damaged: the checksum of record {item} is wrong")
             yield np.frombuffer(image_of(payload), np.uint8)
 
@@ -56,12 +59,12 @@ class TfRecord(layouts.TfRecord):
 def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -> None:
     before, after = around(sample_bytes)
     length = struct.pack("<Q", len(before) + sample_bytes + len(after))
-    head, crc_before = length + _masked(google_crc32c.value(length)) + before, google_crc32c.value(before)
+    head, crc_before = length + masked(google_crc32c.value(length)) + before, google_crc32c.value(before)
     for sample in samples:
         data = sample.reshape(-1).view(np.uint8)
         file.write(head)
         file.write(data.data)
-        file.write(after + _masked(google_crc32c.extend(google_crc32c.extend(crc_before, data), after)))
+        file.write(after + masked(google_crc32c.extend(google_crc32c.extend(crc_before, data), after)))
 
 
 def frames(file: File) -> Iterator[tuple[int, int]]:
@@ -95,15 +98,15 @@ def _uniform_count(file: File, framed: int, item: int = -1) -> int:
     if rest or not count:
         return 0
     length = struct.pack("<Q", framed - FRAME_BYTES)
-    head = length + _masked(google_crc32c.value(length))
+    head = length + masked(google_crc32c.value(length))
     return count if file.read(item % count * framed, _HEAD.size) == head else 0
 
 
 def _length(head: memoryview) -> int:
-    if _masked(google_crc32c.value(bytes(head[:8]))) != head[8:]:
+    if masked(google_crc32c.value(bytes(head[:8]))) != head[8:]:
         raise ValueError("it is damaged, compressed or not a TFRecord file: a record's length is wrong")
     return int.from_bytes(head[:8], "little")
 
 
-def _masked(crc: int) -> bytes:
+def masked(crc: int) -> bytes:
     return _CRC.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -87,7 +88,9 @@ class _Records:
     def dataset(self, epoch: int) -> Any:
         feed, workload = self._feed, self._feed.workload
         store, name_of = feed.open_store(), feed.files.namer()
-        self._runs = _joined(run for index in range(feed.streams) for run in feed.runs(epoch, index))
+        self._runs = [run for index in range(feed.streams) for run in feed.runs(epoch, index)]
+        if len(joined := _joined(self._runs)) >= feed.streams:  # else some readers would have no file
+            self._runs = joined
         self._treatment = Treatment(feed, epoch, 0)
         offsets = []
         for file, items in self._runs:
@@ -112,7 +115,9 @@ class _Records:
     def batches(self, iterator: Any) -> Iterator[Batch]:
         """TensorFlow does not say what it read, so the bytes are the kernel's count for this process."""
         per_file = self._feed.phase.samples_per_file
-        left = {file: len(items) for file, items in self._runs}
+        left: Counter[int] = Counter()
+        for file, items in self._runs:
+            left[file] += len(items)
         counter = pagecache.ReadCounter()
         for step in range(self._feed.phase.steps, 0, -1):
             try:
@@ -187,7 +192,7 @@ def _images(records: Any) -> Any:
     return tf.io.parse_example(records, features)[example.IMAGE]
 
 
-def _joined(runs: Iterator[Run]) -> list[Run]:
+def _joined(runs: list[Run]) -> list[Run]:
     """The streams' shares as one, since tf.data deals out the files itself."""
     joined: list[Run] = []
     for file, items in runs:

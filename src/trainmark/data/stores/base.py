@@ -1,7 +1,7 @@
 """What a store is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -30,6 +30,8 @@ class Store(ABC):
     """Set it if the files are plain files there. They may then be evicted, mapped and opened directly."""
     alignment = 1
     """Offsets, lengths and addresses of reads are multiples of this, which divides 4096."""
+    scan_bytes = 1 << 20
+    """The size of a read from a file that is read in sequence."""
 
     def __init__(self, workload: Workload) -> None:
         self.location = str(Path(workload.storage.storage_root, workload.dataset.data_folder))
@@ -48,6 +50,28 @@ class Store(ABC):
     @abstractmethod
     def remove(self, name: str) -> None:
         """A file that is not there is no error."""
+
+    @property
+    def retries(self) -> int | None:
+        """Requests that were made again so far; None for a store that makes none."""
+        return None
+
+    def reach(self) -> None:  # noqa: B027
+        """Raise if the store cannot be used at all."""
+
+    def open_whole(self, name: str) -> Source:
+        """For a file that will be read from its start to its end."""
+        return self.open(name)
+
+    def stream(self, name: str, size_bytes: int, *, sync: bool) -> AbstractContextManager[BinaryIO]:
+        """Like `create`, for a file of about this size that is only appended to."""
+        return self.create(name)
+
+    def sync_folder(self, folder: str) -> None:  # noqa: B027
+        """Make the names in it durable."""
+
+    def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:  # noqa: B027
+        """Remove what killed writers left of those files under it."""
 
     def where(self, name: str) -> str:
         return f"{self.location}/{name}"

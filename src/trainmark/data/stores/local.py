@@ -1,9 +1,10 @@
 """Files in a folder, on a local or a mounted file system."""
 
 import contextlib
+import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -13,8 +14,7 @@ from trainmark.data.stores.base import Store
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-DRAFT_SUFFIX = ".trainmark-part"
-
+_DRAFT_SUFFIX = ".trainmark-part"
 _SYNC_EVERY_BYTES = 1 << 30
 _DEEPEST_FOLDER = 16
 
@@ -62,17 +62,43 @@ class Local(Store):
     def open(self, name: str) -> _Source:
         return _Source(f"{self.location}/{name}", self._flags)
 
+    def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        return self._drafted(name, _Draft, sync=True)
+
+    def stream(
+        self, name: str, size_bytes: int, *, sync: bool
+    ) -> contextlib.AbstractContextManager[BinaryIO]:
+        """It is synced once at most, at its end, because a sync on the way would stall the writer."""
+        return self._drafted(name, io.FileIO, sync=sync)
+
+    def sync_folder(self, folder: str) -> None:
+        for path in (self.folder / folder, self.folder):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have none to sync
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:
+        """A draft's name shows that it is ours."""
+        for name in [name for name in self.list(folder) if name.endswith(_DRAFT_SUFFIX)]:
+            self.remove(name)
+
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
+    def _drafted(self, name: str, kind: type[io.FileIO], *, sync: bool) -> Iterator[BinaryIO]:
         path = self.folder / name
-        draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}")
+        draft = path.with_name(f".{path.name}{_DRAFT_SUFFIX}")
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with io.BufferedRandom(_Draft(draft, "w+")) as file:
+            with io.BufferedRandom(kind(draft, "w+")) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             draft.replace(path)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -91,7 +117,8 @@ class Local(Store):
             return
         with os.scandir(path) as entries:
             for entry in entries:
+                name = f"{folder}/{entry.name}" if folder else entry.name
                 if entry.is_file():
-                    yield f"{folder}/{entry.name}"
+                    yield name
                 elif not entry.name.startswith("."):
-                    yield from self._walk(f"{folder}/{entry.name}", (*above, real))
+                    yield from self._walk(name, (*above, real))

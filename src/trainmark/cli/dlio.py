@@ -1,0 +1,187 @@
+"""`dlio_benchmark`, `dlio_benchmark_query` and `dlio_postprocessor`, with DLIO's arguments and exit codes."""
+
+import argparse
+import contextlib
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from trainmark import __version__
+from trainmark.cluster import attach
+from trainmark.core.errors import TrainmarkError, UsageError
+from trainmark.core.secrets import redact_text, secret_values
+
+if TYPE_CHECKING:
+    from trainmark.compat.dlio.composition import Job
+
+_FAILED = 1
+_QUIETER = {"error": ("OUTPUT", "WARNING"), "critical": ("OUTPUT", "WARNING", "ERROR")}
+_GRAMMAR = """overrides:
+  workload=NAME              a preset, or NAME.yaml in a --config-dir's workload/ folder
+  ++workload.KEY=VALUE       set a key; trainmark io --help lists them
+  workload.KEY=VALUE         change a key that the workload has; +KEY adds one, and ~KEY deletes one
+  hydra.run.dir=DIR          the output folder
+  hydra.output_subdir=NAME   its subfolder for the saved configuration
+
+Start it with mpiexec -n N for N accelerators. This is trainmark, standing in for DLIO."""
+
+
+def benchmark() -> NoReturn:
+    _exit_with(_under_any_launcher)
+
+
+def query() -> NoReturn:
+    _exit_with(_query)
+
+
+def postprocessor() -> NoReturn:
+    _exit_with(_postprocess)
+
+
+def _exit_with(command: Callable[[], int]) -> NoReturn:
+    try:
+        sys.exit(_guarded(command))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _guarded(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except TrainmarkError as error:
+        _show("ERROR", redact_text(str(error), secret_values(os.environ)))
+        return _FAILED
+    except SystemExit as leaving:  # of argparse
+        return int(leaving.code or 0)
+
+
+def _show(level: str, message: str) -> None:
+    if level not in _QUIETER.get(os.environ.get("DLIO_LOG_LEVEL", "").lower(), ()):
+        printable = "".join(each if each.isprintable() or each == "\n" else "?" for each in message)
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"[{level}] {printable}\n")
+
+
+def _under_any_launcher() -> int:
+    if (place := attach.find_place(os.environ)) is None:
+        return _run(1, None)
+    if place.rank:
+        return attach.follow(place)
+    with attach.Peers(place) as peers:
+
+        def lead() -> int:
+            peers.gather()
+            return _run(place.size, peers)
+
+        # The error is printed before the others are let go, since a launcher may end all once one has exited.
+        peers.exit_code = _guarded(lead)
+    return peers.exit_code
+
+
+def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
+    """Prints the configuration and exits, if that is what was asked."""
+    parser = argparse.ArgumentParser(
+        description=summary, epilog=_GRAMMAR, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="*", help="see below; they must stand together")
+    parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
+    for names in (("--config-dir", "-cd"), ("--config-path", "-cp")):
+        parser.add_argument(*names, dest="folders", action="append", type=Path, default=[], metavar="DIR")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="a top-level file in that folder")
+    parser.add_argument("--cfg", "-c", choices=("job",), help="print the merged configuration and exit")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    from trainmark.compat.dlio.composition import compose, to_yaml
+    from trainmark.core import keys
+
+    job = compose(options.overrides, options.folders, options.config_name, ranks)
+    secrets = secret_values(os.environ, keys.flatten(job.request.workload.model_dump()))
+    redact = functools.partial(redact_text, secrets=secrets)
+    if options.cfg:
+        sys.stdout.write(to_yaml(job.config, redact))
+        parser.exit()
+    return job, redact
+
+
+def _run(ranks: int, peers: attach.Peers | None) -> int:
+    job, redact = _read_job(ranks, "Run a DLIO workload.")
+    from trainmark.cli.signals import interruptions
+    from trainmark.compat.dlio.outputs import Outputs
+    from trainmark.suite.loading import WorkloadRun
+
+    outputs = Outputs(job, _show, redact)
+    run = WorkloadRun(
+        job.request, job.output_folder, True, observer=outputs, forkers=peers.forkers if peers else None
+    )
+    with interruptions() as received:
+        try:
+            run.run()
+        except UsageError as error:
+            for warning in job.unknown:
+                _show("WARNING", warning)
+            raise UsageError(redact(str(error))) from None
+        except BaseException:
+            if not received:
+                raise
+    if run.result:
+        outputs.finish(run.result)
+    if received:
+        return 128 + received[0]
+    return 0 if run.result and run.result.status == "complete" else _FAILED
+
+
+def _query() -> int:
+    place = attach.find_place(os.environ)
+    if place and place.rank:
+        return 0
+    job, redact = _read_job(place.size if place else 1, "Print the value of ++workload.workflow.query=KEY.")
+    from trainmark.compat.dlio.composition import effective_value
+
+    if job.query is None:
+        raise UsageError("name the key, as in ++workload.workflow.query=dataset.num_files_train")
+    for warning in job.unknown:
+        _show("WARNING", warning)
+    sys.stdout.write(redact(f"{effective_value(job.request.workload, job.query)}\n"))
+    return 0
+
+
+def _postprocess() -> int:
+    parser = argparse.ArgumentParser(
+        description="Write a text report on a run of trainmark's dlio_benchmark, or of DLIO's."
+    )
+    parser.add_argument(
+        "-of", "--output-folder", "--output_folder", type=Path, default=Path("output"), metavar="DIR"
+    )
+    parser.add_argument(
+        "-hf", "--hydra-folder", default=".hydra", metavar="DIR", help="inside the output folder"
+    )
+    for names in (("-bs", "--batch-size"), ("-bse", "--batch-size-eval")):
+        parser.add_argument(
+            *names, type=int, default=1, metavar="N", help="unless the saved configuration has it"
+        )
+    parser.add_argument("-n", "--name", default="", help="unless the saved configuration has it")
+    for names in (
+        ("-np", "--num-proc"),
+        ("-e", "--epochs"),
+        ("-de", "--do-eval"),
+        ("-c", "--do-checkpoint"),
+        ("-d", "--debug"),
+    ):
+        parser.add_argument(*names, nargs="?", metavar="VALUE", help="no effect; the files say what ran")
+    options = parser.parse_args()
+    from trainmark.compat.dlio.postprocessor import report, report_name
+    from trainmark.compat.dlio.saved import Description, read_run
+
+    described = Description(options.name, options.batch_size, options.batch_size_eval)
+    run = read_run(options.output_folder, options.hydra_folder, described)
+    path = options.output_folder / report_name(run)
+    try:
+        path.write_text(report(run), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    _show("OUTPUT", f"Wrote {path}")
+    return 0

@@ -1,0 +1,1 @@
+"""Other tools' commands and files. Their names and quirks stay here."""

@@ -1,0 +1,1 @@
+"""What DLIO's commands take and write."""

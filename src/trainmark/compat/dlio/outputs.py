@@ -1,0 +1,164 @@
+"""A run's folder as DLIO leaves it: the saved configuration, the log, and the figures."""
+
+import contextlib
+import json
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from trainmark import __version__
+from trainmark.analysis.checkpoints import CheckpointRecord
+from trainmark.benchmarks.loading.driver import Driver, Record
+from trainmark.compat.dlio import summary
+from trainmark.compat.dlio.composition import Job, to_yaml
+from trainmark.compat.dlio.iostat import iostat
+from trainmark.compat.dlio.ranks import RankFiles
+from trainmark.core.errors import RunError
+from trainmark.core.result import Result
+from trainmark.core.units import plural
+from trainmark.core.workload.shards import folder_name
+
+MAKER = f"trainmark {__version__}"
+
+Log = Callable[[str, str], None]
+"""Is given a level, such as `OUTPUT`, and a line."""
+
+_EARLIER = re.compile(
+    r"(\d+_output|(\d+_)?per_epoch_stats|summary|iostat)\.json|DLIO_(.*_)?report\.txt|dlio\.log"
+)
+
+
+class Outputs:
+    """Figures are written only if the run completes, so that no script takes a part for the whole."""
+
+    def __init__(self, job: Job, show: Log, redact: Callable[[str], str]) -> None:
+        self._job, self._show, self._redact = job, show, redact
+        self._workload, self._folder = job.request.workload, job.output_folder
+        self._ranks: dict[int, RankFiles] = defaultdict(RankFiles)
+        self._log_file: Path | None = None
+        self._said: set[str] = set()
+
+    def log(self, level: str, message: str) -> None:
+        message = self._redact(
+            f"{summary.timestamp(time.time())} {message}" if level == "OUTPUT" else message
+        )
+        self._show(level, message)
+        if self._log_file:
+            with self._writing(), self._log_file.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(f"[{level}] {message}\n")
+
+    def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
+        self._driver, self._started = driver, time.time()
+        self._facts = summary.host_facts(self._workload)
+        with self._writing():
+            for path in self._folder.iterdir():
+                if _EARLIER.fullmatch(path.name):
+                    path.unlink()
+            self._save_configuration()
+            (log_file := self._folder / self._job.log_name).parent.mkdir(parents=True, exist_ok=True)
+            log_file.write_text("")
+        self._log_file = log_file
+        flow = self._workload.workflow
+        parts = [("Generating data", flow.generate_data), ("Training", flow.train)]
+        parts += [("Evaluation", flow.train and flow.evaluation), ("Checkpointing", bool(driver.checkpoints))]
+        doing = " & ".join(name for name, on in parts if on)
+        self.log(
+            "OUTPUT", f"Running {MAKER} in place of DLIO [{doing}] with {self._workload.ranks} process(es)"
+        )
+        self._warn(warnings)
+        if driver.checkpoints:
+            self.log("OUTPUT", f"Total checkpoint size: {self._checkpoint_bytes / summary.GB:.6f} GB")
+
+    def take(self, rank: int, record: Record) -> None:
+        meminfo = summary.proc_map("meminfo")
+        if isinstance(record, CheckpointRecord):
+            self._ranks[rank].add_checkpoint(record, meminfo)
+            doing = "saving" if record.phase == "save" else "loading"
+            said = f"Finished {doing} {folder_name(record.epoch, record.step)} in {record.elapsed_s:.4f} s"
+        else:
+            self._ranks[rank].add_epoch(record, meminfo)
+            part, tally = f"epoch {record.epoch}" if record.phase == "train" else "eval", record.tally
+            said = f"Ending {part} - {tally.steps} steps completed in {tally.elapsed_s:.2f} s"
+        if rank == 0:
+            self.log("OUTPUT", f"{said} on rank 0")
+
+    def finish(self, result: Result) -> None:
+        self._warn(result.warnings)
+        for finding in result.findings:
+            self.log("WARNING", finding.message)
+        for error in result.errors:
+            self.log("ERROR", "\n".join(filter(None, (error.message, error.traceback))))
+        if result.status != "complete":
+            self.log(
+                "ERROR",
+                f"The run did not complete ({result.status}); result.json holds what finished",
+            )
+            return
+        for generated in result.select("generated_files"):
+            self.log("OUTPUT", f"Generation done: {plural(generated.value, 'file')} written")
+        if self._ranks:
+            self._save_figures(result)
+
+    def _save_figures(self, result: Result) -> None:
+        driver, workload = self._driver, self._workload
+        metric = summary.loading_metrics(result, workload)
+        if driver.checkpoints:
+            finished = driver.checkpoints.figures.finished
+            times_s = ([each.elapsed_s for each in finished.get(phase, ())] for phase in ("save", "load"))
+            metric |= summary.checkpoint_metrics(self._checkpoint_bytes, *times_s)
+        for rank, files in self._ranks.items():
+            self._save(f"{rank}_output.json", files.output(self._facts))
+            self._save(f"{rank}_per_epoch_stats.json", files.per_epoch_stats(self._checkpoint_bytes))
+        if driver.monitor:
+            self._save("iostat.json", iostat(driver.monitor.series, driver.monitor.started))
+        whole = summary.summary(workload, self._facts, metric, self._started, time.time())
+        self._save("summary.json", whole | {"generator": MAKER})
+        for rule in result.rules:
+            self.log("OUTPUT", f"MLPerf Storage rule {rule.verdict}: {rule.message}")
+        self.log(
+            "OUTPUT", f"Saved outputs in {self._folder}. They are {MAKER}'s, and no official MLPerf result"
+        )
+        for line in summary.metric_lines(metric, workload.ranks):
+            self.log("METRIC", line)
+        for warning in self._job.unknown:  # again, where a reader looks last
+            self.log("WARNING", warning)
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return self._driver.checkpoints.layout.size_bytes if self._driver.checkpoints else 0
+
+    def _warn(self, warnings: Sequence[str]) -> None:
+        for warning in map(self._redact, warnings):
+            if warning not in self._said:
+                self._said.add(warning)
+                self.log("WARNING", warning)
+
+    def _save_configuration(self) -> None:
+        job = self._job
+        if job.config_folder is None:
+            return
+        hydra = {"run": {"dir": str(job.run_folder)}, "output_subdir": job.config_folder.name}
+        hydra |= {"overrides": {"task": job.overrides}, "job": {"name": "dlio_benchmark"}, "generator": MAKER}
+        job.config_folder.mkdir(parents=True, exist_ok=True)
+        for name, tree in (("config", job.config), ("overrides", job.overrides), ("hydra", {"hydra": hydra})):
+            (job.config_folder / f"{name}.yaml").write_text(to_yaml(tree, self._redact), encoding="utf-8")
+
+    def _save(self, name: str, tree: object) -> None:
+        draft = self._folder / f".{name}.part"
+        with self._writing():
+            try:
+                with draft.open("w", encoding="utf-8") as file:
+                    json.dump(tree, file, indent=4, allow_nan=False, default=list)
+                draft.replace(self._folder / name)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._log_file = None
+            raise RunError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None

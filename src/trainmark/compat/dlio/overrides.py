@@ -1,0 +1,92 @@
+"""Hydra's overrides: `key=V` changes a key, `+key=V` adds one, `++key=V` does either, `~key` deletes."""
+
+import re
+from dataclasses import dataclass
+
+from trainmark.core import keys
+from trainmark.core.errors import UsageError
+from trainmark.core.secrets import REDACTED, is_secret
+from trainmark.core.yamlfile import MAX_DEPTH, Tree
+
+Config = dict[str, Tree]
+
+_WORD = re.compile(r"(\+\+|\+|~|)([\w/@-]+(?:\.[\w-]+)*)\s*(?:=(.*))?", re.S)
+
+
+@dataclass(frozen=True)
+class Override:
+    sign: str
+    key: str
+    text: str | None
+
+    @classmethod
+    def parse(cls, word: str) -> "Override":
+        match = _WORD.fullmatch(word.strip())
+        if not match or (match[3] is None and match[1] != "~") or match[2].count(".") > MAX_DEPTH:
+            raise UsageError(f"{word.partition('=')[0]!r} is not an override; write ++workload.KEY=VALUE")
+        return cls(match[1], match[2], match[3] and match[3].strip())
+
+    @property
+    def value(self) -> Tree:
+        return (
+            None
+            if self.text is None or self.text.lower() == "null"
+            else keys.parse_value(self.text, self.key)
+        )
+
+    @property
+    def shown(self) -> str:
+        """As it was typed, but for a secret."""
+        value = self.value
+        inside = keys.flatten(value) if isinstance(value, dict) else {}
+        text = REDACTED if any(map(is_secret, (self.key, *inside))) else self.text
+        return self.sign + self.key + ("" if self.text is None else f"={text}")
+
+    def apply(self, config: Config) -> None:
+        *sections, name = self.key.split(".")
+        exists = has_key(config, self.key)
+        if self.sign in ("", "~") and not exists:
+            advice = "" if self.sign else f"; to add it, write ++{self.key}=VALUE"
+            raise UsageError(f"{self.key} is not in the configuration{advice}")
+        value, branch = self.value, config
+        for section in sections:
+            if not isinstance(inner := branch.get(section), dict):
+                branch[section] = inner = {}
+            branch = inner
+        if self.sign == "+" and branch.get(name) is not None and not isinstance(value, dict):
+            raise UsageError(
+                f"{self.key} is in the configuration already; to change it, write ++{self.key}=VALUE"
+            )
+        if self.sign == "~":
+            del branch[name]
+        else:  # a key that is set anew goes last, where it wins over another name for it
+            branch[name] = merged(branch.pop(name, None), value)
+
+
+def has_key(config: Config, key: str) -> bool:
+    tree: Tree = config
+    for name in key.split("."):
+        if not isinstance(tree, dict) or name not in tree:
+            return False
+        tree = tree[name]
+    return True
+
+
+def merged(first: Tree, second: Tree) -> Tree:
+    """A copy, in which mappings are merged and anything else of the second wins."""
+    if not isinstance(second, dict):
+        return second
+    base = first if isinstance(first, dict) else {}
+    return {name: merged(None, each) for name, each in base.items()} | {
+        name: merged(base.get(name), each) for name, each in second.items()
+    }
+
+
+def nested(flat: dict[str, Tree]) -> Config:
+    config: Tree = {}
+    for key, value in flat.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        config = merged(config, value)
+    assert isinstance(config, dict)
+    return config

@@ -1,0 +1,1 @@
+"""Writing checkpoints to a store, and reading them back."""

@@ -1,0 +1,226 @@
+"""Checkpoints through torch.distributed.checkpoint, of real tensors that a rank holds in memory."""
+
+import contextlib
+import io
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from trainmark.core.errors import DataError
+from trainmark.core.fields import LONGEST_TIME_S
+from trainmark.core.workload.schema import Workload
+from trainmark.core.workload.shards import DCP_METADATA, WIDTHS, Layout, Tensor
+from trainmark.data.checkpoints.contents import Filler
+from trainmark.data.checkpoints.mechanism import Mechanism, Worker
+from trainmark.data.content import Array
+from trainmark.data.feed import Feed
+from trainmark.data.files import File, Reader, Stream
+from trainmark.data.stores.base import Store
+
+_DTYPES = {
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+_LARGEST_READ = 64 << 20
+_METADATA_CLASSES = {
+    "torch": {"Size", "int64", *(str(dtype).removeprefix("torch.") for dtype in _DTYPES.values())},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class Dcp(Mechanism):
+    """A tensor's key is its file's stem and its path. Each rank also saves the seed of its contents."""
+
+    def __init__(self, workload: Workload, layout: Layout, store: Store, worker: Worker) -> None:
+        super().__init__(workload, layout, store, worker)
+        # A group of its own, as steps go on beside it. The supervisor holds the deadline.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))
+        self._finisher = ThreadPoolExecutor(1)
+        self._rank: int | None = None
+        self._state: dict[str, torch.Tensor] = {}
+
+    def prepare_save(self, seed: int | None) -> None:
+        rank = self.worker.index
+        self._hold(rank)
+        self._state[_seed_key(rank)].fill_(-1 if seed is None else seed)
+        filler = Filler(seed, rank)
+        for key, tensor in self._tensors(rank).items():
+            for _ in self._filled(filler, _bytes_of(self._state[key]), tensor.datatype):
+                self.worker.tick()
+
+    def save(self, folder: str) -> Callable[[], float]:
+        writer = dcp.FileSystemWriter("", sync_files=False)  # the store syncs
+        writer.fs, writer.path = _Files(self), folder
+        if self.workload.checkpoint.mechanism == "dcp":
+            with self._collective():
+                dcp.save(self._state, storage_writer=writer, process_group=self._group)
+            ended = self.finish_writing(folder)
+            return lambda: ended
+        with self.worker.unhurried(self.workload.timeout), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            saving = dcp.async_save(self._state, storage_writer=writer, process_group=self._group)
+        assert isinstance(saving, Future)
+
+        def finish() -> float:
+            saving.result()
+            return self.finish_writing(folder)
+
+        finishing = self._finisher.submit(finish)
+
+        def wait() -> float:
+            with self._collective():
+                return finishing.result()
+
+        return wait
+
+    def prepare_load(self, source: int) -> None:
+        self._hold(source)
+        for tensor in self._state.values():
+            tensor.zero_()
+            self.worker.tick()
+
+    def load(self, folder: str, source: int) -> None:
+        reader = _Loader("")
+        reader.fs, reader.path = _Files(self), folder
+        with self._collective():
+            dcp.load(self._state, storage_reader=reader, process_group=self._group)
+
+    def check_load(self, folder: str, source: int) -> None:
+        seed = int(self._state[_seed_key(source)])
+        filler = Filler(None if seed < 0 else seed, source)
+        scratch = np.empty(_LARGEST_READ, np.uint8)
+        for key, tensor in self._tensors(source).items():
+            loaded = _bytes_of(self._state[key])
+            for start in range(0, len(loaded), len(scratch)):
+                expected = scratch[: len(loaded) - start]
+                list(self._filled(filler, expected, tensor.datatype))
+                if not np.array_equal(loaded[start : start + len(expected)], expected):
+                    raise DataError(f"{key} in {self.store.where(folder)} differs from what was saved")
+                self.worker.tick()
+
+    def _tensors(self, rank: int) -> dict[str, Tensor]:
+        shards = self.layout.shards(rank)
+        return {"/".join((each.stem, *tensor.path)): tensor for each in shards for tensor in each.tensors}
+
+    def _hold(self, rank: int) -> None:
+        if rank != self._rank:
+            self._rank, self._state = rank, {_seed_key(rank): torch.zeros(1, dtype=torch.int64)}
+            for key, tensor in self._tensors(rank).items():
+                self._state[key] = torch.empty(tensor.elements, dtype=_DTYPES[tensor.datatype])
+
+    @staticmethod
+    def _filled(filler: Filler, target: Array, datatype: str) -> Iterator[Array]:
+        """Without NaNs and infinities, so that tensors can be compared. One bit makes them numbers."""
+        for chunk in filler.chunks(target, datatype):
+            if _DTYPES[datatype].is_floating_point:
+                finite = torch.from_numpy(chunk).view(_DTYPES[datatype]).isfinite().numpy()
+                chunk[np.flatnonzero(~finite) * WIDTHS[datatype] + WIDTHS[datatype] - 1] ^= 0x40
+            yield chunk
+
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[None]:
+        """A rank that has done its part waits in here for the others. All are told of any one's failure."""
+        try:
+            with self.worker.parked(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        except dcp.CheckpointException as error:
+            rank, (cause, _) = min(error.failures.items())
+            if self.worker.index in error.failures:
+                raise DataError(str(error.failures[self.worker.index][0]).partition("\n")[0]) from None
+            raise DataError(f"rank {rank} could not do its part: {cause}") from None
+
+
+def _seed_key(rank: int) -> str:
+    return f"trainmark_seed_{rank}"
+
+
+def _bytes_of(tensor: torch.Tensor) -> Array:
+    return tensor.view(torch.uint8).numpy()
+
+
+class _Files(FileSystem):
+    """Our store in torch's terms. It names a file only when whole, so torch's own draft is not needed."""
+
+    def __init__(self, mechanism: Mechanism) -> None:
+        self._mechanism = mechanism
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
+        mechanism, name = self._mechanism, str(path).removesuffix(".tmp")
+        if mode == "wb":
+            size_bytes = (
+                0 if name.endswith(DCP_METADATA) else mechanism.layout.rank_bytes(mechanism.worker.index)
+            )
+            with mechanism.writing(name, size_bytes) as sink:
+                yield sink
+            return
+        with Feed.naming(mechanism.store, name), Reader(mechanism.store).open(name) as file:
+            yield io.BufferedReader(_Input(file, mechanism.worker.tick), 1 << 16)
+            mechanism.traffic.add_file(file.size)
+
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> str:
+        return f"{path}/{suffix}"
+
+    def exists(self, path: str | os.PathLike[str]) -> bool:
+        return False
+
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        pass
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        pass
+
+
+class _Input(Stream):
+    """Reads straight into the tensor that torch is loading."""
+
+    def __init__(self, file: File, tick: Callable[[], None]) -> None:
+        super().__init__(file)
+        self._file, self._tick = file, tick
+
+    def readinto(self, buffer: Any, /) -> int:
+        size = self._file.read_into(self.tell(), memoryview(buffer).cast("B")[:_LARGEST_READ])
+        self.seek(size, os.SEEK_CUR)
+        self._tick()
+        return size
+
+
+class _Loader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        """It is a pickle from a folder that others can write, so only torch's plain records are built."""
+        with self.fs.create_stream(f"{self.path}/{DCP_METADATA}", "rb") as file:
+            metadata: dcp.Metadata = _RecordsOnly(io.BytesIO(file.read())).load()
+        return metadata
+
+
+class _RecordsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise ValueError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
+        return super().find_class(module, name)

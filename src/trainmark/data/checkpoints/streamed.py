@@ -1,0 +1,94 @@
+"""PyTorch's or TensorFlow's own files, streamed through a few buffers whatever the model's size."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from trainmark.core.workload.shards import TF_ENDINGS, TF_STATE, Shard
+from trainmark.data.checkpoints import tfbundle, torchzip
+from trainmark.data.checkpoints.contents import Filler, Supply
+from trainmark.data.checkpoints.mechanism import Mechanism
+from trainmark.data.feed import Feed
+from trainmark.data.files import Reader
+
+_FILE_READ_BYTES = 1 << 20
+_RANGE_BYTES = 16 << 20
+_RANGES_AT_ONCE = 4
+
+
+class Streamed(Mechanism):
+    def prepare_save(self, seed: int | None) -> None:
+        rank = self.worker.index
+        self._shards = self.layout.shards(rank)
+        tensors = [tensor for shard in self._shards for tensor in shard.tensors]
+        checksum = torchzip.checksum if self.layout.kind == "pytorch" else tfbundle.checksum
+        self._supply = Supply(tensors, Filler(seed, rank), checksum)
+
+    def save(self, folder: str) -> Callable[[], float]:
+        for shard in self._shards:
+            if self.layout.kind == "pytorch":
+                with self.writing(f"{folder}/{shard.stem}.pt", shard.size_bytes) as sink:
+                    torchzip.write_archive(sink.write, shard.tensors, self._supply)
+            else:
+                self._save_bundle(folder, shard)
+        if self.layout.kind == "tensorflow" and self.worker.index == 0:
+            with self.writing(f"{folder}/{TF_STATE}", 0) as sink:
+                sink.write(tfbundle.state(f"{self._shards[-1].stem}.pb-1"))
+        self.traffic.making_s = self._supply.waited_s
+        ended = self.finish_writing(folder)
+        return lambda: ended
+
+    def prepare_load(self, source: int) -> None:
+        self._names = list(self.layout.own_files(source))
+
+    def load(self, folder: str, source: int) -> None:
+        """A file is read in order, as `torch.load` reads it. An object is fetched in several ranges at once,
+        since one connection is slower than any object store."""
+        plain = self.store.folder is not None
+        with ThreadPoolExecutor(1 if plain else _RANGES_AT_ONCE) as pool:
+            for name in (f"{folder}/{name}" for name in self._names):
+                with Feed.naming(self.store, name):
+                    self._read(name, pool, plain)
+
+    def check_load(self, folder: str, source: int) -> None:
+        reader, tick = Reader(self.store), self.worker.tick
+        for shard in self.layout.shards(source) if self.workload.reader.verify else ():
+            stem = f"{folder}/{shard.stem}"
+            if self.layout.kind == "pytorch":
+                with Feed.naming(self.store, f"{stem}.pt"), reader.open(f"{stem}.pt") as file:
+                    torchzip.verify(file, tick)
+                continue
+            data, index = (stem + ending for ending in TF_ENDINGS)
+            with Feed.naming(self.store, data), reader.open(data) as first, reader.open(index) as second:
+                tfbundle.verify(first, second, shard.tensors, tick)
+
+    def _save_bundle(self, folder: str, shard: Shard) -> None:
+        data, index = (f"{folder}/{shard.stem}{ending}" for ending in TF_ENDINGS)
+        with self.writing(data, shard.size_bytes) as sink:
+            checksums = [self._supply.write(tensor, sink.write) for tensor in shard.tensors]
+        with self.writing(index, 0) as sink:
+            sink.write(tfbundle.index(shard.tensors, checksums))
+
+    def _read(self, name: str, pool: ThreadPoolExecutor, plain: bool) -> None:
+        step, lock = _FILE_READ_BYTES if plain else _RANGE_BYTES, threading.Lock()
+        with Reader(self.store).open(name) as first:
+            size = first.size
+        offsets = iter(range(0, size, step))
+
+        def take() -> int | None:
+            with lock:
+                return next(offsets, None)
+
+        def work() -> None:
+            reader = Reader(self.store)
+            with reader.open(name) as file:
+                while (offset := take()) is not None:
+                    file.read(offset, min(step, size - offset))
+                    reader.cost.latencies_s.clear()
+                    self.worker.tick()
+
+        for future in [
+            pool.submit(work) for _ in range(1 if plain else min(_RANGES_AT_ONCE, -(-size // step)))
+        ]:
+            future.result()
+        self.traffic.add_file(size)

@@ -1,0 +1,137 @@
+"""The file that `torch.save` makes, written as a stream and without torch.
+
+It is a zip archive of a pickle that describes the tensors, and of each tensor's bytes. `torch.save` needs
+them all in memory, and `zipfile` would take their checksums on the writer's thread, and far more slowly.
+"""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from zlib_ng import zlib_ng
+
+from trainmark.core.workload.shards import Tensor
+from trainmark.data.checkpoints.contents import Supply
+from trainmark.data.content import Array
+from trainmark.data.files import File, Stream
+
+_Tree: TypeAlias = "dict[str, _Tree | tuple[int, Tensor]]"
+
+_ROOT = b"trainmark/"
+_STORAGES = {"int8": "Char", "uint8": "Byte", "fp16": "Half", "bf16": "BFloat16", "fp32": "Float"} | {
+    "fp64": "Double"
+}
+_ALIGNMENT = 64
+_ZIP64, _IN_ZIP64 = 45, 0xFFFFFFFF
+# The version, sizes follow the data, no compression, and the time and date of 1980-01-01.
+_ENTRY = struct.pack("<5H", _ZIP64, 8, 0, 0, 0x21)
+_LOCAL_BYTES = 30
+_END, _END_BYTES = b"PK\x05\x06", 22
+
+
+def checksum(so_far: int, data: Array) -> int:
+    return zlib_ng.crc32(data.data, so_far)
+
+
+def write_archive(
+    write: Callable[[bytes | memoryview], object], tensors: Sequence[Tensor], supply: Supply
+) -> None:
+    directory: list[bytes] = []
+    position = 0
+
+    def add(name: str, content: bytes | Tensor) -> None:
+        nonlocal position
+        path = _ROOT + name.encode()
+        extra = struct.pack("<HHQQ", 1, 16, 0, 0)
+        padding = -(position + _LOCAL_BYTES + len(path) + len(extra) + 4) % _ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        sizes = struct.pack("<IIIHH", 0, _IN_ZIP64, _IN_ZIP64, len(path), len(extra))
+        write(head := b"PK\x03\x04" + _ENTRY + sizes + path + extra)
+        if isinstance(content, bytes):
+            write(content)
+            size, crc = len(content), zlib_ng.crc32(content)
+        else:
+            size, crc = content.size_bytes, supply.write(content, write)
+        write(tail := struct.pack("<4sIQQ", b"PK\x07\x08", crc, size, size))
+        listed = struct.pack("<III5HII", crc, _IN_ZIP64, _IN_ZIP64, len(path), 28, 0, 0, 0, 0, _IN_ZIP64)
+        places = struct.pack("<HHQQQ", 1, 24, size, size, position)
+        directory.append(struct.pack("<4sH", b"PK\x01\x02", _ZIP64) + _ENTRY + listed + path + places)
+        position += len(head) + size + len(tail)
+
+    add("data.pkl", _pickled(tensors))
+    add("byteorder", b"little")
+    for index, tensor in enumerate(tensors):
+        add(f"data/{index}", tensor)
+    add("version", b"3\n")
+    count, size = len(directory), sum(map(len, directory))
+    write(
+        b"".join(directory)
+        + struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, size, position)
+        + struct.pack("<4sIQI", b"PK\x06\x07", 0, position + size, 1)
+        + struct.pack("<4s4HIIH", _END, 0, 0, *[min(count, 0xFFFF)] * 2, size, min(position, _IN_ZIP64), 0)
+    )
+
+
+def is_ours(file: File) -> bool:
+    """One that is too short to tell holds nothing to lose."""
+    return file.size < _LOCAL_BYTES + len(_ROOT) or file.read(_LOCAL_BYTES, len(_ROOT)) == _ROOT
+
+
+def has_its_end(file: File) -> bool:
+    return file.size >= _END_BYTES and file.read(file.size - _END_BYTES, len(_END)) == _END
+
+
+def verify(file: File, on_read: Callable[[], None]) -> None:
+    """Raises if a member's checksum is wrong."""
+    with zipfile.ZipFile(io.BufferedReader(Stream(file))) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as data:
+                while data.read(8 << 20):
+                    on_read()
+
+
+def _pickled(tensors: Sequence[Tensor]) -> bytes:
+    root: _Tree = {}
+    for index, tensor in enumerate(tensors):
+        branch = root
+        for key in tensor.path[:-1]:
+            inner = branch.setdefault(key, {})
+            assert isinstance(inner, dict)
+            branch = inner
+        branch[tensor.path[-1]] = index, tensor
+    return pickle.PROTO + b"\x02" + _dict(root) + pickle.STOP
+
+
+def _dict(tree: _Tree) -> bytes:
+    items = (
+        _text(key) + (_dict(each) if isinstance(each, dict) else _tensor(*each)) for key, each in tree.items()
+    )
+    return pickle.EMPTY_DICT + (pickle.MARK + b"".join(items) + pickle.SETITEMS if tree else b"")
+
+
+def _tensor(index: int, tensor: Tensor) -> bytes:
+    """The call `_rebuild_tensor_v2(storage, offset, size, stride, requires_grad, hooks)`."""
+    length, kind = _number(tensor.elements), _name("torch", f"{_STORAGES[tensor.datatype]}Storage")
+    storage = _tuple(_text("storage"), kind, _text(str(index)), _text("cpu"), length) + pickle.BINPERSID
+    hooks = _name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = _tuple(storage, _number(0), _tuple(length), _tuple(_number(1)), pickle.NEWFALSE, hooks)
+    return _name("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
+
+
+def _tuple(*items: bytes) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def _name(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _text(text: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode("ascii")
+
+
+def _number(number: int) -> bytes:
+    return pickle.LONG1 + struct.pack("<Bq", 8, number)

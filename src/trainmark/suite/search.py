@@ -1,0 +1,171 @@
+"""`--find-max`: running a workload at one rank count after another."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trainmark.analysis import bottleneck, capacity, verdicts
+from trainmark.benchmarks.loading.driver import Driver
+from trainmark.cluster import host
+from trainmark.cluster.channel import Heartbeat
+from trainmark.cluster.local import STDERR, LocalCluster
+from trainmark.cluster.spawner import GROUP_LIBRARIES, warm_spawner
+from trainmark.core.errors import UsageError
+from trainmark.core.jobs import MAX_LOCAL_RANKS
+from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
+from trainmark.core.units import plural
+from trainmark.core.workload.phases import phases_of
+from trainmark.core.workload.reading import Request
+from trainmark.suite.recording import Recording
+from trainmark.suite.runner import PREPARING, Progress
+from trainmark.suite.workload import IO
+
+_LEAST_STEPS = 4
+_KEPT = ("steps", "throughput", "read_bandwidth", "cached_fraction", "retries")
+
+
+class Search:
+    """A trial is one epoch, without evaluation and checkpoints. Ranks that were asked for are the ceiling."""
+
+    def __init__(
+        self, request: Request, out: Path | None, overwrite: bool, progress: Progress | None = None
+    ) -> None:
+        self._request, self._progress = request, progress or (lambda *_: None)
+        self._recording = Recording(request, out, overwrite, self._result)
+        self._ledger = self._recording.ledger
+        self._ledger.settings["find_max"] = True
+        self._trials: dict[int, capacity.Trial] = {}
+        self._notes: dict[int, list[str]] = {}
+
+    @property
+    def result(self) -> Result | None:
+        return self._recording.result
+
+    def run(self) -> Result:
+        self._recording.refuse_occupied()
+        workload = self._request.workload
+        if not (workload.workflow.train and workload.train.computation_time.expected_s):
+            raise UsageError("--find-max needs a workload that trains, with a train.computation_time above 0")
+        self._ceiling, self._stop = self._find_ceiling()
+        first = Driver(
+            self._trial_request(1, generates=workload.workflow.generate_data), self._ledger.warnings.append
+        )
+        self._spawner = warm_spawner((*GROUP_LIBRARIES, *first.libraries))
+        self._progress(PREPARING, "looking at the data", None)
+        with first:
+            return self._recording.conduct(lambda: self._search(first))
+
+    def _search(self, first: Driver) -> None:
+        self._try(1, first)
+        repeated = set()
+        while True:
+            ranks = capacity.next_count(self._trials, self._ceiling)
+            missed = capacity.bounds(self._trials)[1]
+            # A hiccup of the host must not end the search early.
+            if (
+                missed
+                and missed not in repeated
+                and (cause := self._trials[missed].cause)
+                and cause.kind != "storage"
+            ):
+                repeated.add(ranks := missed)
+            if ranks is None:
+                break
+            try:
+                with Driver(self._trial_request(ranks, generates=False), lambda _: None) as driver:
+                    self._try(ranks, driver)
+            except UsageError as error:
+                message = f"The client was the limit, not the storage: with {plural(ranks, 'rank')}, {error}."
+                self._ceiling, self._stop = ranks - 1, Finding(kind="client_limit", message=message)
+        if first.dataset and not self._request.workload.dataset.keep_files:
+            first.dataset.remove()
+
+    def _try(self, ranks: int, driver: Driver) -> None:
+        def on_heartbeat(heartbeat: Heartbeat) -> None:
+            stage = (
+                "generating" if heartbeat.phase == "generating" else f"trying {plural(ranks, 'accelerator')}"
+            )
+            if heartbeat.done is not None and heartbeat.phase != "returning its value":
+                self._progress(stage, heartbeat.phase, heartbeat.done)
+
+        def record(observation: Metric | Samples) -> None:
+            if isinstance(observation, Metric) and observation.name.startswith("generate"):
+                self._ledger.metrics.append(observation.model_copy(update={"benchmark": IO}))
+
+        workload = driver.workload
+        cluster = LocalCluster(
+            cuda=False,
+            timeout_s=workload.timeout,
+            output_fds=(STDERR, STDERR),
+            on_heartbeat=on_heartbeat,
+            spawner=self._spawner,
+            group=driver.has_group,
+        )
+        driver.run(cluster, record)
+        evidence = bottleneck.Evidence(
+            workload, phases_of(workload)[0], driver.figures.spans["train"], host.cores()
+        )
+        self._trials[ranks] = trial = capacity.judge(evidence)
+        self._notes[ranks] = list(driver.figures.storage_warnings())
+        kept = [each for each in driver.figures.overall() if each.name in _KEPT]
+        kept.append(Metric(name="accelerator_utilization", unit="fraction", value=trial.utilization))
+        update = {"benchmark": IO, "labels": {"phase": "train", "ranks": ranks}}
+        others = [each for each in self._ledger.metrics if each.labels.get("ranks") != ranks]
+        self._ledger.metrics = others + [each.model_copy(update=update) for each in kept]
+        self._recording.save("running")
+
+    def _find_ceiling(self) -> tuple[int, Finding]:
+        workload = self._request.workload
+        per_rank, per_file = _LEAST_STEPS * workload.reader.batch_size, workload.dataset.num_samples_per_file
+        by_data = workload.dataset.num_files_train * per_file // per_rank
+        if not by_data:
+            raise UsageError(
+                f"--find-max needs {_LEAST_STEPS} steps for each accelerator; set dataset.num_files_train="
+                f"{-(-per_rank // per_file)} times the most that you expect"
+            )
+        limits = [
+            (
+                by_data,
+                "dataset_limit",
+                "The data set is too small to try more; raise dataset.num_files_train.",
+            ),
+            (
+                MAX_LOCAL_RANKS,
+                "client_limit",
+                "The client was the limit, not the storage: it runs no more ranks.",
+            ),
+        ]
+        if "ranks" in workload.model_fields_set:
+            limits.insert(0, (workload.ranks, "asked_limit", "No more were tried than -n allows."))
+        count, kind, message = min(limits, key=lambda limit: limit[0])
+        return count, Finding(kind=kind, message=message)
+
+    def _trial_request(self, ranks: int, *, generates: bool) -> Request:
+        workload = self._request.workload
+        dataset, train = workload.dataset, workload.train
+        possible = (
+            dataset.num_files_train * dataset.num_samples_per_file // (ranks * workload.reader.batch_size)
+        )
+        phases = {"generate_data": generates, "evaluation": False, "checkpoint": False, "profiling": False}
+        steps = min(train.total_training_steps, possible)
+        update = {
+            "ranks": ranks,
+            "workflow": workload.workflow.model_copy(update=phases),
+            "dataset": dataset.model_copy(update={"keep_files": True}),
+            "train": train.model_copy(update={"epochs": 1, "total_training_steps": steps}),
+        }
+        return replace(self._request, workload=workload.model_copy(update=update))
+
+    def _result(self, status: Status) -> Result:
+        fed, missed = capacity.bounds(self._trials)
+        warnings = self._notes.get(fed or missed or 0, [])
+        if status != "complete":
+            check = Check(
+                name=capacity.MAX_ACCELERATORS, verdict="inconclusive", reason="the search did not end"
+            )
+            return self._ledger.result(status, "inconclusive", checks=[check], warnings=warnings)
+        check, finding = capacity.conclude(self._trials, self._stop)
+        metric = Metric(benchmark=IO, name=capacity.MAX_ACCELERATORS, unit="count", value=fed)
+        verdict = verdicts.overall([check], status)
+        return self._ledger.result(
+            status, verdict, metrics=[metric], checks=[check], findings=[finding], warnings=warnings
+        )
