@@ -1,7 +1,9 @@
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
+from io_plugins import ENTRY_POINTS
 from support import Command
 
 settings.register_profile(
@@ -36,6 +38,29 @@ def start():
 @pytest.fixture
 def cli(start):
     return lambda *args, **options: start("-m", "trainmark", *args, **options).finish()
+
+
+@pytest.fixture
+def plug_ins(tmp_path, monkeypatch):
+    (info := tmp_path / "site" / "io_plugins-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: io-plugins\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(ENTRY_POINTS)
+    monkeypatch.syspath_prepend(info.parent)
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a file system in memory on `data`."""
+
+    def mount(kind, options="defaults"):
+        (tmp_path / "data").mkdir()
+        if subprocess.run(
+            ["mount", "-t", kind, "-o", options, kind, tmp_path / "data"], check=False
+        ).returncode:
+            pytest.skip("mounting needs root")
+
+    yield mount
+    subprocess.run(["umount", "-l", tmp_path / "data"], check=False, capture_output=True)
 
 
 def pytest_runtest_setup(item):

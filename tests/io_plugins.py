@@ -1,6 +1,7 @@
 """A format, a store and a loader, as another package would write them."""
 
 import contextlib
+import json
 import os
 import time
 from pathlib import Path
@@ -8,6 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from trainmark.plugin import Format, Loader, Store
+
+ENTRY_POINTS = """\
+[trainmark.formats]
+hex = io_plugins:Hex
+unfinished = io_plugins:Unfinished
+misfit = io_plugins:Slow
+broken = no_such_module:Format
+[trainmark.stores]
+slow = io_plugins:Slow
+paced = io_plugins:Paced
+[trainmark.loaders]
+in_turn = io_plugins:InTurn
+lazy = io_plugins:Lazy
+"""
 
 
 class Hex(Format):
@@ -71,3 +86,15 @@ class Lazy(InTurn):
 
 class Unfinished(Format):
     pass
+
+
+class Paced(Slow):
+    """Checkpoints go nowhere. A file's writing takes the time that PACE gives for a part of its name."""
+
+    @contextlib.contextmanager
+    def create(self, name):
+        start = time.monotonic()
+        seconds = sum(each for part, each in json.loads(os.environ.get("PACE", "{}")).items() if part in name)
+        with Path(os.devnull).open("wb", buffering=0) as file:
+            yield file
+        time.sleep(max(0, start + seconds - time.monotonic()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 MODELS = Path(__file__).parent / "own_models.py"
@@ -75,3 +77,11 @@ class Command:
         for file in self._files:
             file.close()
         return left
+
+
+def program(name):
+    """Its path. A test that lacks it is skipped, except in CI, which installs them all."""
+    found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    if not found:
+        (pytest.fail if os.environ.get("TRAINMARK_CI") else pytest.skip)(f"needs the program {name}")
+    return found

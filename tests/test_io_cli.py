@@ -93,3 +93,14 @@ def test_a_signal_keeps_what_finished_and_leaves_no_worker(start, number, loader
     result = trainmark.load("out")
     assert value(result, "samples") == 16
     assert result.status == ("interrupted" if number == signal.SIGTERM else "running")
+
+
+def test_an_interrupt_leaves_no_semaphore_of_spawned_workers(start):
+    before = set(Path("/dev/shm").glob("sem.trainmark-*"))
+    command = in_second_epoch(
+        start, loader="pytorch", ranks=1, compute=0.1, reader__multiprocessing_context="spawn"
+    )
+    semaphores = set(Path("/dev/shm").glob("sem.trainmark-*")) - before
+    command.process.send_signal(signal.SIGINT)
+    assert command.finish().code == 130
+    assert semaphores and not any(path.exists() for path in semaphores)

@@ -5,7 +5,6 @@ import json
 import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,21 +14,6 @@ from workloads import STORED, attempt, files_in, generate, ids_read, run, train_
 from trainmark import UsageError
 
 MANIFEST = Path("data/trainmark-manifest.json")
-
-
-@pytest.fixture
-def mount(tmp_path):
-    """Mounts a file system in memory on `data`."""
-
-    def mount(kind, options="defaults"):
-        (tmp_path / "data").mkdir()
-        if subprocess.run(
-            ["mount", "-t", kind, "-o", options, kind, tmp_path / "data"], check=False
-        ).returncode:
-            pytest.skip("mounting needs root")
-
-    yield mount
-    subprocess.run(["umount", "-l", tmp_path / "data"], check=False, capture_output=True)
 
 
 @pytest.fixture(params=["generated", "foreign"])
@@ -224,3 +208,39 @@ def test_generation_that_is_stopped_resumes(start, number):
     wait_for(lambda: not command.family())
     assert generate(**given).metric("generated_files").value < 400
     assert len(files_in()) == 401 and value(run(verify=True, **given), "samples") == 400
+
+
+@pytest.mark.parametrize(("name", "per_file"), [("npy", 1), ("npy", 2), ("csv", 1)])
+def test_files_that_another_put_under_our_names_are_neither_removed_nor_overwritten(name, per_file):
+    given = {"format": name, "per_file": per_file}
+    generate(folder="theirs", train__seed=9, **given)
+    generate(**given)
+    for index in (2, 5):
+        train_files("theirs")[index].replace(train_files()[index])
+    theirs = {path: path.read_bytes() for path in (train_files()[2], train_files()[5])}
+    generate(train__seed=1, **given)
+    result = run(dataset__keep_files=False, **given)
+    assert {path: path.read_bytes() for path in train_files()} == theirs
+    assert any("removed 6 files; it left" in warning for warning in result.warnings)
+
+
+def test_a_whole_set_from_another_tool_under_our_manifest_is_not_overwritten():
+    generate(folder="theirs", train__seed=9, per_file=2)
+    generate()
+    for theirs, ours in zip(train_files("theirs"), train_files(), strict=True):
+        theirs.replace(ours)
+    before = files_in()
+    with pytest.raises(UsageError, match="would overwrite 8 files"):
+        generate()
+    assert files_in() == before
+
+
+def test_a_set_that_the_workload_does_not_name_is_not_removed():
+    generate()
+    run(files=4, dataset__keep_files=False)
+    assert len(train_files()) == 8
+
+
+def test_other_compression_gets_a_note():
+    generate()
+    assert any("have compression none" in warning for warning in run(dataset__compression="zip").warnings)

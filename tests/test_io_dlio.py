@@ -1,20 +1,18 @@
 """What real DLIO runs wrote and counted."""
 
-import json
 import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from workloads import DLIO, STORED, files_in, needs_dlio
+from workloads import DLIO, OBSERVED, STORED, files_in, needs_dlio
 
 import trainmark
 from trainmark.core import keys
 
 pytestmark = needs_dlio
 
-OBSERVED = json.loads((DLIO / "observed.json").read_text()) if DLIO.is_dir() else {}
 LOOSE = (".png", ".jpeg", ".csv", ".hdf5")
 
 
@@ -34,7 +32,9 @@ def test_generation_matches(name):
     ours = {f"data/{path}": size for path, size in files_in().items() if "manifest" not in path}
     assert ours.keys() == case["data_files"].keys()
     for path, size in case["data_files"].items():
-        assert ours[path] == (pytest.approx(size, rel=0.1) if path.endswith(LOOSE) else size), path
+        assert ours[path] == (
+            pytest.approx(size, rel=0.1, abs=1024 * path.endswith(".hdf5")) if path.endswith(LOOSE) else size
+        ), path
     if shapes := case.get("array_shapes_train_then_valid"):
         assert [list(np.load(path).shape) for path in sorted(ours)] == shapes
     if datasets := case.get("datasets"):

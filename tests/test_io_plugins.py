@@ -8,27 +8,10 @@ from workloads import STORED, attempt, files_in, generate, ids_read, run, value
 from trainmark import UsageError
 from trainmark.data import catalog
 
-ENTRY_POINTS = """\
-[trainmark.formats]
-hex = io_plugins:Hex
-unfinished = io_plugins:Unfinished
-misfit = io_plugins:Slow
-broken = no_such_module:Format
-[trainmark.stores]
-slow = io_plugins:Slow
-[trainmark.loaders]
-in_turn = io_plugins:InTurn
-lazy = io_plugins:Lazy
-"""
 SLOW = {"storage__storage_type": "slow"}
 
 
-@pytest.fixture(autouse=True)
-def _installed(tmp_path, monkeypatch):
-    (info := tmp_path / "site" / "io_plugins-1.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: io-plugins\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(ENTRY_POINTS)
-    monkeypatch.syspath_prepend(info.parent)
+pytestmark = pytest.mark.usefixtures("plug_ins")
 
 
 @pytest.mark.parametrize("loader", ["in_turn", "pytorch", "tensorflow", "dali", "native"])

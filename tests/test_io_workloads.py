@@ -13,6 +13,7 @@ import trainmark
 from trainmark import UsageError
 from trainmark.core import keys
 from trainmark.core.workload.reading import presets, read_workload
+from trainmark.core.yamlfile import read_yaml
 
 PUBLISHED = sorted([*DLIO.glob("workloads/*.yaml"), *DLIO.glob("mlperf/workload/*.yaml")])
 CLEAN = """\
@@ -47,6 +48,8 @@ def from_text(text):
 def test_every_published_file_loads_plans_and_equals_its_preset():
     assert {path.stem for path in PUBLISHED} == set(presets())
     for path in PUBLISHED:
+        stated = keys.flatten(read_yaml(path))
+        assert stated.keys() == presets()[path.stem].keys(), path
         file, preset = (
             keys.flatten(read(source=each).workload.model_dump()) for each in (str(path), path.stem)
         )
@@ -71,6 +74,7 @@ def test_every_published_file_loads_plans_and_equals_its_preset():
         ("dataset.record_dims=[4, 8]", None, [4, 8]),
         ("profiling.iostat_devices=sda", None, ["sda"]),
         ("model.model_size=1024", "model.model_size_bytes", 1024),
+        ("train.computation_time={mean:0.3,stdev:0.1}", "train.computation_time.stdev", 0.1),
         ("checkpoint.model_size=7", "model.model_size_bytes", 7),
         ("model=unet", "model.name", "unet"),
         ("dataset.record_length=100", "dataset.record_length_bytes", 100),

@@ -1,8 +1,11 @@
 """Small workloads, and what the tests of `io` read back from a run."""
 
+import contextlib
 import json
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support import ROOT
 
@@ -10,6 +13,7 @@ import trainmark
 
 DLIO = ROOT.parent / "shared" / "dlio"
 needs_dlio = pytest.mark.skipif(not DLIO.is_dir(), reason="DLIO's files are not in ../shared/dlio")
+OBSERVED = json.loads((DLIO / "observed.json").read_text()) if DLIO.is_dir() else {}
 
 IMAGES = ("png", "jpeg")
 STORED = (
@@ -108,3 +112,55 @@ def train_files(folder="data"):
     return sorted(
         path for path in Path(folder, "train").rglob("*") if path.is_file() and path.suffix != ".idx"
     )
+
+
+LLAMA = {
+    "model.num_layers": 4,
+    "model.transformer.vocab_size": 256,
+    "model.transformer.hidden_size": 64,
+    "model.transformer.ffn_hidden_size": 128,
+    "model.transformer.num_attention_heads": 8,
+    "model.transformer.num_kv_heads": 2,
+    "checkpoint.checkpoint_folder": "saved",
+    "checkpoint.time_between_checkpoints": 0,
+    "checkpoint.num_checkpoints_write": 2,
+    "checkpoint.num_checkpoints_read": 2,
+}
+_SHORT_FOR_CHECKPOINTS = {
+    "writes": "checkpoint.num_checkpoints_write",
+    "reads": "checkpoint.num_checkpoints_read",
+    "folder": "checkpoint.checkpoint_folder",
+    "mechanism": "checkpoint.mechanism",
+    "zero": "model.parallelism.zero_stage",
+    "tp": "model.parallelism.tensor",
+    "pp": "model.parallelism.pipeline",
+}
+
+
+def checkpoint_settings(blob=None, **given):
+    """A tiny Llama, or an opaque model of `blob` bytes."""
+    opaque = {"model.type": "cnn", "model.num_layers": -1, "model.model_size_bytes": blob} if blob else {}
+    return LLAMA | opaque | {_SHORT_FOR_CHECKPOINTS.get(k, k.replace("__", ".")): v for k, v in given.items()}
+
+
+def checkpoint_words(**given):
+    return ["io", "llama_7b", *(f"{key}={value}" for key, value in checkpoint_settings(**given).items())]
+
+
+def checkpoint(status="complete", **given):
+    result = trainmark.io("llama_7b", **checkpoint_settings(**given))
+    assert result.status == status, result.errors
+    return result
+
+
+def rank_peak_bytes(command):
+    """The most that any of the command's processes held, sampled until it ends."""
+    peak = 0
+    while command.process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError, IndexError):
+            for process in psutil.Process(command.process.pid).children(recursive=True):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) << 10)
+        time.sleep(0.05)
+    assert command.finish().code == 0, command.err
+    return peak

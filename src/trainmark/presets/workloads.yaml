@@ -34,7 +34,7 @@ _shuffled: &shuffled {reader.file_shuffle: seed, reader.sample_shuffle: seed}
 _unet3d_data: &unet3d_data
   model.name: unet3d
   model.type: cnn
-  model.model_size_bytes: 499153191
+  model.model_size: 499153191
   framework: pytorch
   dataset.data_folder: data/unet3d/
   dataset.format: npz
@@ -154,7 +154,7 @@ megatron_deepspeed_LLNL:
   <<: [*pytorch, *shuffled]
   model.name: megatron_deepspeed
   model.type: megatron_deepspeed
-  model.model_size_bytes: 30102
+  model.model_size: 30102
   model.num_layers: 40
   model.layer_parameters: [52583936, 209715200]
   model.optimization_groups: [1009254400, 865075200, 793600]

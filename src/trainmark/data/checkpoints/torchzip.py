@@ -21,8 +21,13 @@ from trainmark.data.files import File, Stream
 _Tree: TypeAlias = "dict[str, _Tree | tuple[int, Tensor]]"
 
 _ROOT = b"trainmark/"
-_STORAGES = {"int8": "Char", "uint8": "Byte", "fp16": "Half", "bf16": "BFloat16", "fp32": "Float"} | {
-    "fp64": "Double"
+_STORAGES = {
+    "int8": "Char",
+    "uint8": "Byte",
+    "fp16": "Half",
+    "bf16": "BFloat16",
+    "fp32": "Float",
+    "fp64": "Double",
 }
 _ALIGNMENT = 64
 _ZIP64, _IN_ZIP64 = 45, 0xFFFFFFFF
@@ -102,23 +107,34 @@ def _pickled(tensors: Sequence[Tensor]) -> bytes:
             assert isinstance(inner, dict)
             branch = inner
         branch[tensor.path[-1]] = index, tensor
-    return pickle.PROTO + b"\x02" + _dict(root) + pickle.STOP
+    return pickle.PROTO + b"\x02" + _dict(root, {}) + pickle.STOP
 
 
-def _dict(tree: _Tree) -> bytes:
+def _dict(tree: _Tree, memo: dict[bytes, int]) -> bytes:
     items = (
-        _text(key) + (_dict(each) if isinstance(each, dict) else _tensor(*each)) for key, each in tree.items()
+        _text(key) + (_dict(each, memo) if isinstance(each, dict) else _tensor(*each, memo))
+        for key, each in tree.items()
     )
     return pickle.EMPTY_DICT + (pickle.MARK + b"".join(items) + pickle.SETITEMS if tree else b"")
 
 
-def _tensor(index: int, tensor: Tensor) -> bytes:
+def _tensor(index: int, tensor: Tensor, memo: dict[bytes, int]) -> bytes:
     """The call `_rebuild_tensor_v2(storage, offset, size, stride, requires_grad, hooks)`."""
-    length, kind = _number(tensor.elements), _name("torch", f"{_STORAGES[tensor.datatype]}Storage")
-    storage = _tuple(_text("storage"), kind, _text(str(index)), _text("cpu"), length) + pickle.BINPERSID
-    hooks = _name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = _tuple(storage, _number(0), _tuple(length), _tuple(_number(1)), pickle.NEWFALSE, hooks)
-    return _name("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
+
+    def once(code: bytes) -> bytes:
+        if code in memo:
+            return pickle.BINGET + bytes([memo[code]])
+        return code + pickle.BINPUT + bytes([memo.setdefault(code, len(memo))])
+
+    function, length = once(_name("torch._utils", "_rebuild_tensor_v2")), _number(tensor.elements)
+    kind = once(_text("storage")) + once(_name("torch", f"{_STORAGES[tensor.datatype]}Storage"))
+    storage = _tuple(kind, _text(str(index)), once(_text("cpu")), length) + pickle.BINPERSID
+    hooks = once(_name("collections", "OrderedDict")) + pickle.EMPTY_TUPLE + pickle.REDUCE
+    return (
+        function
+        + _tuple(storage, _number(0), _tuple(length), _tuple(_number(1)), pickle.NEWFALSE, hooks)
+        + pickle.REDUCE
+    )
 
 
 def _tuple(*items: bytes) -> bytes:
@@ -134,4 +150,5 @@ def _text(text: str) -> bytes:
 
 
 def _number(number: int) -> bytes:
-    return pickle.LONG1 + struct.pack("<Bq", 8, number)
+    size = number.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes([size]) + number.to_bytes(size, "little")

@@ -101,7 +101,9 @@ class Client:
         self._attempts = options.s3_max_attempts
         self._timeout_s = max(1.0, workload.timeout / (self._attempts + 1))
         region = options.region or _variable("AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1"
-        self.endpoint, self._base = _addresses(workload, bucket, region, aistore)
+        self.endpoint, self._stated_base = _addresses(workload, bucket, region, aistore)
+        may_be_gateway = aistore and not urlsplit(self.endpoint).path
+        self._gateway_base = f"{self.endpoint}/s3/{quote(bucket)}" if may_be_gateway else None
         credentials = _credentials(workload)
         self._signer = _Signer(credentials, "s3", region) if credentials else None
         self._lock = threading.Lock()
@@ -124,6 +126,19 @@ class Client:
         with self._lock:
             self.retries += 1
 
+    @functools.cached_property
+    def _base(self) -> str:
+        """The bucket's URL. AIStore serves S3 under `/s3`, unless it is set up to do so at its root."""
+        if self._gateway_base:
+            look = Request("GET", query={"list-type": "2", "max-keys": "1"})
+            with (
+                contextlib.suppress(Refusal, FileNotFoundError),
+                contextlib.closing(self._send(look, self._timeout_s, self._gateway_base)) as answer,
+            ):
+                if answer.page().findtext("Name") == self._gateway_base.rpartition("/")[2]:
+                    return self._gateway_base
+        return self._stated_base
+
     def _retrying(self, attempt: Callable[[], T], attempts: int) -> T:
         for number in range(attempts):
             if number:
@@ -141,8 +156,9 @@ class Client:
                 reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise OSError(f"{self.endpoint} failed {plural(attempts, 'attempt')}: {reason}")
 
-    def _send(self, request: Request, timeout_s: float) -> Answer:
-        url = f"{self._base}/{quote(request.key, errors='surrogateescape')}" if request.key else self._base
+    def _send(self, request: Request, timeout_s: float, base: str | None = None) -> Answer:
+        base = base or self._base
+        url = f"{base}/{quote(request.key, errors='surrogateescape')}" if request.key else base
         url += "/" * (not urlsplit(url).path)
         url += f"?{urlencode(request.query, quote_via=quote)}" if request.query else ""
         signed = AWSRequest(request.method, url, dict(request.headers))
@@ -231,7 +247,7 @@ def _addresses(workload: Workload, bucket: str, region: str, aistore: bool) -> t
     if not usable or not stated.isascii() or len(stated.split()) > 1:
         raise UsageError(f"the endpoint {stated!r} must be a URL such as http://HOST:PORT")
     path = parts.path.rstrip("/")
-    endpoint = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path or '/s3' * aistore}"
+    endpoint = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
     return endpoint, f"{endpoint}/{quote(bucket)}"
 
 

@@ -1,0 +1,111 @@
+"""MLPerf Storage's rules, and the search for the most accelerators."""
+
+import shutil
+
+import pytest
+from workloads import DLIO, OBSERVED, checkpoint_settings, generate, needs_dlio, run
+
+import trainmark
+from trainmark import Metric, UsageError
+from trainmark.analysis import mlperf
+from trainmark.core.workload.reading import read_workload
+
+
+def verdicts(rules):
+    return {rule.name.removeprefix("mlperf_"): rule.verdict for rule in rules}
+
+
+def judged(name, figures, **given):
+    workload = read_workload(name, {key.replace("__", "."): value for key, value in given.items()}).workload
+    metrics = [
+        Metric(name=key[0], unit="", labels={"phase": key[1]}, value=value) for key, value in figures.items()
+    ]
+    size = workload.dataset.record_length_bytes
+    return list(
+        mlperf.rules(
+            mlperf.Submission(name, read_workload(name).workload, workload, metrics, 128 << 30, size)
+        )
+    )
+
+
+def broken(name, figures, **given):
+    return {key for key, verdict in verdicts(judged(name, figures, **given)).items() if verdict == "broken"}
+
+
+@needs_dlio
+@pytest.mark.parametrize("model", ["unet3d", "resnet50", "cosmoflow"])
+def test_the_least_data_set_is_mlpstorages(model):
+    least, name = OBSERVED["mlpstorage_datasize"]["num_files_train"][model], f"{model}_h100"
+    plan = trainmark.io(name, plan=True, ranks=8, hosts=2, host_memory="64GiB")
+    assert plan.metric("mlperf_min_files").value == least
+    figures = {("accelerator_utilization", "train"): 0.95, ("checkpoints", "save"): 1}
+    assert broken(name, figures, ranks=8, dataset__num_files_train=least) == set()
+    assert broken(name, figures, ranks=8, dataset__num_files_train=least - 1) == {"dataset_size"}
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "said"),
+    [
+        ("unet3d_h100", {"reader__odirect": True, "reader__read_threads": 9, "train__seed": 4}, "The closed"),
+        ("resnet50_h100", {"reader__odirect": True}, "No division allows changing reader.odirect"),
+        ("resnet50_h100", {"reader__data_loader": "native"}, "Only the open"),
+        (
+            "cosmoflow_a100",
+            {"train__computation_time": 1, "reader__decode": False},
+            "reader.decode, train.computation_time",
+        ),
+    ],
+)
+def test_overrides_are_sorted_into_divisions(name, given, said):
+    assert said in judged(name, {}, **given)[0].message
+
+
+def test_the_threshold_is_mlperfs_own():
+    figures = {("accelerator_utilization", "train"): 0.8}
+    assert "threshold" not in broken("cosmoflow_h100", figures)
+    assert {"threshold", "overrides", "checkpoint"} <= broken("unet3d_h100", figures, metric__au=0.5)
+
+
+def test_the_rules_of_checkpointing():
+    written, subset = (
+        {("checkpoints", "save"): 10},
+        {"checkpoint__mode": "subset", "model__parallelism__data": 8},
+    )
+    assert broken("llama3_8b", written, ranks=8) == broken("llama3_70b", written, ranks=8, **subset) == set()
+    assert broken("llama3_70b", written, ranks=4, **subset) == {"ranks"}
+    assert broken("llama3_8b", written, ranks=8, checkpoint__fsync=False) == {"fsync", "overrides"}
+    read = {("checkpoints", "load"): 10, ("cached_fraction", "load"): 0.5}
+    assert broken("llama3_8b", written | read, ranks=8) == {"checkpoint_count", "caches_cleared"}
+
+
+@needs_dlio
+def test_a_run_lists_the_rules_and_a_broken_one_does_not_fail_it(cli):
+    shutil.copy(DLIO / "mlperf/workload/llama3_8b.yaml", ".")
+    command = cli(
+        "io",
+        "llama3_8b.yaml",
+        *(f"{key}={value}" for key, value in checkpoint_settings().items()),
+        "-o",
+        "out",
+    )
+    assert command.code == 0 and "Broken: No division allows" in command.out
+    assert verdicts(trainmark.load("out").rules)["fsync"] == "met"
+    assert run(generate=True).rules == []
+
+
+def test_the_search_says_when_the_client_is_the_limit():
+    generate()
+    result = run(find_max=True, compute="10ms", reader__preprocess_time="40ms")
+    assert (result.metric("max_accelerators").value, result.verdict) == (0, "fail")
+    assert result.findings[0].kind == "client_limit" and "Preprocessing" in result.findings[0].message
+
+
+def test_the_search_says_when_it_ran_out_of_data_or_of_ranks(cli):
+    given = {"find_max": True, "compute": 0.1, "metric__au": 0.5, "files": 12}
+    result = run(generate=True, **given)
+    assert (result.metric("max_accelerators").value, result.verdict) == (3, "inconclusive")
+    assert result.findings[0].kind == "dataset_limit"
+    assert [metric.value for metric in result.select("steps")] == [12, 6, 4]
+    assert run(ranks=1, **given).verdict == "pass"
+    with pytest.raises(UsageError, match="computation_time above 0"):
+        run(find_max=True)
