@@ -37,7 +37,7 @@ def test_every_name_for_plug_ins_is_documented():
 def test_every_key_of_a_workload_is_documented():
     """In a table's row, `.name` stands for a key of the section named before it."""
     named, section = set(), ""
-    for page in ("workloads.md",):
+    for page in ("workloads.md", "checkpoints.md", "stores.md"):
         for word in re.findall(r"`([\w.]+)`", (ROOT / "docs" / page).read_text()):
             section = section if word.startswith(".") else word.rpartition(".")[0]
             named.add(section + word if word.startswith(".") else word)
@@ -48,7 +48,9 @@ def test_every_key_of_a_workload_is_documented():
 def test_every_figure_of_a_workload_is_documented():
     asked = {"generate": True, "compute": "1ms", "workflow__profiling": True}
     results = workloads.run(**asked), workloads.run(plan=True, **asked)
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "loading.md").read_text()))
+    results += (workloads.checkpoint(), workloads.checkpoint(plan=True))
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("loading.md", "checkpoints.md"))
+    named = set(re.findall(r"`(\w+)`", pages))
     assert {each.name for result in results for each in (*result.metrics, *result.checks)} - named == set()
 
 
