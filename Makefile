@@ -8,7 +8,8 @@ run: .venv/installed
 	$(BIN)/trainmark validate --quick --exit-zero
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not alone" -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m alone
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -29,6 +29,8 @@ from trainmark.benchmarks.loading.driver import Driver
 from trainmark.cluster.local import LocalCluster
 from trainmark.core.workload.reading import read_workload
 
+pytestmark = pytest.mark.alone
+
 GIB = 1 << 30
 PACED = {"storage__storage_type": "paced", "reads": 0}
 
@@ -165,6 +167,13 @@ def test_only_our_own_checkpoints_are_replaced():
     assert theirs.read_bytes() == b"precious" * 100 and Path("saved/global_epoch1_step1/notes.txt").exists()
     with pytest.raises(UsageError, match="is not a folder that can be written"):
         checkpoint(folder=theirs / "below")
+
+
+def test_no_whole_is_made_of_two_runs_halves():
+    checkpoint(blob=4096, ranks=2)
+    checkpoint(blob=4096)
+    with pytest.raises(UsageError, match=r"lacks model_states-1\.pt"):
+        checkpoint(blob=4096, ranks=2, writes=0)
 
 
 def test_a_model_that_dcp_cannot_hold_is_refused():

@@ -14,7 +14,7 @@ import pytest
 import torch
 import yaml
 from support import program, wait_for
-from workloads import DLIO, OBSERVED, files_in, needs_dlio, train_files
+from workloads import DLIO, OBSERVED, files_in, needs_dlio, train_files, words
 
 import trainmark
 from trainmark.cli import dlio
@@ -50,8 +50,8 @@ def call(monkeypatch, capsys):
 
 @pytest.fixture
 def mpiexec(start):
-    def mpiexec(*words, wrapper=()):
-        command = [program("mpiexec"), "-n", 2, *wrapper, program("dlio_benchmark"), *words]
+    def mpiexec(*words, wrapper=(), name="dlio_benchmark"):
+        command = [program("mpiexec"), "-n", 2, *wrapper, program(name), *words]
         return start("-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])", *command)
 
     return mpiexec
@@ -100,6 +100,7 @@ def test_outputs_are_dlios(call, name):
     assert "trainmark" in Path("out/dlio.log").read_text()
 
 
+@pytest.mark.alone
 def test_the_values_are_right_and_laid_out_as_in_dlios_sample(call):
     more = ["++workload.workflow.checkpoint=True", "++workload.workflow.profiling=True"]
     more += [
@@ -188,6 +189,7 @@ def test_steps_between_checkpoints_make_blocks(call):
         ),
         (["workload=unet3d_a100"], "dataset.record_length", "146600628"),
         ([], "no.such", "None"),
+        (["++workload.model.name=${oc.env:NO_SUCH_NAME,x}"], "model.name", "x"),
         ([], "reader.prefetch_size", "2"),
         (["+workload.reader.odirect=TRUE"], "reader.odirect", "True"),
         (["workload.dataset.num_files_train=1e3"], "dataset.num_files_train", "1000"),
@@ -228,6 +230,8 @@ def test_the_grammar_and_the_query(call, words, key, printed):
         (["batch"], 1, "not an override"),
         (["++workload.reader.batch_size=0"], 1, "must be at least 1"),
         (["--config-dir=nowhere"], 1, "does not exist"),
+        (["++workload.output.log_file=summary.json"], 1, "another output"),
+        (["a=1", "-cd", ".", "++workload.x.secretKey=hunter2"], 2, "secretKey=[redacted]"),
         (["--config-name=other"], 1, "no such file"),
         (["workload=default", "--config-dir=.", "++workload.train.epochs=1"], 2, "unrecognized arguments"),
         ([], 1, "generate them with: dlio_benchmark ++workload.workflow.generate_data=True"),
@@ -278,6 +282,8 @@ def test_an_earlier_runs_outputs_are_replaced_and_a_failure_leaves_no_summary(ca
     shutil.copytree(DLIO / "sample-output", "out")
     for name in ("notes.txt", "DLIO_default_report.txt"):
         Path("out", name).write_text("old")
+    Path("out/.hydra").rename("out/dlio_config")
+    Path("out/dlio_config/hydra.yaml").touch()
     assert call(*QUICK)[0] == 0
     kept = {"notes.txt", "dlio.log", *SAVED, *OURS}
     assert set(files_in("out")) == {"0_output.json", "0_per_epoch_stats.json", "summary.json", *kept}
@@ -379,6 +385,17 @@ def test_mlpstorages_command_lines_under_mpiexec(mpiexec):
         "mlperf_dataset_size",
         "mlperf_threshold",
     }
+
+
+def test_a_misspelt_part_of_a_time_leaves_the_time(call):
+    words = ["++workload.train.computation_time.meen=5", "++workload.workflow.query=train.computation_time"]
+    _, out, err = call(*words, command=dlio._query)
+    assert out == "1.0\n" and "IGNORED" in err
+
+
+def test_trainmark_io_under_mpiexec_is_one_job(mpiexec):
+    command = mpiexec(*words(generate=True, workflow__train=False), "-o", "out", name="trainmark").finish()
+    assert command.code == 0 and trainmark.load("out").settings["ranks"] == 2
 
 
 def test_a_refusal_under_mpiexec_is_said_once(mpiexec):

@@ -95,6 +95,7 @@ def test_a_signal_keeps_what_finished_and_leaves_no_worker(start, number, loader
     assert result.status == ("interrupted" if number == signal.SIGTERM else "running")
 
 
+@pytest.mark.alone
 def test_an_interrupt_leaves_no_semaphore_of_spawned_workers(start):
     before = set(Path("/dev/shm").glob("sem.trainmark-*"))
     command = in_second_epoch(

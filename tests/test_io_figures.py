@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from workloads import STORED, generate, raw, run, settings, train_files, value, words
+from workloads import STORED, generate, ids_read, raw, run, settings, train_files, value, words
 
 import trainmark
 from trainmark.analysis import stats
@@ -21,6 +21,8 @@ from trainmark.analysis.timings import Timings
 from trainmark.core.workload.phases import phases_of
 from trainmark.core.workload.reading import read_workload
 from trainmark.data import pagecache
+
+pytestmark = pytest.mark.alone
 
 MIB = 2**20
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -213,12 +215,14 @@ def test_the_clients_cpu_is_blamed_for_steps_too_short_to_keep_up_with():
     [
         ({"compute_s": 9.0}, "pass", None),
         ({}, "fail", "storage"),
-        ({"fetched_bytes": 0}, "fail", "client_cpu"),
+        ({"missed_bytes": 0}, "fail", "client_cpu"),
         ({"cpu_s": 19.0}, "fail", "client_cpu"),
         ({"read_s": 2.0}, "fail", "decoding"),
         ({"read_s": 2.0, "cpu_s": 10.0, "host_user_s": 10.0}, "inconclusive", "decoding"),
         ({"read_s": 2.0, "verify_s": 7.0}, "fail", "client_cpu"),
         ({"wait_s": 0.1}, "fail", "client_cpu"),
+        ({"wait_s": 0.1, "read_s": 1.0}, "fail", "decoding"),
+        ({"user_s": 9.0, "read_s": 9.9}, "fail", "client_cpu"),
     ],
 )
 def test_causes_are_told_apart(changes, verdict, kind):
@@ -237,7 +241,7 @@ def test_causes_are_told_apart(changes, verdict, kind):
         "read_s": 9.0,
         "bytes_read": 99,
         "paged_bytes": 99,
-        "fetched_bytes": 99,
+        "missed_bytes": 99,
     }
     span = Span.of_epoch([Tally(**tally | changes)], Timings(), Timings())
     check, finding = judge(Evidence(workload, phases_of(workload)[0], span, cores=2))
@@ -289,3 +293,26 @@ def test_timings_agree_with_their_raw_values(parts):
     found = Timings.merged(each).describe().model_dump()
     assert found.pop("std") == pytest.approx(exact.pop("std"), abs=1e-6 * exact["max"])
     assert found == pytest.approx(exact, rel=0.0026)
+
+
+def test_what_the_kernel_reads_ahead_is_reported_and_hides_no_cached_file():
+    given = {"format": "indexed_binary", "size": "64KiB", "cache": "keep"}
+    generate(per_file=64, **given)
+    for path in train_files()[::2]:
+        pagecache.evict(path, sync=True)
+    assert value(run(per_file=16, **given), "cached_fraction") == pytest.approx(0.5, abs=0.1)
+    given = {"format": "mmap_indexed_binary", "files": 1, "per_file": 50_000, "shuffle": "seed"}
+    result = run(generate=True, train__total_training_steps=500, **given)
+    assert value(result, "fetched_bytes") > 3 * value(result, "bytes_read")
+
+
+def test_tensorflows_readers_share_one_file():
+    given = {
+        "format": "tfrecord",
+        "files": 1,
+        "per_file": 40,
+        "reader__preprocess_time": "50ms",
+        "verify": True,
+    }
+    result = run(generate=True, loader="tensorflow", threads=4, **given)
+    assert sorted(ids_read(result)[0]) == list(range(40)) and value(result, "elapsed_time") < 1.5

@@ -100,6 +100,7 @@ def test_the_search_says_when_the_client_is_the_limit():
     assert result.findings[0].kind == "client_limit" and "Preprocessing" in result.findings[0].message
 
 
+@pytest.mark.alone
 def test_the_search_says_when_it_ran_out_of_data_or_of_ranks(cli):
     given = {"find_max": True, "compute": 0.1, "metric__au": 0.5, "files": 12}
     result = run(generate=True, **given)

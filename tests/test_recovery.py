@@ -3,6 +3,8 @@ from support import MODELS, TINY
 
 import trainmark
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.mark.parametrize("fault", ["kill", "hang"])
 def test_the_default_scenarios_recover_bit_for_bit(fault):

@@ -220,6 +220,7 @@ def test_aistore_goes_to_its_s3_path_and_follows_it_to_a_node(server, url, monke
         ({"storage__storage_options__access_key_id": "wrong-secret-42"}, r"InvalidAccessKeyId \(403\)"),
         ({"folder": "s3://no-such-bucket/data"}, r"s3://no-such-bucket/data: .*NoSuchBucket"),
         ({"folder": "data", "storage__storage_type": "s3"}, "no bucket's name"),
+        ({"folder": "s3:/bucket/data"}, "neither a folder nor a URL"),
         ({"folder": "gs://bucket/data"}, "no store takes gs://"),
         ({ENDPOINT: "127.0.0.1:9"}, "must be a URL"),
         ({"reader__odirect": True}, "needs plain files"),
@@ -240,11 +241,13 @@ def test_a_frozen_server_is_given_up_on(server, url):
         server.process.send_signal(signal.SIGCONT)
 
 
-def test_the_most_accelerators_are_those_that_the_bandwidth_allows(server, proxy, url):
-    given = {"folder": url, "format": "npy", "files": 128, "size": "256KiB", "compute": 0.1}
+@pytest.mark.alone
+@pytest.mark.parametrize(("readers", "steps"), [(1, 8), (4, 4)])
+def test_the_most_accelerators_are_those_that_the_bandwidth_allows(server, proxy, url, readers, steps):
+    given = {"folder": url, "format": "npy", "files": 64, "size": "256KiB", "compute": 0.1}
     generate(**given)
     proxy.bytes_per_s = 5 * (256 << 10) / 0.1
-    result = run(find_max=True, train__total_training_steps=12, **given)
+    result = run(find_max=True, threads=readers, train__total_training_steps=steps, **given)
     assert result.metric("max_accelerators").value == pytest.approx(int(5 / 0.9), abs=1)
     assert result.verdict == "pass" and [finding.kind for finding in result.findings] == ["storage_limit"]
 

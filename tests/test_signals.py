@@ -9,6 +9,8 @@ from support import MODELS, wait_for
 
 import trainmark
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def running(start):

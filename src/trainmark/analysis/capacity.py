@@ -21,8 +21,8 @@ class Trial:
 def judge(evidence: bottleneck.Evidence) -> Trial:
     """What readers fetch during the first step flatters a short epoch, so their own pace must keep up too."""
     phase, total = evidence.phase, evidence.span.total
-    readers = min(evidence.workload.readers, phase.steps)
-    pace = phase.compute.expected_s * total.steps * readers / total.busy_s if total.busy_s else 1.0
+    supplied_s = max(each.supplied_s for each in evidence.span.ranks)
+    pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
     if (utilization := min(evidence.span.utilization, pace)) >= evidence.workload.metric.au:
         return Trial(utilization, None)
     # Storage at its limit serves ranks unevenly, so no single rank is blamed here.

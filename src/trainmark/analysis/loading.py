@@ -15,6 +15,8 @@ class Tally:
     steps: int = 0
     samples: int = 0
     elapsed_s: float = 0.0
+    supplied_s: float = 0.0
+    """Until the readers had the last batch ready."""
 
     counted_steps: int = 0
     """These and the next four leave out the steps that utilization does."""

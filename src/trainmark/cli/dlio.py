@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from trainmark import __version__
+from trainmark.cli.launched import lead_or_follow
 from trainmark.cluster import attach
 from trainmark.core.errors import TrainmarkError, UsageError
-from trainmark.core.secrets import redact_text, secret_values
+from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 
 if TYPE_CHECKING:
     from trainmark.compat.dlio.composition import Job
@@ -28,6 +29,11 @@ _GRAMMAR = """overrides:
   hydra.output_subdir=NAME   its subfolder for the saved configuration
 
 Start it with mpiexec -n N for N accelerators. This is trainmark, standing in for DLIO."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_assigned(message))
 
 
 def benchmark() -> NoReturn:
@@ -53,7 +59,7 @@ def _guarded(command: Callable[[], int]) -> int:
     try:
         return command()
     except TrainmarkError as error:
-        _show("ERROR", redact_text(str(error), secret_values(os.environ)))
+        _show("ERROR", redact_text(hide_assigned(str(error)), secret_values(os.environ)))
         return _FAILED
     except SystemExit as leaving:  # of argparse
         return int(leaving.code or 0)
@@ -67,26 +73,12 @@ def _show(level: str, message: str) -> None:
 
 
 def _under_any_launcher() -> int:
-    if (place := attach.find_place(os.environ)) is None:
-        return _run(1, None)
-    if place.rank:
-        return attach.follow(place)
-    with attach.Peers(place) as peers:
-
-        def lead() -> int:
-            peers.gather()
-            return _run(place.size, peers)
-
-        # The error is printed before the others are let go, since a launcher may end all once one has exited.
-        peers.exit_code = _guarded(lead)
-    return peers.exit_code
+    return lead_or_follow(lambda peers: _run(peers.size if peers else 1, peers), _guarded)
 
 
 def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
     """Prints the configuration and exits, if that is what was asked."""
-    parser = argparse.ArgumentParser(
-        description=summary, epilog=_GRAMMAR, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = _Parser(description=summary, epilog=_GRAMMAR, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="*", help="see below; they must stand together")
     parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
     for names in (("--config-dir", "-cd"), ("--config-path", "-cp")):

@@ -15,10 +15,13 @@ from typer.core import TyperCommand
 
 from trainmark import __version__
 from trainmark.cli import helptext, measuring
+from trainmark.cli.launched import lead_or_follow
+from trainmark.cluster import attach
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
-from trainmark.core.secrets import redact_text, secret_values
+from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 from trainmark.report.terminal import error_line
+from trainmark.suite.runner import Progress, Runner
 
 app = typer.Typer(
     add_completion=False,
@@ -99,6 +102,8 @@ def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
         from trainmark.suite.execution import Execution
         from trainmark.suite.plan import read_request
 
+        if place := attach.find_place(os.environ):
+            raise UsageError(f"this command starts its own ranks; run it once, not as {place.size} processes")
         names = [] if scorecard else [word for word in context.args if "=" not in word]
         words = [word for word in context.args if word not in names]
         values = _settings(words, ranks=ranks, device=device, timeout=timeout)
@@ -153,20 +158,30 @@ def run_workload(
     from trainmark.core.workload.reading import read_workload
     from trainmark.suite.workload import plan_workload
 
-    values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
-    request = read_workload(workload, keys.read_config(config) if config else {}, values)
-    if plan and find_max:
-        raise UsageError("--plan and --find-max exclude each other; give one")
-    if plan:
-        with contextlib.redirect_stdout(sys.stderr):
-            result = plan_workload(request)
-        measuring.show(result, as_json)
-        return
-    from trainmark.suite.loading import WorkloadRun
-    from trainmark.suite.search import Search
+    def command(peers: attach.Peers | None) -> int:
+        values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
+        launched = {"ranks": peers.size} if peers else {}
+        request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
+        if plan and find_max:
+            raise UsageError("--plan and --find-max exclude each other; give one")
+        if plan:
+            with contextlib.redirect_stdout(sys.stderr):
+                result = plan_workload(request)
+            measuring.show(result, as_json)
+            return measuring.MET
+        if peers and (find_max or request.workload.ranks != peers.size):
+            raise UsageError(f"the launcher has fixed the ranks at {peers.size}; leave out -n and --find-max")
+        from trainmark.suite.loading import WorkloadRun
+        from trainmark.suite.search import Search
 
-    make = functools.partial(Search if find_max else WorkloadRun, request, out, overwrite)
-    raise typer.Exit(measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero))
+        def make(progress: Progress) -> Runner:
+            if find_max:
+                return Search(request, out, overwrite, progress)
+            return WorkloadRun(request, out, overwrite, progress, forkers=peers.forkers if peers else None)
+
+        return measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero)
+
+    raise typer.Exit(lead_or_follow(command, _guarded))
 
 
 @app.command("list")
@@ -181,9 +196,13 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a terminal that is not UTF-8 must not cost the result
+    sys.exit(_guarded(lambda: app(prog_name="trainmark")))
+
+
+def _guarded(command: Callable[[], int]) -> int:
     try:
-        app(prog_name="trainmark")
+        return command()
     except TrainmarkError as error:
-        message = error_line(redact_text(str(error), secret_values(os.environ)))
+        message = error_line(redact_text(hide_assigned(str(error)), secret_values(os.environ)))
         Console(stderr=True).print(message, soft_wrap=True)
-        sys.exit(measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED)
+        return measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED

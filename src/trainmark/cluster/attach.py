@@ -71,7 +71,7 @@ class Peers:
     """The first process's hold on the others. Each exits with `exit_code` when this closes."""
 
     def __init__(self, place: Place) -> None:
-        self.exit_code = 1
+        self.exit_code, self.size = 1, place.size
         self._place = place
         self._joined: dict[int, tuple[Channel, _Hello]] = {}
 

@@ -133,6 +133,8 @@ class Job:
                 watch.heartbeat = message
             else:
                 watch.answer = message
+                for other in self._watches:  # one that was parked has waited for this one, up to now
+                    other.moved_at = time.monotonic() if other.heartbeat.parked else other.moved_at
 
     def _reap(self) -> None:
         for link in self._links:

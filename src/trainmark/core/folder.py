@@ -64,7 +64,7 @@ class RunFolder:
             (self.path / SAMPLES).open("w" if overwrite else "x").close()
         except OSError as error:
             raise UsageError(
-                f"cannot write to {error.filename or path}: {error.strerror}; choose another --out"
+                f"cannot write to {error.filename or path}: {error.strerror}; choose another output folder"
             ) from None
 
     def add(self, samples: Samples, secrets: list[str]) -> None:

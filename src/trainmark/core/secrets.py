@@ -8,8 +8,11 @@ from pydantic import JsonValue
 REDACTED = "[redacted]"
 
 _SECRET_NAME = re.compile(
-    r"(^|[_.])(token|secret|password|passwd|credentials?|(api|access|private)_?key)($|_)", re.I
+    r"secret|passw(or)?d|(api|access|private).?key|(^|[_.])(token|credentials?)($|_)"
+    r"|storage_options\.(?!(endpoint_url|region|s3_\w+)$)",
+    re.I,
 )
+_ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]+)([=:])[^\s'\"]+")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]+):[^/\s@]+@")
 # A shorter value, such as `1` or `false`, would also match ordinary text.
 _SHORTEST_SECRET = 8
@@ -34,6 +37,13 @@ def redact_text(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, REDACTED)
     return _URL_PASSWORD.sub(rf"\1:{REDACTED}@", text)
+
+
+def hide_assigned(message: str) -> str:
+    """For an error that quotes a word of the command line before it is known what the word sets."""
+    return _ASSIGNED.sub(
+        lambda match: f"{match[1]}{match[2]}{REDACTED}" if is_secret(match[1]) else match[0], message
+    )
 
 
 def redact(tree: JsonValue, secrets: list[str]) -> JsonValue:

@@ -124,7 +124,8 @@ class Feed:
                 cost, reader.cost = reader.cost, Cost()
                 cost.retries = (reader.store.retries or 0) - retries
                 retries += cost.retries
-                cost.busy_s = perf_counter() - start
+                cost.ended = perf_counter()
+                cost.busy_s = cost.ended - start
                 yield Batch(ids, data, cost)
                 start = perf_counter()
         except DataError as error:

@@ -33,6 +33,8 @@ class Cost:
     preprocess_s: float = 0.0
     verify_s: float = 0.0
     retries: int = 0
+    ended: float = 0.0
+    """When the last was ready, by a clock that a host's processes share."""
     latencies_s: list[float] = field(default_factory=list)
     """Of each read, with the opening of the file in its first."""
 
@@ -45,6 +47,7 @@ class Cost:
         self.preprocess_s += other.preprocess_s
         self.verify_s += other.verify_s
         self.retries += other.retries
+        self.ended = max(self.ended, other.ended)
         self.latencies_s += other.latencies_s
 
 

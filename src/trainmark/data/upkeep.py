@@ -139,7 +139,10 @@ def _task(inventory: Inventory, series: Series) -> Task | None:
             inventory.warn(f"The files in {where} were generated with other settings, and are replaced.")
         return Task(series, frozenset(), recorded)
     # Without a record, files of our making are taken up again: their manifest was lost.
-    if all(ours) or (recorded and (any(ours) or not inventory.probe(series, list(map(name_of, indexes))))):
+    telling = codec.access != "none" or not present
+    if (all(ours) and telling) or (
+        recorded and (any(ours) or not inventory.probe(series, list(map(name_of, indexes))))
+    ):
         return Task(series, present)
     holdings = inventory.probe(series, list(map(name_of, indexes))) if len(present) == series.files else []
     if holdings and all(

@@ -178,6 +178,8 @@ def sentences(result: Result) -> Iterator[str]:
             f"Generated {plural(int(values['generated_files']), 'file')}, "
             f"{format_bytes(values['generated_bytes'])}, at {format_bytes(values['generate_bandwidth'])}/s."
         )
+    if "checkpoint_time" in values:
+        yield f"The checkpoints are in {result.settings['checkpoint_location']}."
     workflow: Any = result.settings["workflow"]
     if "mlperf_min_files" in values and workflow["train"]:  # it depends on the batch size
         yield (

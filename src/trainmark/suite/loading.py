@@ -64,6 +64,8 @@ class WorkloadRun:
         with driver:
             if "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle):
                 ledger.settings["random_seed"] = driver.random_seed
+            if driver.checkpoints:
+                ledger.settings["checkpoint_location"] = driver.checkpoints.location
             cluster = LocalCluster(
                 cuda=False,
                 timeout_s=workload.timeout,

@@ -33,6 +33,7 @@ class Search:
         self._recording = Recording(request, out, overwrite, self._result)
         self._ledger = self._recording.ledger
         self._ledger.settings["find_max"] = True
+        self._least_steps = -(-_LEAST_STEPS // request.workload.readers) * request.workload.readers
         self._trials: dict[int, capacity.Trial] = {}
         self._notes: dict[int, list[str]] = {}
 
@@ -45,6 +46,8 @@ class Search:
         workload = self._request.workload
         if not (workload.workflow.train and workload.train.computation_time.expected_s):
             raise UsageError("--find-max needs a workload that trains, with a train.computation_time above 0")
+        if 0 < workload.train.total_training_steps < self._least_steps:
+            raise UsageError(f"--find-max needs train.total_training_steps={self._least_steps} or more")
         self._ceiling, self._stop = self._find_ceiling()
         first = Driver(
             self._trial_request(1, generates=workload.workflow.generate_data), self._ledger.warnings.append
@@ -115,12 +118,15 @@ class Search:
 
     def _find_ceiling(self) -> tuple[int, Finding]:
         workload = self._request.workload
-        per_rank, per_file = _LEAST_STEPS * workload.reader.batch_size, workload.dataset.num_samples_per_file
+        per_rank, per_file = (
+            self._least_steps * workload.reader.batch_size,
+            workload.dataset.num_samples_per_file,
+        )
         by_data = workload.dataset.num_files_train * per_file // per_rank
         if not by_data:
             raise UsageError(
-                f"--find-max needs {_LEAST_STEPS} steps for each accelerator; set dataset.num_files_train="
-                f"{-(-per_rank // per_file)} times the most that you expect"
+                f"--find-max needs {self._least_steps} steps for each accelerator; set "
+                f"dataset.num_files_train={-(-per_rank // per_file)} times the most that you expect"
             )
         limits = [
             (
@@ -146,7 +152,8 @@ class Search:
             dataset.num_files_train * dataset.num_samples_per_file // (ranks * workload.reader.batch_size)
         )
         phases = {"generate_data": generates, "evaluation": False, "checkpoint": False, "profiling": False}
-        steps = min(train.total_training_steps, possible)
+        steps = min(train.total_training_steps, possible) if train.total_training_steps > 0 else possible
+        steps -= steps % min(steps, workload.readers)  # or some readers would stand idle at the end
         update = {
             "ranks": ranks,
             "workflow": workload.workflow.model_copy(update=phases),

@@ -36,6 +36,7 @@ class Checkpoints:
         self.modules = [store_type.__module__, *["trainmark.data.checkpoints.dcp"] * (layout.kind == "dcp")]
         """Those that the ranks will need."""
         self.is_synced = workload.checkpoint.fsync or store.folder is None
+        self.location = store.location
         self._shelf = Shelf(store, layout)
         self._interrupted: list[str] = []
 
@@ -84,7 +85,7 @@ class Checkpoints:
         foreign = [folder for folder, names in replaced.items() if not shelf.is_ours(folder, names)]
         if foreign and not self._request.drop_in:
             raise UsageError(
-                f"this would overwrite {plural(len(foreign), 'checkpoint')} that trainmark did not write, "
+                f"this would replace {plural(len(foreign), 'checkpoint')} that trainmark did not write, "
                 f"such as {shelf.store.where(foreign[0])}; remove them, or set checkpoint.checkpoint_folder"
             )
         shelf.refuse_too_large(self._schedule.writes, replaced)

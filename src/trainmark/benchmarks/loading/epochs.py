@@ -212,7 +212,7 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord, saver: Saver
         phase.steps * phase.batch_size,
         len(counted),
     )
-    tally.elapsed_s = mark - start
+    tally.elapsed_s, tally.supplied_s = mark - start, max(0.0, (cost.ended or arrived) - start)
     tally.bytes_read, tally.paged_bytes = cost.bytes_read, cost.bytes_read + cost.slack_bytes
     tally.stored_bytes, tally.busy_s, tally.read_s = cost.stored_bytes, cost.busy_s, cost.read_s
     tally.preprocess_s, tally.verify_s, tally.retries = cost.preprocess_s, cost.verify_s, cost.retries

@@ -143,6 +143,8 @@ class Saver:
         if member.index == 0:
             with self._changing(folder):
                 shelf.begin(folder)
+                with member.unhurried(self._job.workload.timeout):
+                    shelf.clear_strays(folder)
         member.park()
         with self._changing(folder):
             for name in shelf.names(folder, member.index):

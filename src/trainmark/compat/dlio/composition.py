@@ -4,7 +4,7 @@ import contextlib
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +16,7 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
-from trainmark.core.workload.reading import Request, build_workload, keys_of, presets
+from trainmark.core.workload.reading import Request, build_workload, keys_of, presets, resolve
 from trainmark.core.workload.schema import Workload
 from trainmark.core.yamlfile import Tree, read_yaml
 
@@ -61,9 +61,14 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
     config: Config = {"hydra": {"run": {"dir": _RUN_FOLDER}, "output_subdir": ".hydra"}}
     for layer in layers:
         config = cast(Config, merged(config, layer))
+    misspelt = []
     for override in overrides:
         if override.key.startswith(("hydra.", "hydra/")):  # Hydra has many keys that are not restated here
             Override("++", override.key, override.text).apply(config)
+        elif override.sign.startswith("+") and _is_unknown_part_of_a_time(
+            key := override.key.removeprefix("workload.")
+        ):
+            misspelt.append(_ignoring(key))  # applied, it would wipe the time out
         elif override not in groups:
             override.apply(config)
     if not isinstance(tree := config.get("workload"), dict) or not tree:
@@ -75,8 +80,12 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
     unknown += [
         f"{key} is outside 'workload' and is ignored." for key in config if key not in ("workload", "hydra")
     ]
+    unknown += misspelt
+    request = replace(request, notes=(*unknown, *request.notes))
     hydra = keys.flatten({"hydra": config["hydra"]})
     run_folder = Path(_filled(str(hydra.get("hydra.run.dir") or "."), request.workload))
+    if (log_name := str(given.get("output.log_file") or "dlio.log")).endswith((".json", ".jsonl")):
+        raise UsageError(f"output.log_file={log_name} may be the name of another output; let it end in .log")
     subfolder = hydra.get("hydra.output_subdir")
     return Job(
         request,
@@ -84,7 +93,7 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
         [each.shown for each in overrides if not each.key.startswith(("hydra.", "hydra/"))],
         run_folder,
         None if subfolder is None else run_folder / str(subfolder),
-        str(given.get("output.log_file") or "dlio.log"),
+        log_name,
         str(given["workflow.query"]) if given.get("workflow.query") else None,
         unknown,
     )
@@ -132,18 +141,24 @@ def _request(
     typed = keys_of(tree, notes)
     # An override wins over the file also where the two use different names for a key.
     given = current_names(dict(sorted(typed.items(), key=lambda item: item[0] in overridden)))
-    known = [key for key, _ in keys.fields(Workload) if key not in _NOT_DLIOS]
-    accepted = {*known, *WITHOUT_EFFECT, *TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS), *_OWN_KEYS}
-    unknown = []
-    for key in [key for key in given if key not in accepted]:
-        if given.pop(key) is not None:
-            guess = nearest(key, known)
-            unknown.append(
-                f"workload.{key} is unknown, and is IGNORED" + (f"; did you mean {guess}?" if guess else ".")
-            )
+    accepted = {*_known(), *WITHOUT_EFFECT, *TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS), *_OWN_KEYS}
+    unknown = [_ignoring(key) for key in list(given) if key not in accepted and given.pop(key) is not None]
     for_engine = {key: value for key, value in given.items() if key not in _OWN_KEYS}
     workload = build_workload([for_engine, {"ranks": ranks}], notes)
-    return Request(workload, source, (*unknown, *notes), command, drop_in=True), given, unknown
+    return Request(workload, source, tuple(notes), command, drop_in=True), given, unknown
+
+
+def _known() -> list[str]:
+    return [key for key, _ in keys.fields(Workload) if key not in _NOT_DLIOS]
+
+
+def _is_unknown_part_of_a_time(key: str) -> bool:
+    return key.rpartition(".")[0] in TIME_KEYS and key not in _known()
+
+
+def _ignoring(key: str) -> str:
+    guess = nearest(key, _known())
+    return f"workload.{key} is unknown, and is IGNORED" + (f"; did you mean {guess}?" if guess else ".")
 
 
 def _top_level(folders: Sequence[Path], name: str | None) -> tuple[str | None, Config, bool]:
@@ -208,8 +223,8 @@ def _filled(text: str, workload: Workload) -> str:
     now = datetime.now()
 
     def fill(match: re.Match[str]) -> str:
-        if (reference := match[1].strip()).startswith("now:"):
-            return now.strftime(reference.removeprefix("now:"))
+        if (resolved := resolve("hydra.run.dir", reference := match[1].strip(), now)) is not None:
+            return resolved
         if (value := effective_value(workload, reference)) is None:
             raise UsageError(f"hydra.run.dir refers to {match[0]}, which the workload does not set")
         return keys.show(value)

@@ -56,6 +56,11 @@ class Outputs:
             for path in self._folder.iterdir():
                 if _EARLIER.fullmatch(path.name):
                     path.unlink()
+            for saved in _saved_configurations(self._folder):
+                for name in ("config.yaml", "overrides.yaml", "hydra.yaml"):
+                    saved.with_name(name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    saved.parent.rmdir()
             self._save_configuration()
             (log_file := self._folder / self._job.log_name).parent.mkdir(parents=True, exist_ok=True)
             log_file.write_text("")
@@ -162,3 +167,8 @@ class Outputs:
         except OSError as error:
             self._log_file = None
             raise RunError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None
+
+
+def _saved_configurations(folder: Path) -> list[Path]:
+    """The `hydra.yaml` of an earlier run, whatever its subfolder was called."""
+    return [path for path in folder.glob("*/hydra.yaml") if path.with_name("overrides.yaml").exists()]

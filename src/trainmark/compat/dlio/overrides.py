@@ -38,7 +38,7 @@ class Override:
     def shown(self) -> str:
         """As it was typed, but for a secret."""
         value = self.value
-        inside = keys.flatten(value) if isinstance(value, dict) else {}
+        inside = keys.flatten(value, f"{self.key}.") if isinstance(value, dict) else {}
         text = REDACTED if any(map(is_secret, (self.key, *inside))) else self.text
         return self.sign + self.key + ("" if self.text is None else f"={text}")
 

@@ -99,7 +99,8 @@ def _span(times: dict[str, Any]) -> tuple[datetime, datetime]:
 
 
 def _describe(described: Description, folder: Path, config_folder: str) -> None:
-    if (path := folder / config_folder / "config.yaml").exists():
+    candidates = (folder / config_folder / "config.yaml", *sorted(folder.glob("*/config.yaml")))
+    if path := next(filter(Path.exists, candidates), None):
         with _as_laid_out(str(path)):
             tree: Any = read_yaml(path)
             flat = keys.flatten(tree.get("workload") or {})

@@ -16,6 +16,9 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://(.*)", re.S)
 def store_name(workload: Workload) -> str:
     """That of `storage.storage_type`, unless the data folder or the root is an object store's URL."""
     stated = workload.storage.storage_type
+    for path in (workload.dataset.data_folder, workload.storage.storage_root):
+        if re.match(r"(s3|ais):(?!//)", path, re.I):
+            raise UsageError(f"{path} is neither a folder nor a URL; write s3://BUCKET/PATH")
     url = _URL.match(workload.dataset.data_folder) or _URL.match(workload.storage.storage_root)
     if not url or stated not in (*FILE_SYSTEMS, *OBJECT_STORES):
         return stated

@@ -1,6 +1,7 @@
 """From a workload file or a preset, and overrides, to a checked workload."""
 
 import functools
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -117,8 +118,23 @@ def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:
     return dict(sorted(keys.flatten(tree).items(), key=lambda item: item[0] not in RENAMED))
 
 
+def resolve(key: str, reference: str, now: datetime) -> str | None:
+    """The text of `now:FORMAT` or `oc.env:NAME,DEFAULT`; None for a reference to a key."""
+    resolver, colon, argument = reference.partition(":")
+    if not colon:
+        return None
+    if resolver == "now":
+        return now.strftime(argument)
+    if resolver != "oc.env":
+        raise UsageError(f"{key} uses ${{{resolver}:...}}; only now and oc.env are known")
+    name, comma, default = (part.strip() for part in argument.partition(","))
+    if name not in os.environ and not comma:
+        raise UsageError(f"{key} needs the environment variable {name}, which is not set")
+    return os.environ.get(name, default.strip("'\""))
+
+
 def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
-    """Replace `${other.key}` and `${now:FORMAT}`."""
+    """Replace `${other.key}`, and what `resolve` knows."""
     now = datetime.now()
 
     @functools.cache
@@ -135,8 +151,8 @@ def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
         return value
 
     def fill(key: str, reference: str, level: int) -> str:
-        if reference.startswith("now:"):
-            return now.strftime(reference.removeprefix("now:"))
+        if (resolved := resolve(key, reference, now)) is not None:
+            return resolved
         if (other := next(iter(current_names({reference: ""})))) not in given:
             raise UsageError(f"{key} refers to ${{{reference}}}, which the workload does not set")
         return keys.show(value_of(other, level + 1))[: _LONGEST_VALUE + 1]

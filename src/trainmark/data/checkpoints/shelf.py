@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,10 @@ from trainmark.data.upkeep import nearest_existing
 
 UNFINISHED = ".trainmark-unfinished"
 
+_OF_ANY_LAYOUT = re.compile(
+    r"(model_states-\d+|((layer_\d+-)?model|zero_pp_rank_\d+_mp_rank)_\d+_(model|optim)_states)"
+    r"(\.pt|\.pb-1\.(index|data-00000-of-00001))|__\d+_0\.distcp|\.metadata|checkpoint"
+)
 _FRAMING_BYTES, _FRAMING_PER_TENSOR = 8192, 2048
 _LOOKS_AT_ONCE = 16
 
@@ -34,32 +39,41 @@ class Shelf:
         with self.store.stream(f"{folder}/{UNFINISHED}", 0, sync=False) as file:
             file.write(b"trainmark is writing this checkpoint, or was stopped before it was whole.\n")
 
+    def clear_strays(self, folder: str) -> None:
+        """Files of another layout would make a whole of two checkpoints' halves."""
+        for path in list(self.store.list(folder)):
+            if (
+                _OF_ANY_LAYOUT.fullmatch(name := path.removeprefix(f"{folder}/"))
+                and name not in self._expected
+            ):
+                self.store.remove(path)
+
     def finish(self, folder: str) -> None:
         self.store.remove(f"{folder}/{UNFINISHED}")
 
     def sweep(self, folder: str) -> None:
-        self.store.sweep(folder, lambda name: name.removeprefix(f"{folder}/") in self._expected)
+        self.store.sweep(folder, lambda name: bool(_OF_ANY_LAYOUT.fullmatch(name.removeprefix(f"{folder}/"))))
 
     def names(self, folder: str, rank: int) -> list[str]:
         own = [*self._layout.own_files(rank), *(self._layout.common_files if rank == 0 else ())]
         return [f"{folder}/{name}" for name in own]
 
     def replaced(self, schedule: Schedule) -> dict[str, list[str]]:
-        """For the checkpoints of `schedule` that exist, the files that writing them would replace."""
+        """For the checkpoints of `schedule` that exist, their files, of this layout or another."""
         found = defaultdict(list)
         for folder, _, name in (path.partition("/") for path in sorted(self.store.list(""))):
-            if (name == UNFINISHED or name in self._expected) and schedule.has_folder(folder):
+            if (name == UNFINISHED or _OF_ANY_LAYOUT.fullmatch(name)) and schedule.has_folder(folder):
                 found[folder].append(name)
         return found
 
     def is_ours(self, folder: str, names: Sequence[str]) -> bool:
         """Judged by a few of `names`, the files that it has."""
         telling = [name for name in names if name.endswith((".pt", TF_STATE, DCP_METADATA))]
-        for name in telling[:4]:
+        for name in telling[:: -(-len(telling) // 8) or 1]:
             with Reader(self.store).open(f"{folder}/{name}") as file:
-                if _is_ours(file):
-                    return True
-        return UNFINISHED in names
+                if not _is_ours(file):
+                    return UNFINISHED in names
+        return bool(telling) or UNFINISHED in names
 
     def refuse_too_large(self, count: int, replaced: dict[str, list[str]]) -> None:
         if (root := self.store.folder) is None:
