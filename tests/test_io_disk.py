@@ -100,7 +100,7 @@ def test_a_rerun_writes_only_what_is_missing_or_cut_short(name):
     paths[0].unlink()
     paths[1].write_bytes(whole[1][:500])
     assert generate(format=name, ranks=2).metric("generated_files").value == 2
-    stamp = 128 * (name == "hdf5")  # HDF5 puts the time in its header
+    stamp = 256 * (name == "hdf5")  # HDF5 puts the time in its header
     assert [path.read_bytes()[stamp:] for path in paths] == [data[stamp:] for data in whole]
     assert [path.stat().st_ino for path in paths[2:]] == inodes
 

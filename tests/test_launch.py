@@ -15,6 +15,7 @@ from support import wait_for
 
 import trainmark
 from trainmark import RankError, UsageError
+from trainmark.cluster.local import LocalCluster
 
 
 def launch(*args, **options):
@@ -229,3 +230,18 @@ def test_work_on_another_thread_is_progress():
         return "done"
 
     assert launch(lambda: ThreadPoolExecutor(1).submit(spin).result(), ranks=1, timeout=3) == ["done"]
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_no_rank_leaves_the_step_barrier_before_the_last_has_come(ranks):
+    def step(rank):
+        marks = []
+        for late in range(2 * ranks):
+            time.sleep(0.02 * (rank.index == late % ranks))
+            came = time.monotonic()
+            rank.barrier()
+            marks.append((came, time.monotonic()))
+        return marks
+
+    for marks in zip(*LocalCluster(False, 60).run(step, ranks=ranks), strict=True):
+        assert max(came for came, _ in marks) <= min(left for _, left in marks)

@@ -21,7 +21,7 @@ import psutil
 
 from trainmark.cluster import host
 from trainmark.cluster.channel import Channel
-from trainmark.cluster.spawner import Forker, warm_spawner
+from trainmark.cluster.spawner import Forker, rank_environment, warm_spawner
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.units import format_seconds, name_ranks
 
@@ -135,7 +135,7 @@ def follow(place: Place) -> int:
             time.sleep(0.02)
         channel = Channel(connection)
         try:
-            channel.send(_Hello(place.rank, sys.argv[1:], host.usable_cpus(), host.rank_environment()))
+            channel.send(_Hello(place.rank, sys.argv[1:], host.usable_cpus(), rank_environment()))
             first = channel.receive()
             for number in _SIGNALS:  # so that it saves what finished, and ends the ranks in order
                 if signal.getsignal(number) != signal.SIG_IGN:

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -70,16 +71,18 @@ class _Server:
             request, fds, _, _ = socket.recv_fds(self._control, 1, 4)
             if not request:
                 return False
-            self._fork(*fds)
+            if request == b"i":
+                with socket.socket(fileno=fds[0]) as asking:
+                    _import(Channel(asking).receive())
+            else:
+                self._fork(*fds)
         return True
 
     def _fork(self, status_fd: int, *rank_fds: int) -> None:
         status = Channel(socket.socket(fileno=status_fd))
         status.socket.setblocking(True)
         try:
-            for module in status.receive():
-                importlib.import_module(module)
-            gc.freeze()  # or the collector would dirty, and so copy, every page of the heap in each rank
+            _import(status.receive())
             server = os.getpid()
             pid = os.fork()
             if pid == 0:
@@ -125,11 +128,15 @@ class _Server:
             status.send(Exited(os.waitstatus_to_exitcode(wait_status)))
 
 
-def main(control_fd: int, parent: int, libraries: list[str]) -> NoReturn:
+def _import(modules: Iterable[str]) -> None:
     gc.disable()  # importing torch allocates much and frees little
-    for module in (*libraries, "trainmark.cluster.worker"):
+    for module in modules:
         importlib.import_module(module)
-    gc.freeze()
+    gc.freeze()  # or the collector would dirty, and so copy, every page of the heap in each rank
     gc.enable()
+
+
+def main(control_fd: int, parent: int, libraries: list[str]) -> NoReturn:
+    _import((*libraries, "trainmark.cluster.worker"))
     _Server(socket.socket(fileno=control_fd), parent).serve()
     os._exit(0)  # tearing torch down takes a second, and there is nothing to save

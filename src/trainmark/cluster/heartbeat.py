@@ -16,7 +16,13 @@ from trainmark.cluster.channel import Channel, Heartbeat
 
 INTERVAL_S = 0.25
 
-_WAITING_FILES = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/graph.py", "torch/cuda/")
+_WAITING_FILES = (
+    "torch/distributed/",
+    "torch/nn/parallel/",
+    "torch/autograd/graph.py",
+    "torch/cuda/",
+    "cluster/barrier.py",
+)
 _STACK_FRAMES = 12
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import platform
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,16 +44,6 @@ def available_memory_bytes() -> int:
 def wants_batch_scheduling(ranks: int) -> bool:
     """SCHED_BATCH stops ranks that share a core from preempting each other at every small message."""
     return hasattr(os, "SCHED_BATCH") and ranks > cores() and os.sched_getscheduler(0) == os.SCHED_OTHER
-
-
-def rank_environment() -> dict[str, str]:
-    """This process's variables, with every socket on loopback.
-
-    As in torchrun, a rank has one compute thread unless told otherwise.
-    """
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
 
 
 def gpu_count() -> int:

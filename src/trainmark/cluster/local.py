@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.job import Job
-from trainmark.cluster.spawner import Forker, Spawner, warm_spawner
+from trainmark.cluster.spawner import Forker, Spawner, rank_environment, warm_spawner
 from trainmark.cluster.task import Task, pack_call
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
@@ -49,7 +49,7 @@ class LocalCluster:
             self.before_job()
         task = Task(
             call=pack_call(function, args),
-            environment=host.rank_environment() | {"TORCHELASTIC_RESTART_COUNT": str(restarts)},
+            environment=rank_environment() | {"TORCHELASTIC_RESTART_COUNT": str(restarts)},
             folder=os.getcwd(),  # noqa: PTH109
             import_path=list(sys.path),
             argv=list(sys.argv),

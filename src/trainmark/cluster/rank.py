@@ -11,6 +11,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
+from trainmark.cluster.barrier import Barrier
 from trainmark.cluster.heartbeat import Pulse
 from trainmark.cluster.member import Member
 from trainmark.cluster.task import Task
@@ -34,7 +35,7 @@ class Rank(Member):
         self._timeout = timeout
 
     def barrier(self) -> None:
-        dist.barrier()
+        self._barrier.wait()
 
     def count_cpu_as_progress(self) -> None:
         """For code that knows nothing of ticks."""
@@ -70,6 +71,10 @@ class Rank(Member):
         """Wait, off the device and the CPU, until every rank has come here, however long their work takes."""
         with self.parked():
             dist.barrier(self._parking)
+
+    @functools.cached_property
+    def _barrier(self) -> Barrier:
+        return Barrier(self.index, self.world_size, os.environ["MASTER_ADDR"], self.store.set, self.store.get)
 
     @functools.cached_property
     def _parking(self) -> dist.ProcessGroup:

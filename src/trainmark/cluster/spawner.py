@@ -1,6 +1,7 @@
 """The supervisor's handle on the fork server."""
 
 import atexit
+import contextlib
 import functools
 import os
 import socket
@@ -9,10 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-import psutil
-
 from trainmark.cluster.channel import Channel
-from trainmark.cluster.host import rank_environment
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; from trainmark.cluster.forkserver import main; "
@@ -21,10 +19,21 @@ _BOOT = (
 GROUP_LIBRARIES = ("trainmark.cluster.rank",)
 # The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
 TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
+LOADING_LIBRARIES = ("trainmark.benchmarks.loading.epochs",)
 # Read when a process starts or torch is imported, so a change needs a new server.
 _STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
 _EXIT_WAIT_S = 5.0
 _LOCK = threading.Lock()
+
+
+def rank_environment() -> dict[str, str]:
+    """This process's variables, with every socket on loopback.
+
+    As in torchrun, a rank has one compute thread unless told otherwise.
+    """
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
 
 
 class Forker:
@@ -74,8 +83,18 @@ class Spawner(Forker):
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    def extend(self, libraries: tuple[str, ...]) -> None:
+        """Have the server import these too, without waiting for it."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.suppress(ConnectionError):
+            Channel(ours).send(libraries)
+            socket.send_fds(self.control, [b"i"], [theirs.fileno()])
+        self.libraries = libraries
+
     def cpu_s(self) -> float:
         """CPU time of the server and of every rank that it has reaped."""
+        import psutil  # not above, since a command starts its server before it imports anything slow
+
         try:
             return sum(psutil.Process(self._process.pid).cpu_times()[:4])
         except psutil.Error:
@@ -95,13 +114,31 @@ class Spawner(Forker):
 
 def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:
     """This process's fork server for `libraries`. It lasts until exit, so only one job waits for imports."""
-    startup = frozenset(item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES))
     with _LOCK:
-        if not _spawner(os.getpid(), startup, libraries).alive:
+        if not _spawner(*_identity(), libraries).alive:
             _spawner.cache_clear()
-        return _spawner(os.getpid(), startup, libraries)
+        return _spawner(*_identity(), libraries)
+
+
+def start_early(libraries: tuple[str, ...]) -> None:
+    """Start a server with what is surely needed. It becomes the first that is asked for."""
+    _unclaimed(*_identity()).append(Spawner(libraries))
+
+
+def _identity() -> tuple[int, frozenset[tuple[str, str]]]:
+    return os.getpid(), frozenset(
+        item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES)
+    )
 
 
 @functools.cache
-def _spawner(_pid: int, _startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> Spawner:
+def _unclaimed(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[Spawner]:
+    return []
+
+
+@functools.cache
+def _spawner(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> Spawner:
+    if early := _unclaimed(pid, startup):
+        (spawner := early.pop()).extend(libraries)
+        return spawner
     return Spawner(libraries)

@@ -1,24 +1,30 @@
 """Copying samples into a batch, resized if the workload says so."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from trainmark.core.workload.schema import Workload
-from trainmark.data.content import Array
+from trainmark.data.noise import Array
+
+Allocate = Callable[[int, int], Array]
+"""Gives this many bytes, to be the buffer of this number from now on."""
 
 
 class Collator:
     """With `buffers`, it takes turns among that many; otherwise each batch has its own memory."""
 
-    def __init__(self, workload: Workload, batch_size: int, buffers: int | None) -> None:
+    def __init__(
+        self, workload: Workload, batch_size: int, buffers: int | None, allocate: Allocate | None = None
+    ) -> None:
         self._batch_size = batch_size
         self._elements = workload.resized_elements
         self._dtype = np.dtype(workload.reader.transformed_record_element_type)
         self._buffers = buffers
         self._memory: dict[int, Array] = {}
         self._turn = 0
+        self._allocate = allocate or (lambda size, _: np.empty(size, np.uint8))
 
     def collate(self, records: Iterator[tuple[int, Array | None]]) -> tuple[list[int], Array | None]:
         """The next batch: its samples' numbers, and their bytes back to back."""
@@ -30,7 +36,7 @@ class Collator:
                 continue
             size = self._elements * self._dtype.itemsize if self._elements else sample.nbytes
             if memory is None or used + size > len(memory):
-                grown = np.empty(used + size * (self._batch_size - len(ids) + 1), np.uint8)
+                grown = self._allocate(used + size * (self._batch_size - len(ids) + 1), self._turn)
                 if memory is not None:
                     grown[:used] = memory[:used]
                 memory = grown

@@ -1,19 +1,16 @@
 """The samples of a generated file: seeded, random, and different in every file.
 
-Stored data sets are verified against this, so what it gives for a series must never change. NumPy keeps the
-streams of SeedSequence and of its bit generators stable.
+Stored data sets are verified against this, so what it gives for a series must never change.
 """
 
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
 
 import numpy as np
 
+from trainmark.data.noise import WORD, Array, Noise
 from trainmark.data.series import Series
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 CHUNK_BYTES = 1 << 20
 
@@ -28,8 +25,7 @@ class Content:
         self.number = series.first_number + index
         self.sample_bytes = math.prod(self.shape) * self.dtype.itemsize
         key = hashlib.sha256(f"{series.seed}:{series.namer()(index)}".encode()).digest()
-        self._generator = np.random.PCG64DXSM(int.from_bytes(key))
-        self._word = 0
+        self._noise = Noise(int.from_bytes(key))
         self._on_made = on_made
 
     def samples(self) -> Iterator[Array]:
@@ -54,11 +50,8 @@ class Content:
 
     def _make(self, start: int, size: int) -> Array:
         first, skip = divmod(start, 8)
-        words = -(-(skip + size) // 8)
-        if first != self._word:
-            self._generator.advance((first - self._word) % 2**128)
-        self._word = first + words
-        raw = self._generator.random_raw(words).astype("<u8", copy=False).view(np.uint8)[skip : skip + size]
+        self._noise.fill(words := np.empty(-(-(skip + size) // 8), WORD), first)
+        raw = words.view(np.uint8)[skip : skip + size]
         elements = raw.view(self.dtype)
         if self.dtype.kind == "f":  # one bit turns a NaN or an infinity into a number
             raw[self.dtype.itemsize - 1 :: self.dtype.itemsize][~np.isfinite(elements)] ^= 0x40

@@ -14,11 +14,12 @@ import numpy as np
 from trainmark.core.errors import DataError
 from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
-from trainmark.data.collate import Collator
-from trainmark.data.content import Array, Content
+from trainmark.data.collate import Allocate, Collator
+from trainmark.data.content import Content
 from trainmark.data.files import Cost, File, Reader
 from trainmark.data.formats.base import Format
 from trainmark.data.inventory import Files
+from trainmark.data.noise import Array
 from trainmark.data.sampler import Order, Run, derive_seed
 from trainmark.data.stores.base import Store
 
@@ -102,6 +103,7 @@ class Feed:
         index: int,
         buffers: int | None = None,
         records: Callable[[Reader], Iterator[Record]] | None = None,
+        allocate: Allocate | None = None,
     ) -> Iterator[Batch]:
         """One stream's batches. With `buffers`, a batch's memory is used again that many batches later."""
         start = perf_counter()
@@ -114,7 +116,7 @@ class Feed:
         if seed is not None and buffered:
             kept = ((number, None if sample is None else sample.copy()) for number, sample in source)
             source = shuffled(kept, self.shuffle_size, random.Random(derive_seed(seed, self.rank, index)))
-        collator = Collator(self.workload, self.phase.batch_size, buffers)
+        collator = Collator(self.workload, self.phase.batch_size, buffers, allocate)
         retries = 0
         try:
             for left in range(self.steps_of(index), 0, -1):
@@ -155,6 +157,9 @@ class Feed:
             yield from ((index * per_file + item, None) for index, items in runs for item in items)
             return
         decode = decode or settings.decode or settings.verify
+        if type(codec).read is Format.read:
+            yield from self._read_whole(reader, codec, runs, decode)
+            return
         keep, whole = 0, codec.is_read_whole()
         if codec.access == "random" and per_file > 1:
             keep = (
@@ -176,6 +181,23 @@ class Feed:
         finally:
             for file in opened.values():
                 file.close()
+
+    def _read_whole(
+        self, reader: Reader, codec: Format, runs: Iterable[Run], decode: bool
+    ) -> Iterator[Record]:
+        name_of, per_file, held = (
+            self.files.namer(),
+            self.phase.samples_per_file,
+            self.files.series.samples_per_file,
+        )
+        for index, items in runs:
+            try:
+                data = reader.fetch(name_of(index))
+                reader.cost.stored_bytes += len(data) * len(items) / held
+                for item, sample in zip(items, codec.pick(data, items, decode), strict=True):
+                    yield index * per_file + item, sample
+            except Exception as error:
+                raise unreadable(reader.store, name_of(index), error) from None
 
 
 def unreadable(store: Store, name: str, error: Exception) -> DataError:

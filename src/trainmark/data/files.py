@@ -72,6 +72,27 @@ class Reader:
             self._buffer = memory[-memory.ctypes.data % PAGE_BYTES :].data
         return self._buffer
 
+    def fetch(self, name: str) -> memoryview:
+        """A whole file, in a view that holds until the next read. Small files spend their time here."""
+        start = perf_counter()
+        source = self.store.open_whole(name)
+        try:
+            size, got = source.size, 0
+            span = size + -size % self.store.alignment
+            view = self._buffer if span <= len(self._buffer) else self.buffer(span)
+            while got < size:
+                if not (more := source.read_into(got, view[got:span])):
+                    raise cut_short(got, size)
+                got += more
+        finally:
+            source.close()
+        cost, seconds = self.cost, perf_counter() - start
+        cost.bytes_read += got
+        cost.slack_bytes += -size % PAGE_BYTES
+        cost.read_s += seconds
+        cost.latencies_s.append(seconds)
+        return view[:size]
+
     @contextmanager
     def open(self, name: str) -> Iterator["File"]:
         file = File(self, name)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from trainmark import __version__
 from trainmark.cluster import host
+from trainmark.cluster.spawner import rank_environment
 from trainmark.core.jobs import Device
 from trainmark.core.result import Gpu, System
 from trainmark.core.workload.schema import Workload
@@ -50,7 +51,7 @@ def describe_system(device: Device, ranks: int, gpus: list[Gpu], packages: Seque
         versions=versions,
         environment={
             name: os.fsencode(value).decode(errors="replace")
-            for name, value in sorted(host.rank_environment().items())
+            for name, value in sorted(rank_environment().items())
             if name.startswith(_STEERING)
         },
         batch_scheduling=host.wants_batch_scheduling(ranks),

@@ -15,7 +15,7 @@ from trainmark.benchmarks.loading.figures import Figures, counter_figures
 from trainmark.cluster import host
 from trainmark.cluster.counters import Monitor
 from trainmark.cluster.local import LocalCluster
-from trainmark.cluster.spawner import GROUP_LIBRARIES
+from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
 from trainmark.core.result import Metric, Samples
 from trainmark.core.workload.phases import phases_of
 from trainmark.core.workload.reading import Request
@@ -47,7 +47,7 @@ class Driver:
         self.monitor: Monitor | None = None
         through_dcp = bool(schedule) and workload.checkpoint.mechanism != "files"
         self.has_group = through_dcp or (bool(phases or schedule) and workload.ranks > 1)
-        self.libraries: tuple[str, ...] = GROUP_LIBRARIES if self.has_group else ()
+        self.libraries: tuple[str, ...] = LOADING_LIBRARIES + GROUP_LIBRARIES * self.has_group
         """For the fork server to import."""
         if phases:
             module = LOADERS.module(workload.reader.data_loader)
@@ -80,7 +80,6 @@ class Driver:
                 record(observation)
 
         modules = [
-            epochs.__name__,
             *(name for part in (dataset, checkpoints) if part for name in part.modules),
         ]
         preload = [name for name in modules if name.startswith("trainmark.")]

@@ -15,7 +15,7 @@ from time import perf_counter
 from trainmark.analysis.loading import Tally
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.loading.saving import CheckpointJob, Saver
-from trainmark.cluster import counters
+from trainmark.cluster import allocator, counters
 from trainmark.cluster.member import Member
 from trainmark.core.errors import DataError
 from trainmark.data import pagecache
@@ -76,11 +76,13 @@ class EpochRecord:
 
 
 def generate(member: Member, generation: Generation) -> Written:
+    allocator.keep_freed_memory()
     member.progress("generating", 0.0)
     return write_share(generation, member.index, lambda done: member.progress("generating", done))
 
 
 def train(member: Member, training: Training) -> None:
+    allocator.keep_freed_memory()
     # Loaders' libraries leave files behind when they are killed; this folder goes with the job.
     tempfile.tempdir = os.environ["TMPDIR"] = training.scratch
     # So do their semaphores, which the supervisor then finds by this name.

@@ -9,14 +9,13 @@ from time import perf_counter
 import numpy as np
 
 from trainmark.core.workload.shards import Tensor
-from trainmark.data.content import Array
+from trainmark.data.noise import WORD, Array, Noise
 
 Checksum = Callable[[int, Array], int]
 """From a checksum so far and more bytes to that of both."""
 
 _CHUNK_BYTES = 4 << 20
 _BUFFERS = 4
-_PIECE_BYTES = 128 << 10
 _ONE = {
     "int8": b"\x01",
     "uint8": b"\x01",
@@ -28,10 +27,11 @@ _ONE = {
 
 
 class Filler:
-    """Random bits, or without a seed ones. They must never change: stored dcp checkpoints are compared."""
+    """Random bits, or without a seed ones."""
 
     def __init__(self, seed: int | None, rank: int) -> None:
-        self._generator = None if seed is None else np.random.PCG64DXSM([seed, rank])
+        self._noise = None if seed is None else Noise([seed, rank])
+        self._words = 0
 
     def chunks(self, target: Array, datatype: str) -> Iterator[Array]:
         """Fill these bytes, and give each stretch as it is done."""
@@ -40,19 +40,16 @@ class Filler:
             yield chunk
 
     def _fill(self, chunk: Array, datatype: str) -> None:
-        """A generator is slower than fast storage, so a chunk is one fresh random piece under many random
-        keys. No stretch of it repeats, which is what compression and deduplication look for."""
-        if self._generator is None:
+        if self._noise is None:
             word = f"<u{len(_ONE[datatype])}"
             chunk.view(word)[:] = np.frombuffer(_ONE[datatype], word)
             return
-        pieces, rest = divmod(len(chunk), _PIECE_BYTES)
-        if pieces:
-            piece, keys = self._generator.random_raw(_PIECE_BYTES // 8), self._generator.random_raw(pieces)
-            words = chunk[: pieces * _PIECE_BYTES].view(np.uint64).reshape(pieces, -1)
-            np.bitwise_xor(piece, keys[:, None], out=words)
+        words, rest = divmod(len(chunk), 8)
+        self._noise.fill(chunk[: 8 * words].view(WORD), self._words)
         if rest:
-            chunk[-rest:] = self._generator.random_raw(-(-rest // 8)).view(np.uint8)[:rest]
+            self._noise.fill(last := np.empty(1, WORD), self._words + words)
+            chunk[-rest:] = last.view(np.uint8)[:rest]
+        self._words += words + bool(rest)
 
 
 class Supply:

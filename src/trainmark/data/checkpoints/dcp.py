@@ -22,9 +22,9 @@ from trainmark.core.workload.schema import Workload
 from trainmark.core.workload.shards import DCP_METADATA, WIDTHS, Layout, Tensor
 from trainmark.data.checkpoints.contents import Filler
 from trainmark.data.checkpoints.mechanism import Mechanism, Worker
-from trainmark.data.content import Array
 from trainmark.data.feed import Feed
 from trainmark.data.files import File, Reader, Stream
+from trainmark.data.noise import Array
 from trainmark.data.stores.base import Store
 
 _DTYPES = {

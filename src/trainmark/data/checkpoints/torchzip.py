@@ -15,8 +15,8 @@ from zlib_ng import zlib_ng
 
 from trainmark.core.workload.shards import Tensor
 from trainmark.data.checkpoints.contents import Supply
-from trainmark.data.content import Array
 from trainmark.data.files import File, Stream
+from trainmark.data.noise import Array
 
 _Tree: TypeAlias = "dict[str, _Tree | tuple[int, Tensor]]"
 

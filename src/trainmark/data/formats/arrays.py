@@ -5,15 +5,16 @@ import io
 import math
 import struct
 import zipfile
-import zlib
 from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding
+from trainmark.data.noise import Array
 
 _ZIP_METHODS = {
     "none": zipfile.ZIP_STORED,
@@ -27,6 +28,9 @@ _HEAD_BYTES = 4096
 _ZIP_END = b"PK\x05\x06"
 _ZIP_END_BYTES = 22
 _ZIP_ENTRY = struct.Struct("<26xHH")
+# The start of an archive as NumPy writes it: flags, method, checksum, and for `x.npy` its 64-bit size.
+_FIRST_ENTRY = struct.Struct("<4s2xHH4xI8x11s2xQ8x")
+_PLAIN_X = b"\x05\x00\x14\x00x.npy\x01\x00"
 
 
 class _Header(NamedTuple):
@@ -76,7 +80,19 @@ def _decode(data: memoryview) -> Array:
     return samples_of(flat.reshape(header.shape, order="F" if header.fortran else "C"))
 
 
-def _write(file: IO[bytes], content: Content) -> None:
+class _Summed:
+    """Takes the size and the checksum of what passes through it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.size = self.crc = 0
+        self._file = file
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.crc = zlib_ng.crc32(data, self.crc)
+        self.size += self._file.write(data)
+
+
+def _write(file: IO[bytes] | _Summed, content: Content) -> None:
     shape = (*content.shape, content.count)
     np.lib.format.write_array_header_1_0(
         file, {"descr": content.dtype.str, "fortran_order": False, "shape": shape}
@@ -109,23 +125,29 @@ class Npz(layouts.Npz):
     def write(self, file: BinaryIO, content: Content) -> None:
         method, level = _ZIP_METHODS[self.series.compression], max(1, self.series.compression_level)
         with zipfile.ZipFile(file, "w", method, compresslevel=level) as archive:
-            with archive.open("x.npy", "w", force_zip64=True) as member:
-                _write(member, content)
+            if method == zipfile.ZIP_STORED and file.seekable():
+                _store(archive, file, content)
+            else:
+                with archive.open("x.npy", "w", force_zip64=True) as member:
+                    _write(member, content)
             with archive.open("y.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.zeros(content.count, np.int64))
 
     def decode(self, data: memoryview) -> Array:
         """What `numpy.load` does, checksum included, without its copies."""
         self.check(data)
-        archive, member = _open(Stream(data))
-        if member.compress_type != zipfile.ZIP_STORED:
-            return _decode(memoryview(archive.read(member)))
-        start = (
-            member.header_offset + _ZIP_ENTRY.size + sum(_ZIP_ENTRY.unpack_from(data, member.header_offset))
+        mark, flags, method, crc, name, size = _FIRST_ENTRY.unpack_from(
+            bytes(data[: _FIRST_ENTRY.size]).ljust(_FIRST_ENTRY.size)
         )
-        stored = data[start : start + member.file_size]
-        if zlib.crc32(stored) != member.CRC:
-            raise ValueError(f"it is damaged: the checksum of {member.filename} is wrong")
+        start = _FIRST_ENTRY.size
+        if (mark, flags, method, name) != (b"PK\x03\x04", 0, zipfile.ZIP_STORED, _PLAIN_X):
+            archive, member = _open(Stream(data))
+            if member.compress_type != zipfile.ZIP_STORED:
+                return _decode(memoryview(archive.read(member)))
+            start, size, crc = member.header_offset + _ZIP_ENTRY.size, member.file_size, member.CRC
+            start += sum(_ZIP_ENTRY.unpack_from(data, member.header_offset))
+        if zlib_ng.crc32(stored := data[start : start + size]) != crc:
+            raise ValueError("it is damaged: the checksum of its array is wrong")
         return _decode(stored)
 
     def check(self, data: memoryview) -> None:
@@ -137,6 +159,19 @@ class Npz(layouts.Npz):
         archive, member = _open(Stream(file))
         with archive.open(member) as array:
             return _header(array.read(_HEAD_BYTES), member.file_size).holding
+
+
+def _store(archive: zipfile.ZipFile, file: BinaryIO, content: Content) -> None:
+    """Adds `x.npy` as `archive.open` would, with a checksum that is many times faster than zlib's."""
+    member = zipfile.ZipInfo("x.npy")
+    member.external_attr, member.header_offset, member.CRC = 0o600 << 16, 0, 0
+    file.write(member.FileHeader(zip64=True))
+    _write(summed := _Summed(file), content)
+    member.CRC, member.file_size, member.compress_size = summed.crc, summed.size, summed.size
+    archive.start_dir = file.tell()
+    file.seek(0)
+    file.write(member.FileHeader(zip64=True))
+    archive.filelist.append(member)
 
 
 def _open(stream: Stream) -> tuple[zipfile.ZipFile, zipfile.ZipInfo]:

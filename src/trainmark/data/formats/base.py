@@ -8,8 +8,9 @@ from trainmark.core.errors import UsageError
 from trainmark.data.series import Series
 
 if TYPE_CHECKING:
-    from trainmark.data.content import Array, Content
+    from trainmark.data.content import Content
     from trainmark.data.files import File
+    from trainmark.data.noise import Array
 
 Access = Literal["whole", "sequential", "random", "none"]
 
@@ -94,7 +95,10 @@ class Format(ABC):
 
         A sample need only hold until the next is taken.
         """
-        data = file.read(0, file.size)
+        return self.pick(file.read(0, file.size), items, decode)
+
+    def pick(self, data: memoryview, items: Sequence[int], decode: bool) -> "Iterable[Array | None]":
+        """Like `read`, from a whole file's bytes."""
         samples = self.decode(data) if decode else None
         held = self.check(data) if samples is None else len(samples)
         if held is not None and held <= max(items):

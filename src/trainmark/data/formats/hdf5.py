@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import h5py
 import numpy as np
 
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Stream
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding, too_few
+from trainmark.data.noise import Array
 from trainmark.data.series import Series
 
 if TYPE_CHECKING:

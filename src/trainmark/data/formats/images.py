@@ -6,10 +6,11 @@ from typing import IO, BinaryIO
 import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding
+from trainmark.data.noise import Array
 
 _TAIL_BYTES = 64
 

@@ -5,10 +5,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from trainmark.data.content import CHUNK_BYTES, Array, Content
+from trainmark.data.content import CHUNK_BYTES, Content
 from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding, too_few
+from trainmark.data.noise import Array
 from trainmark.data.series import Series
 
 _ENTRY_BYTES = 8

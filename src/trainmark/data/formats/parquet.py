@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding, too_few
+from trainmark.data.noise import Array
 
 _MAGIC = b"PAR1"
 _ROW_GROUP_BYTES = 8 << 20

@@ -12,10 +12,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trainmark.core.workload.values import ITEM_BYTES
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Stream
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding
+from trainmark.data.noise import Array
 
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
 _PIECE = 1 << 16

@@ -7,11 +7,12 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
-from trainmark.data.content import Array, Content
+from trainmark.data.content import Content
 from trainmark.data.files import File, Scan, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Holding, too_few
 from trainmark.data.formats.example import FRAME_BYTES, around, framed_bytes, image_of
+from trainmark.data.noise import Array
 
 _HEAD = struct.Struct("<QI")
 _CRC = struct.Struct("<I")

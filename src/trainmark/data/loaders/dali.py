@@ -13,10 +13,10 @@ import numpy as np
 from nvidia.dali import Pipeline, fn
 
 from trainmark.core.errors import DataError
-from trainmark.data.content import Array
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
 from trainmark.data.loaders.native import on_threads
+from trainmark.data.noise import Array
 
 
 class _Source:

@@ -18,7 +18,6 @@ from nvidia.dali import tfrecord as dali_tfrecord
 from PIL import Image
 
 from trainmark.core.errors import DataError
-from trainmark.data.content import Array
 from trainmark.data.feed import Batch, Feed, Record, shuffled
 from trainmark.data.files import Reader
 from trainmark.data.formats import example, tfrecord
@@ -26,6 +25,7 @@ from trainmark.data.formats.arrays import samples_of
 from trainmark.data.formats.base import too_few
 from trainmark.data.loaders.base import Loader
 from trainmark.data.loaders.native import on_threads
+from trainmark.data.noise import Array
 from trainmark.data.sampler import derive_seed
 
 _FILLER_BATCHES = 8

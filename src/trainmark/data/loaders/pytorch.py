@@ -5,22 +5,27 @@ import gc
 import multiprocessing
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
+from trainmark.data.noise import Array
 
-_Item = tuple[Batch, torch.Tensor | None]
+_Slot = tuple[int, int]
+"""A worker, and the number of one of its buffers."""
+_Item = tuple[Batch, _Slot, int, torch.Tensor | None]
+"""A batch, its buffer, the bytes that it takes there, and the buffer itself if it is new."""
 _NO_EPOCH = 0
 
 
 class _Streams(IterableDataset[_Item]):
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+    """Workers collate into shared memory that they use again, since new pages cost more than reading."""
+
+    def __init__(self, feed: Feed, pins: bool) -> None:
+        self.feed, self._pins = feed, pins
         self.epoch = multiprocessing.RawValue(ctypes.c_int64, _NO_EPOCH)
 
     def __iter__(self) -> Iterator[_Item]:
@@ -28,11 +33,25 @@ class _Streams(IterableDataset[_Item]):
         index = worker.id if worker else 0
         if self.epoch.value == _NO_EPOCH or index >= self.feed.streams:
             return
-        for batch in self.feed.stream(self.epoch.value, index, buffers=1):
-            tensor = None if batch.data is None else torch.from_numpy(batch.data)
-            if worker and tensor is not None:
-                tensor = default_collate([tensor])[0]  # which in a worker copies it to shared memory
-            yield replace(batch, data=None), tensor
+        buffers = self.feed.workload.reader_depth + 2 if worker else 1
+        held: dict[int, torch.Tensor] = {}
+        unsent: set[int] = set()
+
+        def allocate(size: int, number: int) -> Array:
+            storage = torch.UntypedStorage._new_shared(size) if worker else torch.UntypedStorage(size)
+            held[number] = torch.empty(0, dtype=torch.uint8).set_(storage)
+            unsent.add(number)
+            return held[number].numpy()
+
+        for step, batch in enumerate(self.feed.stream(self.epoch.value, index, buffers, allocate=allocate)):
+            number, size = step % buffers, 0 if batch.data is None else len(batch.data)
+            # The DataLoader pins what passes through it, so for that each batch must.
+            tensor = (
+                held[number][:size] if self._pins and size else held[number] if number in unsent else None
+            )
+            unsent.discard(number)
+            batch.data = None
+            yield batch, (index, number), size, tensor
 
 
 def _as_it_is(item: Any) -> Any:
@@ -44,7 +63,7 @@ class Pytorch(Loader):
         super().__init__(feed)
         reader = feed.workload.reader
         workers = reader.read_threads
-        self._streams = _Streams(feed)
+        self._streams = _Streams(feed, pins := reader.pin_memory and torch.cuda.is_available())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
             self._loader = DataLoader(
@@ -55,7 +74,7 @@ class Pytorch(Loader):
                 persistent_workers=workers > 0,
                 prefetch_factor=feed.workload.reader_depth if workers else None,
                 multiprocessing_context=(reader.multiprocessing_context or "fork") if workers else None,
-                pin_memory=reader.pin_memory and torch.cuda.is_available(),
+                pin_memory=pins,
             )
             list(self._loader)  # an empty pass, so that no epoch includes the workers' start
 
@@ -64,8 +83,11 @@ class Pytorch(Loader):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             items = iter(self._loader)
-        for batch, tensor in items:
-            batch.data = tensor
+        buffers: dict[_Slot, torch.Tensor] = {}
+        for batch, (worker, number), size, tensor in items:
+            if tensor is not None:
+                buffers[worker, number] = tensor
+            batch.data = buffers[worker, number][:size] if size else None
             yield batch
 
     def close(self) -> None:

@@ -145,10 +145,11 @@ class _Records:
             yield batch
 
     def _file(self, path: Any, offset: Any, first: Any, count: Any) -> Any:
+        small = self._feed.files.sample_bytes < _BUFFER_BYTES  # a buffer would only copy larger records
         variant = tf.raw_ops.TFRecordDatasetV2(
             filenames=path,
             compression_type="",
-            buffer_size=self._feed.workload.reader.transfer_size or _BUFFER_BYTES,
+            buffer_size=self._feed.workload.reader.transfer_size or _BUFFER_BYTES * small,
             byte_offsets=offset,
         )
         records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string)).take(count)

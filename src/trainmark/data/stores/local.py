@@ -62,6 +62,8 @@ class Local(Store):
     def open(self, name: str) -> _Source:
         return _Source(f"{self.location}/{name}", self._flags)
 
+    open_whole = open
+
     def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
         return self._drafted(name, _Draft, sync=True)
 
