@@ -163,7 +163,9 @@ def test_dcps_metadata_cannot_run_code():
 def test_what_the_first_release_saved_still_loads():
     stored = Path(__file__).parent / "data" / "checkpoints-1"
     for way in ({"framework": "pytorch"}, {"framework": "tensorflow"}, {"mechanism": "dcp"}):
-        result = checkpoint(blob=4096, folder=stored / min(way.values()), writes=0, reads=1, reader__verify=True, **way)
+        result = checkpoint(
+            blob=4096, folder=stored / min(way.values()), writes=0, reads=1, reader__verify=True, **way
+        )
         assert result.metric("checkpoints", phase="load").value == 1
 
 

@@ -12,7 +12,12 @@ from trainmark.core.workload.schema import Workload
 
 
 def test_every_setting_is_documented():
-    named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "settings.md").read_text()))
+    named = set(
+        re.findall(
+            r"`([\w.]+)`",
+            "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "collectives.md")),
+        )
+    )
     assert {key for key, _ in keys.fields(Settings)} - named == set()
 
 

@@ -132,15 +132,18 @@ def _generating(title, data, least, folder, peers):
 
 
 def checkpoints(folder, peers):
-    """fio writes and reads one file of the checkpoint's size, as the rank does: buffered, with one sync."""
+    """fio writes a file of that size as the rank does, buffered and with one sync, and reads our own file."""
     size = 1690 * MIB
     settings = {"workflow.train": False, "workflow.checkpoint": True, "model.model_size_bytes": size}
     settings |= {"checkpoint.fsync": True, "checkpoint.time_between_checkpoints": 0}
-    job = ["--name=rank", "--filename=fio.data", f"--size={size}", "--bs=4M"]
+    job, saved = (
+        ["--name=rank", f"--size={size}", "--bs=4M"],
+        "checkpoints/global_epoch1_step1/model_states-0.pt",
+    )
 
     def ours(phase, count):
         if phase == "save":
-            _remove(folder / "checkpoints/global_epoch1_step1/model_states-0.pt")
+            _remove(folder / saved)
         return (
             size
             / GIB
@@ -153,8 +156,12 @@ def checkpoints(folder, peers):
         return fio_bytes_per_s(peers["fio"], folder, way, *job, *options) / GIB
 
     contestants = {"save": partial(ours, "save", "write"), "load": partial(ours, "load", "read")}
-    contestants["fio writing"] = peers["fio"] and partial(fio, "write", "--end_fsync=1", "--fallocate=none")
-    contestants["fio reading"] = peers["fio"] and partial(fio, "read", "--invalidate=1")
+    contestants["fio writing"] = peers["fio"] and partial(
+        fio, "write", "--filename=fio.data", "--end_fsync=1", "--fallocate=none"
+    )
+    contestants["fio reading"] = peers["fio"] and partial(
+        fio, "read", f"--filename={saved}", "--readonly", "--invalidate=1"
+    )
     ratios = [("Save 1.65 GiB with fsync, on the disk", "save", ["fio writing"], 0.8)]
     return Work("GiB/s", contestants, [*ratios, ("Load it", "load", ["fio reading"], 0.8)])
 

@@ -16,6 +16,7 @@ BUILT_IN = {
     "memory": "Each rank's peak memory, and the imbalance",
     "recovery": "Time from a killed or hung rank to the next step",
     "sustained": "Throughput, drift and memory growth under steady load",
+    "collectives": "Latency and bandwidth of each collective, over a sweep of sizes",
 }
 
 

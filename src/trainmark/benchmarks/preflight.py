@@ -36,13 +36,13 @@ class Survey:
 
 def survey(cluster: LocalCluster, settings: Settings, benchmarks: Collection[str]) -> Survey:
     """Raises UsageError for a model that cannot be built, or that does not fit."""
-    [answer] = cluster.run(_survey_or_refusal, settings, "gradient-sync" in benchmarks, ranks=1)
+    [answer] = cluster.run(_survey_or_refusal, settings, list(benchmarks), ranks=1)
     if isinstance(answer, UsageError):
         raise answer
     return answer
 
 
-def _survey_or_refusal(rank: Rank, settings: Settings, keeps_copy: bool) -> Survey | UsageError:
+def _survey_or_refusal(rank: Rank, settings: Settings, benchmarks: list[str]) -> Survey | UsageError:
     rank.progress("inspecting the model")
     gpus, versions, spare_bytes = [], {}, host.available_memory_bytes()
     if settings.device == "cuda":
@@ -53,8 +53,10 @@ def _survey_or_refusal(rank: Rank, settings: Settings, keeps_copy: bool) -> Surv
         versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
         spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
     try:
+        if "collectives" in benchmarks:
+            _refuse_oversized_messages(settings, spare_bytes)
         recipe = _describe(settings)
-        _refuse_oversized(recipe, spare_bytes, keeps_copy)
+        _refuse_oversized(recipe, spare_bytes, "gradient-sync" in benchmarks)
         return Survey(_try_out(rank, recipe), spare_bytes, gpus, versions, torch.get_num_threads())
     except UsageError as error:
         return UsageError(str(error))
@@ -120,6 +122,21 @@ def _refuse_oversized(recipe: Recipe, spare_bytes: int, keeps_copy: bool) -> Non
                 f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "
                 f"use a smaller model{'' if on_gpu or ranks == 1 else ', or fewer ranks'}"
             )
+
+
+def _refuse_oversized_messages(settings: Settings, spare_bytes: int) -> None:
+    """A rank holds what it sends and what it receives, and the backend may copy one of them."""
+    ranks, on_gpu = settings.ranks[-1], settings.device == "cuda"
+    largest = max(
+        (size for op, each in settings.collectives for size in settings.message_sizes(op, ranks, each)),
+        default=0,
+    )
+    if (needed_bytes := 3 * largest * (1 if on_gpu else ranks)) > spare_bytes:
+        raise UsageError(
+            f"messages of {format_bytes(largest)} on {plural(ranks, 'rank')} need "
+            f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "
+            f"{'GPU' if on_gpu else 'host'}; lower max_size"
+        )
 
 
 def _try_out(rank: Rank, recipe: Recipe) -> Recipe:

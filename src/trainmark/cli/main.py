@@ -184,6 +184,14 @@ def run_workload(
     raise typer.Exit(lead_or_follow(command, _guarded))
 
 
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check this installation and this host. Exits with 1 if there is a problem."""
+    from trainmark.cli.doctor import print_examination
+
+    raise typer.Exit(measuring.MET if print_examination(as_json) else measuring.MISSED)
+
+
 @app.command("list")
 def list_benchmarks() -> None:
     """Show the benchmarks, models, workloads, formats, stores and loaders that exist."""

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trainmark.core.fields import (
     Bytes,
@@ -19,11 +19,13 @@ from trainmark.core.fields import (
     Section,
 )
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Device, RankCount, Timeout
+from trainmark.core.messages import MOST_SIZES, OPERATIONS, DataType, Operation, operation_named, real_size
 from trainmark.core.units import parse_count
 
 BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
 QUICK = {"steps": 10, "warmup": 2, "duration": 5.0}
 
+MessageSize = Annotated[Bytes, Field(ge=1, le=2**50)]
 Layers = Annotated[Count, Field(le=10_000)]
 
 
@@ -189,6 +191,20 @@ class Settings(Section):
     """Benchmarks that validate leaves out"""
     seed: Index = 0
     """Seeds weights and inputs"""
+    ops: Annotated[Many[Annotated[Operation, BeforeValidator(operation_named)]], Field(min_length=1)] = (
+        OPERATIONS
+    )
+    """The collectives to measure"""
+    min_size: MessageSize = 8
+    """Their smallest message"""
+    max_size: MessageSize = 128 * 2**20
+    """And their largest"""
+    size_factor: Annotated[Count, Field(ge=2)] = 2
+    """From one size to the next"""
+    size_step: Maybe[MessageSize] = None
+    """Added to each size, in place of the factor"""
+    dtype: Annotated[Many[Choice[DataType]], Field(min_length=1)] = ("fp32",)
+    """Their data types: fp32, fp16, bf16, fp64, int8, uint8, int32, int64"""
     targets: Targets = Targets()
     inject: Inject = Inject()
 
@@ -201,6 +217,11 @@ class Settings(Section):
     @classmethod
     def _each_once(cls, scenarios: tuple[Scenario, ...]) -> tuple[Scenario, ...]:
         return tuple(dict.fromkeys(scenarios))
+
+    @field_validator("ops", mode="before")
+    @classmethod
+    def _all_of_them(cls, value: object) -> object:
+        return OPERATIONS if str(value).strip().lower() == "all" else value
 
     @field_validator("compression", mode="before")
     @classmethod
@@ -229,6 +250,10 @@ class Settings(Section):
                 f"sequence_length={self.sequence_length} must be at most "
                 f"transformer.context={self.transformer.context}"
             )
+        if self.min_size > self.max_size:
+            raise ValueError(f"min_size={self.min_size} must be at most max_size={self.max_size}")
+        if self.size_step and (self.max_size - self.min_size) // self.size_step >= MOST_SIZES:
+            raise ValueError(f"size_step={self.size_step} makes over {MOST_SIZES:,} sizes; raise it")
         return self
 
     @property
@@ -239,6 +264,23 @@ class Settings(Section):
     @property
     def largest_job(self) -> int:
         return max(*self.ranks, *(scenario.ranks for scenario in self.scenarios))
+
+    @property
+    def collectives(self) -> list[tuple[str, str]]:
+        """Each operation with each data type. A barrier has no data, so one is enough."""
+        pairs = (
+            (op, each) for op in self.ops for each in (self.dtype[:1] if op == "barrier" else self.dtype)
+        )
+        return list(dict.fromkeys(pairs))
+
+    def message_sizes(self, operation: str, ranks: int, datatype: str) -> list[int]:
+        if operation == "barrier":
+            return [0]
+        asked, size = [], self.min_size
+        while size <= self.max_size:
+            asked.append(size)
+            size = size + self.size_step if self.size_step else size * self.size_factor
+        return sorted({real_size(operation, each, ranks, datatype) for each in asked} - {0})
 
     def rank_batch(self, ranks: int) -> int:
         return self.batch_size // ranks if self.mode == "strong" else self.batch_size

@@ -40,7 +40,7 @@ class Catalog(Generic[T]):
         if name not in self.built_in:
             return self.load(name).__module__
         entry = self.built_in[name]
-        if entry.library and not _is_installed(entry.library):
+        if entry.library and not is_installed(entry.library):
             raise UsageError(
                 f"{self.key}={name} needs {entry.library}; install it with pip install '.[{entry.extra}]' "
                 f"in trainmark's folder, or choose another {self.kind}"
@@ -78,7 +78,7 @@ def layout_of(name: str) -> type[Format]:
     return layout
 
 
-def _is_installed(library: str) -> bool:
+def is_installed(library: str) -> bool:
     try:
         return importlib.util.find_spec(library) is not None
     except ImportError:

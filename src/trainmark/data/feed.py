@@ -16,7 +16,7 @@ from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
 from trainmark.data.collate import Allocate, Collator
 from trainmark.data.content import Content
-from trainmark.data.files import Cost, File, Reader
+from trainmark.data.files import PAGE_BYTES, Cost, File, Reader
 from trainmark.data.formats.base import Format
 from trainmark.data.inventory import Files
 from trainmark.data.noise import Array
@@ -75,6 +75,15 @@ class Feed:
     def open_format(self) -> Format:
         return self.format_type(self.files.series)
 
+    def reading_memory(self) -> memoryview:
+        """A buffer that most reads fit in, with its pages faulted in, for a stream to use in each epoch."""
+        size = self.files.sample_bytes
+        if self.format_type.access == "whole":
+            size = self.format_type.file_bytes(self.files.series, size)
+        memory = Reader(self.open_store()).buffer(int(size) * (self.format_type.access != "none") + 1)
+        np.frombuffer(memory, np.uint8)[: int(size) : PAGE_BYTES] = 0
+        return memory
+
     def steps_of(self, index: int) -> int:
         return len(range(index, self.phase.steps, self.streams))
 
@@ -104,10 +113,11 @@ class Feed:
         buffers: int | None = None,
         records: Callable[[Reader], Iterator[Record]] | None = None,
         allocate: Allocate | None = None,
+        memory: memoryview | None = None,
     ) -> Iterator[Batch]:
         """One stream's batches. With `buffers`, a batch's memory is used again that many batches later."""
         start = perf_counter()
-        reader = Reader(self.open_store(), self.workload.reader.transfer_size)
+        reader = Reader(self.open_store(), self.workload.reader.transfer_size, memory)
         source = records(reader) if records else self._read(reader, self.runs(epoch, index))
         if (treatment := Treatment(self, epoch, index)).needed:
             source = (treatment.apply(number, sample, reader.cost) for number, sample in source)

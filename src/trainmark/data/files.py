@@ -59,11 +59,13 @@ def cut_short(size: int, needed: int | None = None) -> ValueError:
 class Reader:
     """One thread's way to a store: a buffer, and the cost so far."""
 
-    def __init__(self, store: Store, transfer_bytes: int | None = None) -> None:
+    def __init__(
+        self, store: Store, transfer_bytes: int | None = None, memory: memoryview | None = None
+    ) -> None:
         self.store = store
         self.transfer_bytes = transfer_bytes
         self.cost = Cost()
-        self._buffer = memoryview(b"")
+        self._buffer = memory or memoryview(b"")
 
     def buffer(self, size: int) -> memoryview:
         """At least `size` bytes that start on a page. Growing it leaves earlier views whole."""

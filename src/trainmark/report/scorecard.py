@@ -12,6 +12,7 @@ TITLES = {
     "memory_imbalance": "Memory imbalance",
     "recovery_time": "Recovery time",
     "gradients_correct": "Gradients correct",
+    "collectives_correct": "Collectives correct",
     "recovered_state": "Recovered state",
     "accelerator_utilization": "Utilization",
     "eval_accelerator_utilization": "Evaluation",

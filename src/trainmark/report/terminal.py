@@ -14,7 +14,7 @@ from rich.text import Text
 from trainmark.core.jobs import SCORECARD
 from trainmark.core.result import Check, Result
 from trainmark.core.units import format_value, plural
-from trainmark.report import loading, scorecard
+from trainmark.report import collectives, loading, scorecard
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -32,7 +32,13 @@ def error_line(message: str) -> Text:
 def render(result: Result, width: int) -> RenderableType:
     if {loading.RUN, loading.PLAN} & {*result.benchmarks} and "workload" in result.settings:
         return Group(*_workload(result), *_notes(result))
-    parts = [_heading(result), *_scorecard(result, width), *_plug_in_metrics(result), _bottom_line(result)]
+    parts = [
+        _heading(result),
+        *_scorecard(result, width),
+        *_collectives(result),
+        *_plug_in_metrics(result),
+        _bottom_line(result),
+    ]
     return Group(*parts, *_notes(result))
 
 
@@ -83,6 +89,8 @@ def _heading(result: Result) -> Text:
     device = {"emulated": "EMULATED compute", "cpu": "CPU", "cuda": gpus[0] if gpus else "CUDA"}[
         system.device
     ]
+    if result.benchmarks == [collectives.BENCHMARK]:
+        return plain(f"{device if system.device == 'cuda' else 'CPU'}, {system.backend}", "bold")
     facts = [
         system.backend,
         *(str(settings[key]) for key in ("model", "strategy", "precision") if key in settings),
@@ -131,8 +139,20 @@ def _columns(rows: list[scorecard.Row], sizes: list[int]) -> list[list[str]]:
     ]
 
 
+def _collectives(result: Result) -> Iterator[RenderableType]:
+    for title, (names, units, *rows), remark in collectives.tables(result):
+        table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="bold")
+        for name, unit in zip(names, units, strict=True):
+            table.add_column(f"{name}\n{unit}", justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        yield from (Text(), plain(title, "bold underline"), table, plain(remark, "dim"))
+
+
 def _plug_in_metrics(result: Result) -> Iterator[Table]:
-    for benchmark in dict.fromkeys(m.benchmark for m in result.metrics if m.benchmark not in SCORECARD):
+    for benchmark in dict.fromkeys(
+        m.benchmark for m in result.metrics if m.benchmark not in (*SCORECARD, collectives.BENCHMARK)
+    ):
         table = Table(Column(plain(benchmark)), "", Column(justify="right"), box=None, pad_edge=False)
         for metric in result.metrics:
             if metric.benchmark == benchmark:
@@ -155,7 +175,9 @@ def _bottom_line(result: Result) -> Text:
         line.append(f"  Score {result.score:.1f} of 100", "bold")
         if unmeasured := sum(part.weight for part in result.score_parts if not part.measured):
             line.append(f" ({unmeasured:g} not measured)")
-    if result.system.device == "emulated":
+    if result.system.device != "cuda" and result.benchmarks == [collectives.BENCHMARK]:
+        line.append("  Between CPUs: no claim about GPUs or their links.", "yellow")
+    elif result.system.device == "emulated":
         line.append("  Emulated: no claim about GPUs or their links.", "yellow")
     return line
 

@@ -8,7 +8,8 @@ from trainmark.core.jobs import SCORECARD
 from trainmark.core.settings import Settings
 
 _READ_BY = {
-    "steps": ("scaling", "gradient-sync"),
+    "steps": ("scaling", "gradient-sync", "collectives"),
+    **dict.fromkeys(("ops", "min_size", "max_size", "size_factor", "size_step", "dtype"), ("collectives",)),
     "duration": ("sustained",),
     "fault": ("recovery",),
     "scenarios": ("recovery",),
@@ -20,7 +21,7 @@ _READ_BY = {
 def notes_on(
     settings: Settings, given: Collection[str], names: list[str], *, scorecard: bool
 ) -> Iterator[str]:
-    if set(names) <= set(SCORECARD):  # a plug-in may read any setting
+    if set(names) <= {*SCORECARD, "collectives"}:  # a plug-in may read any setting
         for key in sorted(given):
             if reason := _why_unused(key, settings, names, scorecard):
                 yield f"{key} has no effect: {reason}."
@@ -43,6 +44,10 @@ def _why_unused(key: str, settings: Settings, names: list[str], scorecard: bool)
         return "it is for transformer and hf: models on a real device"
     if key == "precision" and settings.precision != "fp32" and settings.paced and settings.strategy == "ddp":
         return "compute takes step_time, and DDP sends fp32 gradients unless compression is set"
+    if key == "size_factor" and settings.size_step:
+        return "size_step replaces it"
+    if names == ["collectives"] and key not in (*_READ_BY, "ranks", "device", "timeout", "warmup"):
+        return "collectives run no model"
     if key == "skip" and not scorecard:
         return "it is for validate"
     if key in _READ_BY and not set(_READ_BY[key]) & set(names):

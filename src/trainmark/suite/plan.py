@@ -33,7 +33,7 @@ def read_request(
 ) -> Plan:
     """Check all that can be checked without torch. No `names` means the scorecard."""
     if names is not None and not names:
-        raise UsageError(f"name a benchmark to run: {', '.join(SCORECARD)}")
+        raise UsageError(f"name a benchmark to run: {', '.join(registry.BUILT_IN)}")
     benchmarks = {name: registry.find(name) for name in names or SCORECARD}
     models = {name: benchmark.options for name, benchmark in benchmarks.items() if benchmark.options}
     given = (keys.read_config(config) if config else {}) | dict(values)
@@ -73,6 +73,8 @@ def fit_to_host(plan: Plan, gpus: int) -> Plan:
         sizes = tuple(sorted({scenario.ranks for scenario in scenarios}))
     settings = settings.model_copy(update={"device": device, "ranks": sizes, "scenarios": scenarios})
     _refuse_impossible(settings, "recovery" in plan.benchmarks)
+    if "collectives" in plan.benchmarks:
+        _refuse_idle_collectives(settings)
     if device == "cuda":
         host.require_gpus(settings.largest_job, gpus)
     warnings += notes_on(settings, plan.given, list(plan.benchmarks), scorecard=plan.scorecard)
@@ -89,6 +91,13 @@ def _shrink(scenario: Scenario, largest: int) -> Scenario:
         return scenario
     failed = sorted({victim % largest for victim in scenario.failed})
     return Scenario(ranks=largest, failed=tuple(failed[-max(1, largest - 1) :]))
+
+
+def _refuse_idle_collectives(settings: Settings) -> None:
+    if not (jobs := [size for size in settings.ranks if size > 1]):
+        raise UsageError("a collective on 1 rank has no bandwidth to measure; use -n 2 or more")
+    if not any(settings.message_sizes(op, jobs[0], datatype) for op, datatype in settings.collectives):
+        raise UsageError(f"max_size={settings.max_size} is too small for these collectives; raise it")
 
 
 def _refuse_impossible(settings: Settings, recovers: bool) -> None:

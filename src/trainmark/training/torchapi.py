@@ -9,10 +9,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 
-def reduce_scatter(shard: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+def reduce_scatter(shard: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup | None) -> None:
     # reduce_scatter_tensor is deprecated from 2.13, and its successor is missing before.
     collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     collective(shard, whole, group=group)
+
+
+def all_gather(whole: torch.Tensor, shard: torch.Tensor) -> None:
+    collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    collective(whole, shard)
 
 
 def bucket_buffers(wrapper: DistributedDataParallel) -> list[torch.Tensor]:

@@ -5,16 +5,22 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 
-from trainmark.data.feed import Batch
+from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
 
 
 class Native(Loader):
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        self._memories = [feed.reading_memory() for _ in range(feed.streams)]
+
     def batches(self, epoch: int) -> Iterator[Batch]:
         feed, depth = self.feed, self.feed.workload.reader_depth
         if not feed.workload.reader.read_threads:
-            return feed.stream(epoch, 0, buffers=1)
-        streams = [feed.stream(epoch, index, buffers=depth + 1) for index in range(feed.streams)]
+            return feed.stream(epoch, 0, buffers=1, memory=self._memories[0])
+        streams = [
+            feed.stream(epoch, index, depth + 1, memory=each) for index, each in enumerate(self._memories)
+        ]
         return on_threads(streams, depth)
 
 

@@ -1,0 +1,53 @@
+"""The collectives that can be measured, and their sizes, by the conventions of nccl-tests."""
+
+from typing import Literal, get_args
+
+Operation = Literal[
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "all_to_all",
+    "all_to_all_uneven",
+    "gather",
+    "scatter",
+    "send_recv",
+    "barrier",
+]
+DataType = Literal["fp32", "fp16", "bf16", "fp64", "int8", "uint8", "int32", "int64"]
+
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
+WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
+MOST_SIZES = 10_000
+
+_SHARED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+_SHARE_MULTIPLE_BYTES = 16
+
+
+def operation_named(word: object) -> object:
+    """Also by the names of nccl-tests, such as `allreduce` and `alltoallv`."""
+    bare = "".join(filter(str.isalpha, str(word).lower()))
+    known = {name.replace("_", ""): name for name in OPERATIONS} | {"alltoallv": "all_to_all_uneven"}
+    return known.get(bare, word)
+
+
+def shares(operation: str, ranks: int) -> int:
+    """Into how many equal parts a message is cut. An uneven exchange gives its peers 1, 2, ... of them."""
+    if operation == "all_to_all_uneven":
+        return ranks * (ranks + 1) // 2
+    return ranks if operation in _SHARED else 1
+
+
+def real_size(operation: str, asked_bytes: int, ranks: int, datatype: str) -> int:
+    """The larger of what a rank sends and receives: whole elements, in shares of a multiple of 16 bytes."""
+    parts = shares(operation, ranks)
+    unit = parts * _SHARE_MULTIPLE_BYTES if parts > 1 else WIDTHS[datatype]
+    return asked_bytes // unit * unit
+
+
+def bus_factor(operation: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, which makes it comparable with a link's rate."""
+    if operation == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    return (ranks - 1) / ranks if shares(operation, ranks) > 1 else 1.0
