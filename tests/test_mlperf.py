@@ -110,3 +110,10 @@ def test_the_search_says_when_it_ran_out_of_data_or_of_ranks(cli):
     assert run(ranks=1, **given).verdict == "pass"
     with pytest.raises(UsageError, match="computation_time above 0"):
         run(find_max=True)
+
+
+@pytest.mark.alone
+def test_the_search_does_not_blame_the_storage_for_waits_at_the_barrier():
+    uneven = {"type": "exponential", "scale": "40ms"}
+    result = run(generate=True, find_max=True, files=40, compute=uneven, decode=False, metric__au=0.85)
+    assert result.metric("max_accelerators").value == 1 and "Uneven compute" in result.findings[0].message

@@ -198,12 +198,9 @@ def in_readers(evidence: Evidence, tally: Tally, *, gil_bound: bool = False) -> 
         )
         return Cause("storage", text, f"{more_readers}; if the rate stays, the storage is at its limit.")
     cached = f", and {span.cached_fraction:.0%} of the bytes came from memory" if not saturated else ""
+    remedy = "Use reader.data_loader=pytorch, whose readers are processes" if gil_bound else more_readers
     return Cause(
         "client_cpu",
         f"The client's CPU: {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} were busy{cached}.",
-        f"Use {_lighter(evidence)}more hosts or more cores."
-        if saturated
-        else "Use reader.data_loader=pytorch, whose readers are processes."
-        if gil_bound
-        else f"{more_readers}.",
+        f"Use {_lighter(evidence)}more hosts or more cores." if saturated else f"{remedy}.",
     )

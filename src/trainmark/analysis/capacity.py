@@ -26,7 +26,7 @@ def judge(evidence: bottleneck.Evidence) -> Trial:
     if (utilization := min(evidence.span.utilization, pace)) >= evidence.workload.metric.au:
         return Trial(utilization, None)
     # Storage at its limit serves ranks unevenly, so no single rank is blamed here.
-    elsewhere = pace >= evidence.workload.metric.au and bottleneck.between_steps(evidence)
+    elsewhere = evidence.span.utilization < evidence.workload.metric.au and bottleneck.between_steps(evidence)
     return Trial(utilization, elsewhere or bottleneck.in_readers(evidence, total))
 
 

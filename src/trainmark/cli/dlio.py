@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import io
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ def postprocessor() -> NoReturn:
 
 
 def _exit_with(command: Callable[[], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     try:
         sys.exit(_guarded(command))
     except KeyboardInterrupt:

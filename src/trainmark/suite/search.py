@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainmark.analysis import bottleneck, capacity, verdicts
 from trainmark.benchmarks.loading.driver import Driver
+from trainmark.benchmarks.loading.preflight import TooLittleMemoryError
 from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.local import STDERR, LocalCluster
@@ -76,7 +77,7 @@ class Search:
             try:
                 with Driver(self._trial_request(ranks, generates=False), lambda _: None) as driver:
                     self._try(ranks, driver)
-            except UsageError as error:
+            except TooLittleMemoryError as error:
                 message = f"The client was the limit, not the storage: with {plural(ranks, 'rank')}, {error}."
                 self._ceiling, self._stop = ranks - 1, Finding(kind="client_limit", message=message)
         if first.dataset and not self._request.workload.dataset.keep_files:
@@ -118,28 +119,17 @@ class Search:
 
     def _find_ceiling(self) -> tuple[int, Finding]:
         workload = self._request.workload
-        per_rank, per_file = (
-            self._least_steps * workload.reader.batch_size,
-            workload.dataset.num_samples_per_file,
-        )
+        per_rank = self._least_steps * workload.reader.batch_size
+        per_file = workload.dataset.num_samples_per_file
         by_data = workload.dataset.num_files_train * per_file // per_rank
         if not by_data:
             raise UsageError(
                 f"--find-max needs {self._least_steps} steps for each accelerator; set "
                 f"dataset.num_files_train={-(-per_rank // per_file)} times the most that you expect"
             )
-        limits = [
-            (
-                by_data,
-                "dataset_limit",
-                "The data set is too small to try more; raise dataset.num_files_train.",
-            ),
-            (
-                MAX_LOCAL_RANKS,
-                "client_limit",
-                "The client was the limit, not the storage: it runs no more ranks.",
-            ),
-        ]
+        too_small = "The data set is too small to try more; raise dataset.num_files_train."
+        too_many = "The client was the limit, not the storage: it runs no more ranks."
+        limits = [(by_data, "dataset_limit", too_small), (MAX_LOCAL_RANKS, "client_limit", too_many)]
         if "ranks" in workload.model_fields_set:
             limits.insert(0, (workload.ranks, "asked_limit", "No more were tried than -n allows."))
         count, kind, message = min(limits, key=lambda limit: limit[0])

@@ -119,13 +119,7 @@ def _run_epoch(
             pagecache.evict(path, sync=epoch == phase.epochs[0])
             member.tick()
         member.park()
-    # Where files are read in part, the kernel's reading ahead in some hides the hits in others.
-    in_part = (
-        phase.samples < _MOST * phase.files * feed.files.series.samples_per_file
-        and not feed.workload.reader.odirect
-    )
-    in_part = in_part and training.cache_method == "kernel" and not feed.open_format().is_read_whole()
-    resident = _resident_share(feed, epoch) if in_part or training.cache_method == "residency" else None
+    resident = _resident_share(feed, epoch) if _needs_residency(feed, training.cache_method) else None
     record = EpochRecord(phase.name, epoch, steps=StepList() if training.lists_steps else None)
     member.progress(f"{phase.activity} in epoch {epoch}", 0.0)
     host_before, meter = counters.host_user_s(), counters.UsageMeter()
@@ -209,11 +203,8 @@ def _run_steps(member: Member, loader: Loader, record: EpochRecord, saver: Saver
             mark = perf_counter()
             start += mark - ended
     _fold(record, waits_s, steps_s, cost)
-    tally.steps, tally.samples, tally.counted_steps = (
-        phase.steps,
-        phase.steps * phase.batch_size,
-        len(counted),
-    )
+    tally.steps, tally.counted_steps = phase.steps, len(counted)
+    tally.samples = phase.steps * phase.batch_size
     tally.elapsed_s, tally.supplied_s = mark - start, max(0.0, (cost.ended or arrived) - start)
     tally.bytes_read, tally.paged_bytes = cost.bytes_read, cost.bytes_read + cost.slack_bytes
     tally.stored_bytes, tally.busy_s, tally.read_s = cost.stored_bytes, cost.busy_s, cost.read_s
@@ -271,6 +262,13 @@ def _paths(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[
     assert folder is not None
     for name in map(feed.files.namer(), indexes):
         yield from (folder / each for each in (name, *(codec.companions(name) if companions else ())))
+
+
+def _needs_residency(feed: Feed, method: str | None) -> bool:
+    """Also where files are read in part, since the kernel's reading ahead in some hides hits in others."""
+    if method != "kernel" or feed.workload.reader.odirect or feed.open_format().is_read_whole():
+        return method == "residency"
+    return feed.phase.samples < _MOST * feed.phase.files * feed.files.series.samples_per_file
 
 
 def _resident_share(feed: Feed, epoch: int) -> float | None:

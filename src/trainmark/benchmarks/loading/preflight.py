@@ -20,6 +20,10 @@ from trainmark.data.stores.base import Store
 _DALI_FORMATS = ("png", "jpeg", "npy", "tfrecord")
 
 
+class TooLittleMemoryError(UsageError):
+    """Fewer ranks might fit."""
+
+
 def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> None:
     """What is wrong on any host."""
     reader, name, workflow = workload.reader, workload.dataset.format, workload.workflow
@@ -94,7 +98,7 @@ def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
 
 def refuse_too_much_memory(needed_bytes: float, what: str, advice: str) -> None:
     if needed_bytes > (available := host.available_memory_bytes()):
-        raise UsageError(
+        raise TooLittleMemoryError(
             f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is "
             f"available; {advice}"
         )

@@ -34,10 +34,8 @@ class CheckpointJob:
 
 def write_and_read(member: Member, job: CheckpointJob) -> None:
     saver, schedule = Saver(member, job), job.schedule
-    pause_s, total = (
-        abs(job.workload.checkpoint.time_between_checkpoints),
-        schedule.writes + len(schedule.reads),
-    )
+    pause_s = abs(job.workload.checkpoint.time_between_checkpoints)
+    total = schedule.writes + len(schedule.reads)
     work = (
         (act, step)
         for act, steps in ((saver.save, schedule.steps), (saver.load, schedule.reads))

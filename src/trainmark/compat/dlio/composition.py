@@ -112,24 +112,21 @@ def effective_value(workload: Workload, key: str) -> object:
     value = keys.flatten(workload.model_dump(mode="json")).get(name)
     if is_secret(name) and value:
         return REDACTED
-    return (
-        int(value)
-        if name.startswith("dataset.") and isinstance(value, float) and value.is_integer()
-        else value
-    )
+    return _whole_if_a_size(name, value)
+
+
+def _whole_if_a_size(key: str, value: object) -> object:
+    is_whole_size = key.startswith("dataset.") and isinstance(value, float) and value.is_integer()
+    return int(cast(float, value)) if is_whole_size else value
 
 
 def to_yaml(tree: Any, redact: Callable[[str], str]) -> str:
     def cleaned(node: Any) -> Any:
         if isinstance(node, dict):
             return {name: cleaned(each) for name, each in node.items()}
-        return (
-            list(map(cleaned, node))
-            if isinstance(node, list)
-            else redact(node)
-            if isinstance(node, str)
-            else node
-        )
+        if isinstance(node, list):
+            return list(map(cleaned, node))
+        return redact(node) if isinstance(node, str) else node
 
     return yaml.safe_dump(cleaned(tree), sort_keys=False, allow_unicode=True, width=10_000)
 
@@ -245,11 +242,7 @@ def _typed(tree: Tree, key: str, effective: dict[str, Any]) -> object:
         value = value.get(name) if isinstance(value, dict) else None
     if value is None or isinstance(value, dict) or key in RENAMED:
         return _guessed(tree)
-    return (
-        int(value)
-        if key.startswith("dataset.") and isinstance(value, float) and value.is_integer()
-        else value
-    )
+    return _whole_if_a_size(key, value)
 
 
 def _guessed(tree: Tree) -> object:
