@@ -10,6 +10,8 @@ from trainmark.core import keys
 from trainmark.core.jobs import SCORECARD
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.mark.parametrize(
     "words", [["--help"], ["validate", "--help"], ["list"], ["run", "scaling", "stepz=1"]]
@@ -17,7 +19,7 @@ from trainmark.core.settings import Settings
 def test_help_and_refusals_do_not_import_torch(start, words):
     done = start("-X", "importtime", "-m", "trainmark", *words).finish()
     imported = re.findall(r"\| +(\S+)$", done.err, re.MULTILINE)
-    assert "trainmark.cli.main" in imported and "torch" not in imported
+    assert "trainmark.cli.measuring" in imported and "torch" not in imported
 
 
 @pytest.mark.parametrize("command", ["validate", "run"])

@@ -12,6 +12,8 @@ from workloads import generate, train_files, value, words
 
 import trainmark
 
+pytestmark = pytest.mark.alone
+
 LONG = {"files": 16, "epochs": 3, "compute": 0.25, "ranks": 2}
 
 
@@ -95,7 +97,6 @@ def test_a_signal_keeps_what_finished_and_leaves_no_worker(start, number, loader
     assert result.status == ("interrupted" if number == signal.SIGTERM else "running")
 
 
-@pytest.mark.alone
 def test_an_interrupt_leaves_no_semaphore_of_spawned_workers(start):
     before = set(Path("/dev/shm").glob("sem.trainmark-*"))
     command = in_second_epoch(

@@ -11,7 +11,7 @@ from trainmark.data import catalog
 SLOW = {"storage__storage_type": "slow"}
 
 
-pytestmark = pytest.mark.usefixtures("plug_ins")
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("plug_ins")]
 
 
 @pytest.mark.parametrize("loader", ["in_turn", "pytorch", "tensorflow", "dali", "native"])
@@ -76,6 +76,6 @@ def test_a_faulty_plug_in_is_refused(name, message):
     ("given", "extra"), [({"format": "parquet"}, "parquet"), ({"loader": "dali"}, "dali")]
 )
 def test_a_missing_extra_gives_its_install_command(monkeypatch, given, extra):
-    monkeypatch.setattr(catalog, "_is_installed", lambda _: False)
+    monkeypatch.setattr(catalog, "is_installed", lambda _: False)
     with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}\]'"):
         attempt(generate=True, **given)

@@ -175,6 +175,8 @@ def test_what_cannot_be_sent_is_explained():
 
 PROGRAM = """
 import torch, torch.distributed as dist, trainmark
+
+pytestmark = pytest.mark.alone
 OFFSET = 5
 def work(scale):
     value = torch.tensor(scale * dist.get_rank() + OFFSET)
