@@ -17,6 +17,8 @@ import trainmark
 from trainmark import RankError, UsageError
 from trainmark.cluster.local import LocalCluster
 
+pytestmark = pytest.mark.alone
+
 
 def launch(*args, **options):
     return trainmark.launch(*args, device="cpu", **options)
@@ -175,8 +177,6 @@ def test_what_cannot_be_sent_is_explained():
 
 PROGRAM = """
 import torch, torch.distributed as dist, trainmark
-
-pytestmark = pytest.mark.alone
 OFFSET = 5
 def work(scale):
     value = torch.tensor(scale * dist.get_rank() + OFFSET)
