@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import TextIO
 
 from pydantic import ValidationError
 
@@ -52,6 +53,20 @@ def refuse_occupied(path: Path, overwrite: bool) -> None:
             raise UsageError(f"{path} already holds {name}; choose another --out, or add --overwrite")
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` only if the block ends well."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 class RunFolder:
     """Writes a run's two files, and touches nothing else in the folder."""
 
@@ -73,16 +88,8 @@ class RunFolder:
 
     def save(self, result: Result) -> None:
         """Replace `result.json` atomically."""
-        draft = self.path / f".{RESULT}.{os.getpid()}"
-        with self._writing():
-            try:
-                with draft.open("w", encoding="utf-8") as file:
-                    file.write(to_json(result))
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self.path / RESULT)
-            finally:
-                draft.unlink(missing_ok=True)
+        with self._writing(), replacing(self.path / RESULT) as file:
+            file.write(to_json(result))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
+from trainmark.core.units import WIDTHS
+
 Operation = Literal[
     "all_reduce",
     "all_gather",
@@ -18,7 +20,6 @@ Operation = Literal[
 DataType = Literal["fp32", "fp16", "bf16", "fp64", "int8", "uint8", "int32", "int64"]
 
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
-WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
 MOST_SIZES = 10_000
 
 _SHARED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")

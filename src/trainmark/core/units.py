@@ -23,6 +23,8 @@ _BYTES = {"": Decimal(1), "b": Decimal(1)} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
+"""The bytes of an element of each data type."""
 _A_SIZE = "a size such as 4096, 4MB or 4MiB"
 
 

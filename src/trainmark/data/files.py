@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trainmark.core.errors import DataError
 from trainmark.data.stores.base import Store
 
 if TYPE_CHECKING:
@@ -54,6 +55,15 @@ class Cost:
 def cut_short(size: int, needed: int | None = None) -> ValueError:
     expected = f", and at least {needed:,} are needed" if needed else ", and its end is missing"
     return ValueError(f"it is cut short: it has {size:,} bytes{expected}")
+
+
+@contextmanager
+def writing_to(store: Store, name: str) -> Iterator[None]:
+    """Turns the store's error into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"cannot write {store.where(name)}: {error.strerror or error}") from None
 
 
 class Reader:

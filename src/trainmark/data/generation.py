@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from trainmark.core.errors import DataError
 from trainmark.core.workload.schema import Workload
 from trainmark.data.content import Content
-from trainmark.data.files import Reader
+from trainmark.data.files import Reader, writing_to
 from trainmark.data.formats.base import Format
 from trainmark.data.formats.indexed import IndexedBinary
 from trainmark.data.ownership import is_ours
@@ -122,15 +122,15 @@ class _Share:
         streams = store.folder is None and not codec.seeks and expected > _STREAMED_ABOVE_BYTES
         # The file comes last, so that it never exists without its indexes.
         for which, path in enumerate((*codec.companions(name), name)):
-            try:
-                with store.stream(path, expected, sync=True) if streams else store.create(path) as file:
-                    if path == name:
-                        codec.write(file, content)
-                    else:
-                        codec.write_companion(file, which, content)
-                    size_bytes += file.tell() if streams else file.seek(0, 2)
-            except OSError as error:
-                raise DataError(f"cannot write {store.where(path)}: {error.strerror or error}") from None
+            with (
+                writing_to(store, path),
+                store.stream(path, expected, sync=True) if streams else store.create(path) as file,
+            ):
+                if path == name:
+                    codec.write(file, content)
+                else:
+                    codec.write_companion(file, which, content)
+                size_bytes += file.tell() if streams else file.seek(0, 2)
         self._advance(codec.access == "none")
         with self._lock:
             self._written.files += 1

@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from trainmark.core.messages import WIDTHS, shares
+from trainmark.core.messages import shares
 from trainmark.core.result import Metric, Result
-from trainmark.core.units import plural
+from trainmark.core.units import WIDTHS, plural
 
 BENCHMARK = "collectives"
 

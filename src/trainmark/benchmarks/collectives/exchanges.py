@@ -7,7 +7,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from trainmark.core.messages import WIDTHS, shares
+from trainmark.core.messages import shares
+from trainmark.core.units import WIDTHS
 from trainmark.training import torchapi
 
 _DTYPES = {

@@ -79,9 +79,7 @@ class Driver:
             for observation in observations:
                 record(observation)
 
-        modules = [
-            *(name for part in (dataset, checkpoints) if part for name in part.modules),
-        ]
+        modules = (name for part in (dataset, checkpoints) if part for name in part.modules)
         preload = [name for name in modules if name.startswith("trainmark.")]
         cluster = replace(cluster, on_report=on_report, preload=preload)
         with self._monitoring(record):

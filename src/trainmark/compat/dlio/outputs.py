@@ -16,6 +16,7 @@ from trainmark.compat.dlio.composition import Job, to_yaml
 from trainmark.compat.dlio.iostat import iostat
 from trainmark.compat.dlio.ranks import RankFiles
 from trainmark.core.errors import RunError
+from trainmark.core.folder import replacing
 from trainmark.core.result import Result
 from trainmark.core.units import plural
 from trainmark.core.workload.shards import folder_name
@@ -151,14 +152,8 @@ class Outputs:
             (job.config_folder / f"{name}.yaml").write_text(to_yaml(tree, self._redact), encoding="utf-8")
 
     def _save(self, name: str, tree: object) -> None:
-        draft = self._folder / f".{name}.part"
-        with self._writing():
-            try:
-                with draft.open("w", encoding="utf-8") as file:
-                    json.dump(tree, file, indent=4, allow_nan=False, default=list)
-                draft.replace(self._folder / name)
-            finally:
-                draft.unlink(missing_ok=True)
+        with self._writing(), replacing(self._folder / name) as file:
+            json.dump(tree, file, indent=4, allow_nan=False, default=list)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from trainmark.cluster import host
 from trainmark.core.result import Result
 from trainmark.core.workload.schema import Workload
 
@@ -31,9 +32,9 @@ def proc_map(name: str) -> dict[str, str]:
 
 
 def host_facts(workload: Workload) -> dict[str, Any]:
-    memory_bytes = psutil.virtual_memory().total
+    memory_bytes = host.memory_bytes()
     return {
-        "hostname": platform.node(),
+        "hostname": host.name(),
         "host_memory_GB": memory_bytes / GB,
         "host_cpu_count": psutil.cpu_count() or 1,
         "host_processor_name": platform.processor(),

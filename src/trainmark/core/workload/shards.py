@@ -7,10 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from trainmark.core.errors import UsageError
-from trainmark.core.units import plural
+from trainmark.core.units import WIDTHS, plural
 from trainmark.core.workload.schema import Workload
 
-WIDTHS = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 STREAMING_BYTES = 128 << 20
 """What a rank's buffers take as it streams a checkpoint to or from any store."""
 

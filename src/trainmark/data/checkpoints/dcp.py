@@ -18,8 +18,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 
 from trainmark.core.errors import DataError
 from trainmark.core.fields import LONGEST_TIME_S
+from trainmark.core.units import WIDTHS
 from trainmark.core.workload.schema import Workload
-from trainmark.core.workload.shards import DCP_METADATA, WIDTHS, Layout, Tensor
+from trainmark.core.workload.shards import DCP_METADATA, Layout, Tensor
 from trainmark.data.checkpoints.contents import Filler
 from trainmark.data.checkpoints.mechanism import Mechanism, Worker
 from trainmark.data.feed import Feed

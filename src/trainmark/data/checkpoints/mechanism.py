@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, BinaryIO, Protocol
 
-from trainmark.core.errors import DataError
 from trainmark.core.workload.schema import Workload
 from trainmark.core.workload.shards import Layout
-from trainmark.data.files import PAGE_BYTES
+from trainmark.data.files import PAGE_BYTES, writing_to
 from trainmark.data.stores.base import Store
 
 if TYPE_CHECKING:
@@ -67,7 +66,8 @@ class Mechanism(ABC):
     def save(self, folder: str) -> Callable[[], float]:
         """Returns once training could go on, with a function that waits for the end and gives its time."""
 
-    def prepare_load(self, source: int) -> None:  # noqa: B027
+    @abstractmethod
+    def prepare_load(self, source: int) -> None:
         """`source` is the rank whose files this one will read."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Mechanism(ABC):
     @contextlib.contextmanager
     def writing(self, name: str, size_bytes: int) -> Iterator["Sink"]:
         """`size_bytes` is an estimate."""
-        with self._naming(name), contextlib.ExitStack() as stack:
+        with writing_to(self.store, name), contextlib.ExitStack() as stack:
             file = stack.enter_context(
                 self.store.stream(name, size_bytes, sync=self.workload.checkpoint.fsync)
             )
@@ -90,16 +90,9 @@ class Mechanism(ABC):
 
     def finish_writing(self, folder: str) -> float:
         if self.workload.checkpoint.fsync and self.traffic.files:
-            with self._naming(folder):
+            with writing_to(self.store, folder):
                 self.store.sync_folder(folder)
         return perf_counter()
-
-    @contextlib.contextmanager
-    def _naming(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DataError(f"cannot write {self.store.where(name)}: {error.strerror or error}") from None
 
 
 class Sink(io.RawIOBase):

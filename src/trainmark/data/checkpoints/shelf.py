@@ -4,13 +4,12 @@ Nothing marks a whole checkpoint, since its folder must hold DLIO's files and no
 it from before its first file is touched until after its last is in place.
 """
 
-import contextlib
 import functools
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trainmark.core.errors import UsageError
@@ -109,8 +108,12 @@ class Shelf:
             return f"{folder} was interrupted"
         if missing := [name for name in self._expected if name not in present]:
             return f"{folder} lacks {missing[0]}" if present else f"{folder} is missing"
-        with _looking() as each:
-            return next(filter(None, each(functools.partial(self._file_fault, folder), self._expected)), None)
+        pool = ThreadPoolExecutor(_LOOKS_AT_ONCE)  # each look at an object store is a round trip
+        try:
+            faults = pool.map(functools.partial(self._file_fault, folder), self._expected)
+            return next(filter(None, faults), None)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _file_fault(self, folder: str, name: str) -> str | None:
         tensors = self._expected[name]
@@ -135,13 +138,3 @@ def _has_its_end(file: File) -> bool:
     if file.name.endswith((".pt", ".distcp")):
         return torchzip.has_its_end(file)
     return tfbundle.has_its_end(file) if file.name.endswith(TF_ENDINGS[1]) else True
-
-
-@contextlib.contextmanager
-def _looking() -> Iterator[Callable[[Callable[[str], str | None], Iterable[str]], Iterator[str | None]]]:
-    """`map`, on threads, since each look at an object store is a round trip."""
-    pool = ThreadPoolExecutor(_LOOKS_AT_ONCE)
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
