@@ -8,7 +8,8 @@ run: .venv/installed
 	$(BIN)/trainmark validate --quick --exit-zero
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -m "not alone" -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m "not alone and not idle" -n 3 --dist loadfile
+	$(BIN)/python -m pytest -m idle -n 4 --maxschedchunk 1
 	$(BIN)/python -m pytest -m alone
 
 lint: .venv/installed-lint

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import trainmark
 
-RANKS, ROUNDS, CALLS, MOST_DIFFERENCE = 2, 21, 50, 0.05
+RANKS, ROUNDS, CALLS, MOST_DIFFERENCE = 2, 101, 30, 0.05
 SIZES = (1 << 20, 4 << 20, 16 << 20)
 
 
@@ -41,7 +41,7 @@ def ours():
         "steps": CALLS,
     }
     with tempfile.TemporaryDirectory() as folder:
-        result = trainmark.run("collectives", ranks=RANKS, device="cpu", out=folder, **sweep)
+        result = trainmark.run("collectives", ranks=RANKS, device="cpu", out=folder, report=False, **sweep)
     return [metric.value for metric in result.select("latency")]
 
 
@@ -51,7 +51,15 @@ for turn in range(ROUNDS):
         times_s[measure].append(measure())
 differences = []
 for index, size in enumerate(SIZES):
-    ours_s, bare_s = (statistics.median(each[index] for each in times_s[measure]) for measure in (ours, bare))
-    differences.append(ours_s / bare_s - 1)
-    print(f"{size >> 20} MiB: ours {ours_s * 1e3:.2f} ms, bare {bare_s * 1e3:.2f} ms: {differences[-1]:+.1%}")
+    # Neighbouring turns share the host's state, so each pair is compared on its own.
+    ratios = sorted(
+        own[index] / other[index] - 1 for own, other in zip(times_s[ours], times_s[bare], strict=True)
+    )
+    differences.append(statistics.median(ratios))
+    reach = round(0.98 * ROUNDS**0.5)  # the ranks that bound a median's 95% interval
+    bare_s = statistics.median(each[index] for each in times_s[bare])
+    print(
+        f"{size >> 20} MiB: bare {bare_s * 1e3:.2f} ms, ours {differences[-1]:+.1%} "
+        f"({ratios[ROUNDS // 2 - reach]:+.1%} to {ratios[ROUNDS // 2 + reach]:+.1%})"
+    )
 sys.exit(max(map(abs, differences)) > MOST_DIFFERENCE)

@@ -74,6 +74,20 @@ damaged_weights = _damaging("weights")
 damaged_momentum = _damaging("momentum")
 
 
+def with_buffers(batch_size):
+    """DDP broadcasts them as a forward pass begins."""
+    module, inputs = plain(batch_size, lambda _: time.sleep(0.02))
+    module.layers[1] = nn.BatchNorm1d(16)
+    return module, inputs
+
+
+def forgetful(batch_size):
+    """It has no dropout, and a count that no checkpoint holds."""
+    module, inputs = state_outside_the_checkpoint(batch_size)
+    module.layers[1].p = 0
+    return module, inputs
+
+
 def state_outside_the_checkpoint(batch_size):
     module, inputs = plain(batch_size)
     module.register_forward_hook(lambda module, _, output: output * module.calls)
@@ -173,12 +187,21 @@ def tells_a_secret(batch_size):
 
 
 def deep_and_uneven(batch_size):
-    """128 MiB of weights. Rank 1 holds 25 MiB more once it trains."""
+    """64 MiB of weights. Rank 1 holds 25 MiB more once it trains."""
 
     def keep(module, _):
         if _rank() == 1 and not hasattr(module, "kept"):
             module.kept = torch.ones(25 * 2**20, dtype=torch.uint8)
 
-    module = nn.Sequential(*(nn.Linear(512, 512) for _ in range(128)))
+    module = nn.Sequential(*(nn.Linear(724, 724) for _ in range(32)))
     module.register_forward_pre_hook(keep)
-    return module, (torch.randn(batch_size, 512),)
+    return module, (torch.randn(batch_size, 724),)
+
+
+def greedy(batch_size):
+    return plain(batch_size, lambda _: torch.empty(2**60 * _rank()))
+
+
+def wide_activations(batch_size):
+    """Few weights, and about 1.5 MiB for each sample."""
+    return nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 1)), (torch.randn(batch_size, 512, 4),)

@@ -5,10 +5,10 @@ import torch.distributed as dist
 
 from trainmark.benchmarks.preflight import survey
 from trainmark.benchmarks.sweep import build_trainer
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.running import Cluster
 from trainmark.core.settings import Settings
+from trainmark.training.builtin import LEARNING_RATE, MOMENTUM
 from trainmark.training.torchapi import gathered
-from trainmark.training.trainer import LEARNING_RATE, MOMENTUM
 from trainmark.training.workload import build_workload
 
 STEPS = 3
@@ -41,5 +41,5 @@ def _both_ways(rank, recipe):
 def update_error(ranks, **settings):
     """How far the ranks' change of the weights is from the single process's, as a fraction of that change."""
     settings = Settings(ranks=ranks, scenarios="1:0", batch_size=4, **settings)
-    cluster = LocalCluster(settings.device == "cuda", 120, ["torch.distributed.fsdp"])
+    cluster = Cluster(settings.device == "cuda", 120, ["torch.distributed.fsdp"])
     return max(cluster.run(_both_ways, survey(cluster, settings, ()).recipe, ranks=ranks))

@@ -1,7 +1,6 @@
 """How checkpoints are timed, synced, evicted and protected."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -26,10 +25,10 @@ import trainmark
 from trainmark import UsageError
 from trainmark.benchmarks.loading import saving
 from trainmark.benchmarks.loading.driver import Driver
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.running import Cluster
+from trainmark.cluster.site import Site
+from trainmark.cluster.task import Placement
 from trainmark.core.workload.reading import read_workload
-
-pytestmark = pytest.mark.alone
 
 GIB = 1 << 30
 PACED = {"storage__storage_type": "paced", "reads": 0}
@@ -86,6 +85,7 @@ def test_too_few_checkpoints_to_read_are_refused():
         checkpoint(writes=0)
 
 
+@pytest.mark.idle
 @pytest.mark.usefixtures("plug_ins")
 def test_the_rate_is_total_bytes_over_total_time(monkeypatch):
     monkeypatch.setenv("PACE", json.dumps({"step1/model": 1, "step2/model": 3}))
@@ -95,6 +95,7 @@ def test_the_rate_is_total_bytes_over_total_time(monkeypatch):
     assert result.metric("checkpoint_bandwidth", phase="save").value == pytest.approx(GIB / 2 / sum(times_s))
 
 
+@pytest.mark.alone
 @pytest.mark.usefixtures("plug_ins")
 def test_the_time_is_the_slowest_ranks_and_its_peers_are_not_taken_for_hung(monkeypatch):
     monkeypatch.setenv("PACE", json.dumps({"model_states-1": 4}))
@@ -103,12 +104,14 @@ def test_the_time_is_the_slowest_ranks_and_its_peers_are_not_taken_for_hung(monk
     assert not result.findings
 
 
+@pytest.mark.alone
 @pytest.mark.usefixtures("plug_ins")
 def test_a_store_that_is_faster_than_the_making_of_bytes_is_not_taken_for_the_limit():
     result = checkpoint(blob="1GiB", writes=1, **PACED)
     assert [finding.kind for finding in result.findings] == ["checkpoint_client_cpu"]
 
 
+@pytest.mark.alone
 @pytest.mark.usefixtures("plug_ins")
 @pytest.mark.parametrize("mechanism", ["files", "dcp_async"])
 def test_checkpoints_lie_outside_the_steps_and_an_asynchronous_one_does_not_block(monkeypatch, mechanism):
@@ -183,7 +186,7 @@ def test_a_model_that_dcp_cannot_hold_is_refused():
 
 def test_the_rank_shift_reads_the_next_hosts_files():
     def on_two_hosts(member, job):
-        os.environ["LOCAL_WORLD_SIZE"], opened = "1", []
+        member.placement, opened = Placement(largest_host=1), []
         sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
         saving.write_and_read(member, job)
         return {Path(each).name for each in opened if each.endswith(".pt")}
@@ -191,8 +194,8 @@ def test_the_rank_shift_reads_the_next_hosts_files():
     request = read_workload(
         "llama_7b", checkpoint_settings(blob=64, ranks=2, checkpoint__recovery_rank_shift=True)
     )
-    job = Driver(request, print).checkpoints.job
-    read = LocalCluster(False, 60).run(on_two_hosts, job, ranks=2)
+    job = Driver(request, Site(), print).checkpoints.job
+    read = Cluster(False, 60).run(on_two_hosts, job, ranks=2)
     assert read == [{"model_states-1.pt"}, {"model_states-0.pt"}]
 
 

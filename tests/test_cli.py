@@ -10,8 +10,6 @@ from trainmark.core import keys
 from trainmark.core.jobs import SCORECARD
 from trainmark.core.settings import Settings
 
-pytestmark = pytest.mark.alone
-
 
 @pytest.mark.parametrize(
     "words", [["--help"], ["validate", "--help"], ["list"], ["run", "scaling", "stepz=1"]]
@@ -53,6 +51,7 @@ def test_bad_input_exits_2_with_one_line(cli, words, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.alone
 def test_the_scorecard(cli):
     done = cli("validate", *TINY_WORDS, "duration=300ms", "inject.ballast_rank=1", "inject.ballast=64MiB")
     assert done.code == 1, done.err
@@ -64,7 +63,7 @@ def test_the_scorecard(cli):
     assert re.search(r"Cause: Rank 1 holds 6\d(\.\d)? MiB more.*\n +Try: ", done.out)
     [folder] = Path("runs").iterdir()
     assert f"Score {trainmark.load(folder).score:.1f} of 100" in card[-1]
-    assert f"Saved {folder}/result.json" in done.out
+    assert f"Saved {folder}/result.json\nSaved {folder}/report.html" in done.out
 
 
 @pytest.mark.parametrize(
@@ -76,11 +75,11 @@ def test_the_scorecard(cli):
         (["-n", "2", "inject.ballast_rank=0", "inject.ballast=64MB", "--exit-zero"], 0, "fail"),
     ],
 )
-def test_exit_codes_and_json(cli, words, code, verdict):
+def test_exit_codes_and_json(cli_here, words, code, verdict):
     skip = "skip=[scaling,gradient-sync,recovery,sustained]"
-    done = cli("validate", skip, *TINY_WORDS, *words, "--json", "--no-report", "-o", "r")
+    done = cli_here("validate", skip, *TINY_WORDS, *words, "--json", "--no-report", "-o", "r")
     assert (done.code, json.loads(done.out)["verdict"]) == (code, verdict)
-    assert done.out == Path("r/result.json").read_text()
+    assert done.out == Path("r/result.json").read_text() and not Path("r/report.html").exists()
 
 
 def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
@@ -98,7 +97,7 @@ def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
     result = json.loads(done.out)
     assert (done.code, result["status"]) == (3, "failed")
     assert [(error["benchmark"], error["rank"]) for error in result["errors"]] == [("memory", 1)]
-    assert {metric["benchmark"] for metric in result["metrics"]} == {"sustained"}
+    assert {metric["benchmark"] for metric in result["metrics"]} == {"sustained", "hosts"}
     assert (
         "rank 1 failed" in done.err and "own_models.py" in done.err and "chatter from the model" in done.err
     )
@@ -106,10 +105,9 @@ def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
     assert "very-secret-words" not in done.out + done.err
 
 
-def test_a_refusal_keeps_secrets(cli):
-    done = cli(
-        "run", "memory", "-n", "1", f"model={MODELS}:tells_a_secret", env={"SOME_TOKEN": "very-secret-words"}
-    )
+def test_a_refusal_keeps_secrets(cli_here, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "very-secret-words")
+    done = cli_here("run", "memory", "-n", "1", f"model={MODELS}:tells_a_secret")
     assert done.code == 2 and "bad token [redacted]" in done.err
 
 

@@ -7,7 +7,7 @@ import trainmark
 from trainmark import UsageError
 from trainmark.analysis.collectives import figures, fit
 from trainmark.benchmarks import collectives
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.running import Cluster
 from trainmark.core.messages import OPERATIONS
 from trainmark.core.settings import Settings
 
@@ -84,12 +84,12 @@ def test_every_data_type_is_exact_and_a_call_that_moves_nothing_is_caught():
             setattr(dist, name, real)
         return wrong
 
-    by_rank = LocalCluster(False, 60).run(sweep, ranks=3)
+    by_rank = Cluster(False, 60).run(sweep, ranks=3)
     assert [operation for operation in CALLS if not any(wrong[operation] for wrong in by_rank)] == []
 
 
 def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
-    real_run = LocalCluster.run
+    real_run = Cluster.run
 
     def with_a_bad_link(rank, function, *args):
         real = dist.broadcast
@@ -102,7 +102,7 @@ def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
         return function(rank, *args)
 
     monkeypatch.setattr(
-        LocalCluster, "run", lambda self, *args, ranks: real_run(self, with_a_bad_link, *args, ranks=ranks)
+        Cluster, "run", lambda self, *args, ranks: real_run(self, with_a_bad_link, *args, ranks=ranks)
     )
     result = trainmark.run("collectives", ranks=2, ops="broadcast", max_size=32, **FEW)
     assert (
@@ -129,8 +129,8 @@ def test_what_cannot_be_measured_is_refused(tmp_path, given, said):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_table_has_the_columns_of_nccl_tests(cli):
-    command = cli(
+def test_the_table_has_the_columns_of_nccl_tests(cli_here):
+    command = cli_here(
         "run", "collectives", "-n", 2, "--device", "cpu", "ops=[all_gather,barrier]", "max_size=1M", "steps=3"
     )
     rows = [line.split() for line in command.out.splitlines()]

@@ -18,7 +18,6 @@ from workloads import DLIO, OBSERVED, files_in, needs_dlio, train_files, words
 
 import trainmark
 from trainmark.cli import dlio
-from trainmark.cluster import attach
 
 pytestmark = needs_dlio
 
@@ -402,7 +401,7 @@ def test_a_refusal_under_mpiexec_is_said_once(mpiexec):
     command = mpiexec("workload=nothing").finish()
     assert command.code == 1 and command.err.count("there is no workload") == 1
     command = mpiexec(wrapper=["sh", "-c", '"$0" hydra.run.dir=$PMI_RANK; exit $?']).finish()
-    assert command.code == 1 and "rank 1 got other arguments" in command.err
+    assert command.code == 1 and "got other arguments than rank 0" in command.err
 
 
 @pytest.mark.parametrize("victim", ["rank", "follower"])
@@ -422,17 +421,3 @@ def test_ranks_keep_their_cores_under_mpiexec_and_a_loss_ends_all(mpiexec, victi
     assert command.finish().code == (1 if victim == "rank" else 143) and "Traceback" not in command.err
     assert trainmark.load("out").status == ("failed" if victim == "rank" else "interrupted")
     assert victim == "follower" or "rank 1 failed" in command.err
-
-
-def test_a_rank_that_never_joins_is_named_and_several_hosts_are_refused(call, monkeypatch):
-    monkeypatch.setattr(attach, "JOIN_TIMEOUT_S", 0.2)
-    for rank, here, said in (
-        (0, 2, "rank 1 never joined at /tmp/"),
-        (1, 2, "found no rank 0"),
-        (0, 1, "several hosts"),
-    ):
-        for name, number in (("RANK", rank), ("SIZE", 2), ("LOCAL_SIZE", here)):
-            monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(number))
-        code, _, err = call(command=dlio._under_any_launcher)
-        assert code == 1 and said in err
-    assert attach.find_place({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None

@@ -15,7 +15,10 @@ def test_every_setting_is_documented():
     named = set(
         re.findall(
             r"`([\w.]+)`",
-            "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "collectives.md")),
+            "".join(
+                (ROOT / "docs" / page).read_text()
+                for page in ("settings.md", "collectives.md", "clusters.md", "rehearsal.md")
+            ),
         )
     )
     assert {key for key, _ in keys.fields(Settings)} - named == set()
@@ -35,7 +38,7 @@ def test_every_public_name_exists_and_is_documented():
 
 
 def test_every_name_for_plug_ins_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = (ROOT / "docs" / "plugins.md").read_text()
     assert [name for name in trainmark.plugin.__all__ if f"`{name}`" not in page] == []
 
 
@@ -54,7 +57,9 @@ def test_every_figure_of_a_workload_is_documented():
     asked = {"generate": True, "compute": "1ms", "workflow__profiling": True}
     results = workloads.run(**asked), workloads.run(plan=True, **asked)
     results += (workloads.checkpoint(), workloads.checkpoint(plan=True))
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("loading.md", "checkpoints.md"))
+    pages = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("loading.md", "checkpoints.md", "clusters.md")
+    )
     named = set(re.findall(r"`(\w+)`", pages))
     assert {each.name for result in results for each in (*result.metrics, *result.checks)} - named == set()
 

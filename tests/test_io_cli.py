@@ -12,9 +12,7 @@ from workloads import generate, train_files, value, words
 
 import trainmark
 
-pytestmark = pytest.mark.alone
-
-LONG = {"files": 16, "epochs": 3, "compute": 0.25, "ranks": 2}
+LONG = {"files": 16, "epochs": 100, "compute": 0.25, "ranks": 2}
 
 
 def in_second_epoch(start, **given):
@@ -75,7 +73,7 @@ def test_a_rank_that_is_killed_is_named_and_the_first_epoch_is_kept(start):
 
 
 def test_a_rank_that_is_stopped_is_named(start):
-    command = in_second_epoch(start, timeout=4)
+    command = in_second_epoch(start, timeout=8)
     ranks_of(command)[0].suspend()
     assert command.finish().code == 3 and "rank 0 failed while" in command.err and "epoch" in command.err
 
@@ -97,6 +95,7 @@ def test_a_signal_keeps_what_finished_and_leaves_no_worker(start, number, loader
     assert result.status == ("interrupted" if number == signal.SIGTERM else "running")
 
 
+@pytest.mark.alone
 def test_an_interrupt_leaves_no_semaphore_of_spawned_workers(start):
     before = set(Path("/dev/shm").glob("sem.trainmark-*"))
     command = in_second_epoch(

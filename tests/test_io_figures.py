@@ -22,8 +22,6 @@ from trainmark.core.workload.phases import phases_of
 from trainmark.core.workload.reading import read_workload
 from trainmark.data import pagecache
 
-pytestmark = pytest.mark.alone
-
 MIB = 2**20
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 
@@ -97,6 +95,7 @@ def test_without_decoding_or_with_o_direct_the_same_bytes_are_read(on_a_disk, na
         assert pagecache.resident_share(train_files()) == 0 == value(direct, "cached_fraction")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("loader", "name", "decode"),
     [("native", "mmap_indexed_binary", False), ("pytorch", "mmap_indexed_binary", True)]
@@ -111,6 +110,7 @@ def test_every_epoch_really_fetches_the_data(on_a_disk, loader, name, decode):
         assert value(result, "bytes_read", epoch=epoch) == pytest.approx(16 * MIB, rel=0.01)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("method", ["kernel", "residency"])
 def test_the_cached_share_is_reported_by_epoch(on_a_disk, monkeypatch, method):
     if method == "residency":
@@ -144,6 +144,7 @@ def test_steps_and_dropped_samples(given, steps, dropped):
     assert result.metric("batch_wait", phase="train", epoch=None).stats.count == steps * given["ranks"]
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("files", [2, 4])
 def test_one_or_two_steps_give_a_true_rate(files):
     result = run(generate=True, files=files, batch=2, compute=0.5, loader="pytorch")
@@ -152,6 +153,7 @@ def test_one_or_two_steps_give_a_true_rate(files):
     assert result.check("accelerator_utilization").value > 0.75
 
 
+@pytest.mark.alone
 def test_evaluation_adds_up_over_ranks():
     given = {"workflow__evaluation": True, "dataset__num_files_eval": 6, "evaluation__eval_time": 0.25}
     result = run(generate=True, ranks=2, **given)
@@ -159,6 +161,7 @@ def test_evaluation_adds_up_over_ranks():
     assert value(result, "accelerator_utilization", "eval") > 0.75
 
 
+@pytest.mark.alone
 def test_the_figures_follow_from_the_raw_steps():
     excluded = {"output__metric__exclude_start_steps": 2, "output__metric__exclude_end_steps": 1}
     result = run(generate=True, batch=2, files=16, compute="20ms", reader__preprocess_time="20ms", **excluded)
@@ -169,6 +172,7 @@ def test_the_figures_follow_from_the_raw_steps():
     assert value(result, "read_bandwidth") == pytest.approx(value(result, "bytes_read") / sum(steps_s))
 
 
+@pytest.mark.idle
 def test_drawn_times_follow_the_seed():
     def steps_s(seed):
         drawn = {"type": "uniform", "min": 0, "max": 0.4}
@@ -179,7 +183,8 @@ def test_drawn_times_follow_the_seed():
     assert np.median(abs(first - steps_s(1))) < 0.02 < np.median(abs(first - steps_s(2)))
 
 
-def test_preprocessing_is_blamed(cli):
+@pytest.mark.alone
+def test_preprocessing_is_blamed(cli_here):
     given = {
         "loader": "pytorch",
         "threads": 0,
@@ -187,11 +192,12 @@ def test_preprocessing_is_blamed(cli):
         "reader__preprocess_time": "20ms",
         "files": 40,
     }
-    command = cli(*words(generate=True, **given))
+    command = cli_here(*words(generate=True, **given))
     assert command.code == 1 and "Cause: Preprocessing takes" in command.out and "EMULATED" in command.out
     assert 22 < float(re.search(r"FAIL  Utilization ([\d.]+)%", command.out)[1]) < 34
 
 
+@pytest.mark.alone
 def test_decoding_is_blamed():
     given = {"format": "npz", "dataset__compression": "bz2", "size": MIB, "compute": "2ms", "cache": "keep"}
     result = run(generate=True, **given)
@@ -199,12 +205,14 @@ def test_decoding_is_blamed():
     assert value(result, "client_cpu_per_gib") > 5 * value(run(decode=False, **given), "client_cpu_per_gib")
 
 
+@pytest.mark.alone
 def test_a_rank_that_computes_slowly_is_named():
     result = run(loader="synthetic", ranks=3, files=18, compute="60ms", inject={"slow_rank": 1, "slow_by": 1})
     assert [(finding.kind, finding.ranks) for finding in result.findings] == [("slow_rank", [1])]
     assert result.verdict == "fail" and 0.5 < value(result, "accelerator_utilization") < 0.68
 
 
+@pytest.mark.alone
 def test_the_clients_cpu_is_blamed_for_steps_too_short_to_keep_up_with():
     result = run(loader="synthetic", ranks=2, files=400, compute="20us")
     assert [finding.kind for finding in result.findings] == ["client_cpu"]
@@ -248,6 +256,7 @@ def test_causes_are_told_apart(changes, verdict, kind):
     assert (check.verdict, finding and finding.kind) == (verdict, kind)
 
 
+@pytest.mark.alone
 def test_profiling_samples_each_second(on_a_disk):
     generate(size=4 * MIB)
     result = run(size=4 * MIB, compute=0.3, workflow__profiling=True)
@@ -295,6 +304,7 @@ def test_timings_agree_with_their_raw_values(parts):
     assert found == pytest.approx(exact, rel=0.0026)
 
 
+@pytest.mark.alone
 def test_what_the_kernel_reads_ahead_is_reported_and_hides_no_cached_file():
     given = {"format": "indexed_binary", "size": "64KiB", "cache": "keep"}
     generate(per_file=64, **given)
@@ -306,6 +316,7 @@ def test_what_the_kernel_reads_ahead_is_reported_and_hides_no_cached_file():
     assert value(result, "fetched_bytes") > 3 * value(result, "bytes_read")
 
 
+@pytest.mark.alone
 def test_tensorflows_readers_share_one_file():
     given = {
         "format": "tfrecord",

@@ -10,8 +10,7 @@ from trainmark.data import catalog
 
 SLOW = {"storage__storage_type": "slow"}
 
-
-pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("plug_ins")]
+pytestmark = pytest.mark.usefixtures("plug_ins")
 
 
 @pytest.mark.parametrize("loader", ["in_turn", "pytorch", "tensorflow", "dali", "native"])
@@ -34,6 +33,7 @@ def test_every_format_works_on_another_store(name):
     assert ids_read(run(generate=True, format=name, verify=True, **SLOW)) == [list(range(8))]
 
 
+@pytest.mark.alone
 def test_slow_storage_is_measured_and_blamed(monkeypatch):
     monkeypatch.setenv("SLOW_S", "0.1")
     result = run(generate=True, format="npy", files=24, ranks=2, compute="25ms", **SLOW)
@@ -44,6 +44,7 @@ def test_slow_storage_is_measured_and_blamed(monkeypatch):
     assert "needs 81 KiB/s" in result.check("accelerator_utilization").cause
 
 
+@pytest.mark.alone
 def test_a_rank_with_a_slow_way_to_the_storage_is_named(monkeypatch):
     monkeypatch.setenv("SLOW_S", "0.1")
     monkeypatch.setenv("SLOW_RANK", "2")
@@ -51,6 +52,7 @@ def test_a_rank_with_a_slow_way_to_the_storage_is_named(monkeypatch):
     assert [(finding.kind, finding.ranks) for finding in result.findings] == [("slow_rank", [2])]
 
 
+@pytest.mark.idle
 def test_a_read_that_hangs_ends_the_run(monkeypatch):
     generate(**SLOW)
     monkeypatch.setenv("SLOW_S", "3600")

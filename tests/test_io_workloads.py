@@ -101,7 +101,7 @@ def test_values_mean_what_was_typed(word, key, expected):
         ("dataset.format=npzz", "did you mean npz"),
         ("reader.data_loader=torch", "did you mean pytorch"),
         ("storage.storage_type=nfs", "no such store"),
-        ("reader.reader_classname=a.B", "plug-in .* docs/python.md"),
+        ("reader.reader_classname=a.B", "plug-in .* docs/plugins.md"),
         ("checkpoint.checkpoint_mechanism_classname=a.B", "plug-in"),
         ("train.computation_time=soon", "train.computation_time=soon: must be a time"),
         ("train.computation_time.type=cauchy", "must be normal, uniform"),

@@ -15,9 +15,7 @@ from support import wait_for
 
 import trainmark
 from trainmark import RankError, UsageError
-from trainmark.cluster.local import LocalCluster
-
-pytestmark = pytest.mark.alone
+from trainmark.cluster.running import Cluster
 
 
 def launch(*args, **options):
@@ -115,6 +113,7 @@ def test_the_first_to_raise_is_named_with_its_traceback():
     assert living() == []
 
 
+@pytest.mark.idle
 @pytest.mark.parametrize(
     ("end", "reason"),
     [
@@ -139,12 +138,14 @@ def test_a_dead_or_silent_rank_is_named_and_not_its_peers(end, reason):
     assert living() == []
 
 
+@pytest.mark.idle
 def test_a_rank_that_skips_a_collective_is_named():
     with pytest.raises(RankError, match="it returned, and left rank 0 waiting") as failure:
         launch(lambda: dist.get_rank() or total(), ranks=2, timeout=4)
     assert failure.value.rank == 1
 
 
+@pytest.mark.idle
 def test_the_timeout_does_not_limit_a_job_that_works():
     def work():
         for _ in range(50):
@@ -209,14 +210,18 @@ def test_from_a_notebook():
     assert "got [20, 20]" in "".join(message["content"].get("text", "") for message in messages)
 
 
-def test_a_rank_that_is_slow_to_die_is_still_the_one_named():
+@pytest.mark.idle
+def test_a_rank_that_is_slow_to_die_is_still_the_one_named(monkeypatch):
     """As on a GPU, where a killed process's sockets close well before it is gone."""
+    monkeypatch.setattr("trainmark.cluster.channel._CHUNK_BYTES", 16)  # the news of its exit comes in pieces
 
     def work():
         dist.barrier()
         if dist.get_rank() == 1:
-            os.execvp("sh", ["sh", "-c", "sleep 1.5; kill -9 $$"])
-        time.sleep(0.5)
+            os.execvp("sh", ["sh", "-c", "touch dying; sleep 1.5; kill -9 $$"])
+        while not os.path.exists("dying"):  # noqa: PTH110
+            time.sleep(0.02)
+        time.sleep(0.3)
         raise ConnectionError("the peer went away")
 
     with pytest.raises(RankError, match="SIGKILL") as failure:
@@ -224,6 +229,7 @@ def test_a_rank_that_is_slow_to_die_is_still_the_one_named():
     assert failure.value.rank == 1
 
 
+@pytest.mark.alone
 def test_work_on_another_thread_is_progress():
     def spin():
         end = time.monotonic() + 5
@@ -245,5 +251,5 @@ def test_no_rank_leaves_the_step_barrier_before_the_last_has_come(ranks):
             marks.append((came, time.monotonic()))
         return marks
 
-    for marks in zip(*LocalCluster(False, 60).run(step, ranks=ranks), strict=True):
+    for marks in zip(*Cluster(False, 60).run(step, ranks=ranks), strict=True):
         assert max(came for came, _ in marks) <= min(left for _, left in marks)

@@ -98,6 +98,8 @@ def test_the_search_says_when_the_client_is_the_limit():
     result = run(find_max=True, compute="10ms", reader__preprocess_time="40ms")
     assert (result.metric("max_accelerators").value, result.verdict) == (0, "fail")
     assert result.findings[0].kind == "client_limit" and "Preprocessing" in result.findings[0].message
+    # Such a miss is tried twice, and only the second trial is kept.
+    assert [each.labels["during"] for each in result.select("host_memory_used")] == ["trial of 1"]
 
 
 @pytest.mark.alone

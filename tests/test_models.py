@@ -9,7 +9,7 @@ from support import BRIEF, MODELS, SMALL_MODELS
 import trainmark
 from trainmark import UsageError
 from trainmark.benchmarks.preflight import survey
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.running import Cluster
 from trainmark.core.settings import Settings
 from trainmark.training import networks
 
@@ -142,9 +142,10 @@ def test_fsdp_is_refused_when_the_ranks_cannot_each_build_the_model():
         device="emulated", strategy="fsdp", ranks=64, tensor_dims=[rows, 1024], tensor_count=1
     )
     with pytest.raises(UsageError, match="at 64 ranks"):
-        survey(LocalCluster(cuda=False, timeout_s=120), settings, ["memory"])
+        survey(Cluster(cuda=False, timeout_s=120), settings, ["memory"])
 
 
+@pytest.mark.idle
 def test_a_model_that_never_finishes_a_step_runs_into_the_timeout():
     result = trainmark.run("scaling", model=f"{MODELS}:polls_for_ever", device="cpu", ranks=2, timeout=4)
     [error] = result.errors

@@ -10,8 +10,6 @@ import trainmark
 from trainmark.benchmarks.scaling import schedule
 from trainmark.core.settings import Settings
 
-pytestmark = pytest.mark.alone
-
 MIB = 2**20
 PINNED = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
 COMMAND = "from trainmark.__main__ import main; main()"
@@ -19,6 +17,7 @@ COMMAND = "from trainmark.__main__ import main; main()"
 needs_affinity = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_sync_delay_is_found(strategy):
     def medians(delay):
@@ -36,6 +35,7 @@ def test_a_sync_delay_is_found(strategy):
     assert result.check("communication_overhead").verdict != "pass"
 
 
+@pytest.mark.idle
 @pytest.mark.parametrize(("ranks", "slow"), [(2, 0), (2, 1), (4, 0)])
 def test_a_slow_rank_is_named_and_costs_its_share(ranks, slow):
     inject = {"slow_rank": slow, "slow_by": 0.25}
@@ -46,6 +46,7 @@ def test_a_slow_rank_is_named_and_costs_its_share(ranks, slow):
     assert [(finding.kind, finding.ranks) for finding in result.findings] == [("slow_rank", [slow])]
 
 
+@pytest.mark.idle
 def test_a_slow_rank_is_found_with_a_real_model():
     inject = {"slow_rank": 1, "slow_by": 1}
     result = trainmark.run(
@@ -55,6 +56,7 @@ def test_a_slow_rank_is_found_with_a_real_model():
     assert [finding.ranks for finding in result.findings] == [[1]]
 
 
+@pytest.mark.idle
 @pytest.mark.parametrize(("mode", "step_s", "samples"), [("weak", 0.4, 256), ("strong", 0.2, 128)])
 def test_healthy_ranks_scale_and_nobody_is_blamed(mode, step_s, samples):
     result = trainmark.run(
@@ -69,10 +71,10 @@ def test_healthy_ranks_scale_and_nobody_is_blamed(mode, step_s, samples):
 
 def test_every_size_is_centred_on_the_same_moment_so_that_drift_cancels():
     moments, now = {}, 0
-    for block in schedule(Settings(steps=96)):
-        moments.setdefault(block.members, []).extend(range(now, now + block.steps))
+    for block in schedule(Settings(steps=96), [8]):
+        moments.setdefault(tuple(block.members), []).extend(range(now, now + block.steps))
         now += block.steps
-    assert len(moments) == 8 + 3 and len(moments[range(8)]) == 96
+    assert len(moments) == 8 + 3 and len(moments[tuple(range(8))]) == 96
     assert {sum(each) / len(each) for each in moments.values()} == {(now - 1) / 2}
 
 
@@ -105,6 +107,7 @@ def test_a_wrong_gradient_is_found(model, name):
     assert f"gradient of {name} is not" in check.cause
 
 
+@pytest.mark.idle
 def test_a_slowdown_under_load_is_found():
     result = trainmark.run(
         "sustained", model=f"{MODELS}:slowing", device="cpu", ranks=2, warmup=2, duration=5
@@ -172,6 +175,7 @@ def test_other_work_is_noticed_and_makes_a_miss_inconclusive(start):
     assert "other work" in check.reason and "Other work used" in done.out
 
 
+@pytest.mark.idle
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_scaling_is_the_same_when_memory_holds_only_one_size_at_a_time(monkeypatch, strategy):
     monkeypatch.setattr("trainmark.benchmarks.scaling._room_for_all_sizes", lambda _: False)
@@ -195,7 +199,7 @@ def test_under_fsdp_building_the_whole_model_does_not_hide_an_imbalance():
     )
     peaks = [metric.value for metric in result.select("peak_memory")]
     assert peaks[1] - statistics.median(peaks) == pytest.approx(25 * MIB, rel=0.2)
-    assert min(peaks) < 128 * MIB
+    assert min(peaks) < 64 * MIB
     assert result.check("memory_imbalance").verdict == "fail"
 
 

@@ -23,7 +23,7 @@ def installed(tmp_path, monkeypatch):
     """A package with the example from the docs and some flawed plug-ins, laid out as pip installs one."""
     site = tmp_path / "site"
     (site / "extras-1.0.dist-info").mkdir(parents=True)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "plugins.md").read_text(), re.DOTALL)
     (site / "barrier_bench.py").write_text(next(block for block in blocks if "Benchmark(" in block))
     (site / "flawed.py").write_text(FLAWED)
     (site / "extras-1.0.dist-info" / "METADATA").write_text(
@@ -44,7 +44,7 @@ def test_the_example_runs_with_its_own_setting(cli):
     result = trainmark.load("r")
     assert result.settings["barrier"] == {"repeat": 7}
     assert result.metric("barrier_time", benchmark="barrier", ranks=2).value > 0
-    assert Path("r/samples.jsonl").read_text().partition('"values"')[2].count(",") == 6
+    assert Path("r/samples.jsonl").read_text().splitlines()[0].partition('"values"')[2].count(",") == 6
 
 
 def test_list_shows_plug_ins_and_survives_broken_ones(cli):
@@ -72,8 +72,8 @@ def test_refusals(name, settings, message):
         trainmark.run(name, **settings)
 
 
-def test_a_plug_in_that_fails_keeps_what_it_measured(cli):
-    assert cli("run", "crashing", "wrong", "--device", "cpu", "-o", "r").code == 3
+def test_a_plug_in_that_fails_keeps_what_it_measured(cli_here):
+    assert cli_here("run", "crashing", "wrong", "--device", "cpu", "-o", "r").code == 3
     result = trainmark.load("r")
-    assert [metric.name for metric in result.metrics] == ["first"]
+    assert [metric.name for metric in result.metrics if metric.benchmark != "hosts"] == ["first"]
     assert [error.benchmark for error in result.errors] == ["crashing", "wrong"]

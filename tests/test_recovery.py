@@ -3,9 +3,8 @@ from support import MODELS, TINY
 
 import trainmark
 
-pytestmark = pytest.mark.alone
 
-
+@pytest.mark.alone
 @pytest.mark.parametrize("fault", ["kill", "hang"])
 def test_the_default_scenarios_recover_bit_for_bit(fault):
     result = trainmark.run("recovery", fault=fault, **TINY | {"step_time": "90ms"})
@@ -24,9 +23,10 @@ def test_the_default_scenarios_recover_bit_for_bit(fault):
         assert min(phases.values()) > 0 and sum(phases.values()) == pytest.approx(total.value)
         assert phases["redo"] > 0.05
         assert result.metric("lost_steps", **total.labels).value == 1
-    assert sorted(path.name for path in result.folder.iterdir()) == ["result.json", "samples.jsonl"]
+    assert {each.name for each in result.folder.iterdir()} == {"report.html", "result.json", "samples.jsonl"}
 
 
+@pytest.mark.idle
 def test_a_hang_is_noticed_only_by_missing_heartbeats():
     result = trainmark.run("recovery", fault="hang", scenarios="2:1", heartbeat_timeout=5, **TINY)
     assert result.metric("recovery_phase_time", phase="detect").value > 4
@@ -69,4 +69,18 @@ def test_a_fault_that_was_not_staged_is_an_error_and_no_recovery():
     )
     [error] = result.errors
     assert "exited with code 7" in error.message and "last words" in error.traceback
-    assert (result.metrics, result.check("recovery_time").verdict) == ([], "skipped")
+    assert {each.benchmark for each in result.metrics} == {"hosts"}
+    assert result.check("recovery_time").verdict == "skipped"
+
+
+def test_going_on_with_fewer_ranks_trains_as_the_whole_job_does():
+    result = trainmark.run("recovery", on_failure="shrink", scenarios="3:1", **TINY)
+    check = result.check("recovered_state")
+    assert (check.verdict, check.reason) == ("pass", "within rounding of an undisturbed run")
+    with pytest.raises(trainmark.UsageError, match="needs a survivor"):
+        trainmark.run("recovery", on_failure="shrink", scenarios="2:0+1", **TINY)
+
+
+@pytest.mark.parametrize(("model", "verdict"), [("forgetful", "fail"), ("plain", "skipped")])
+def test_fewer_ranks_hide_no_lost_state_and_dropout_is_not_taken_for_it(model, verdict):
+    assert recover(model, on_failure="shrink").check("recovered_state").verdict == verdict

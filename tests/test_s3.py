@@ -226,8 +226,8 @@ def test_aistore_goes_to_its_s3_path_and_follows_it_to_a_node(server, url, monke
         ({"reader__odirect": True}, "needs plain files"),
     ],
 )
-def test_a_store_that_cannot_be_used_is_refused(cli, url, given, said):
-    command = cli(*words(generate=True, **{"folder": url} | given))
+def test_a_store_that_cannot_be_used_is_refused(cli_here, url, given, said):
+    command = cli_here(*words(generate=True, **{"folder": url} | given))
     assert command.code == 2 and re.search(said, command.err), command.err
     assert "wrong-secret-42" not in command.err + command.out and list(Path().iterdir()) == []
 

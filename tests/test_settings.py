@@ -210,3 +210,8 @@ def test_what_the_user_asked_for_never_shrinks(word):
 def test_settings_that_would_mislead_are_pointed_out(words, warning):
     [found] = plan(*words, names=["scaling"]).warnings
     assert warning in found
+
+
+@pytest.mark.parametrize("key", ["compression", "balance"])
+def test_null_in_a_file_is_the_choice_none(key):
+    assert getattr(from_file(f"{key}: null"), key) == "none"

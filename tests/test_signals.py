@@ -9,8 +9,6 @@ from support import MODELS, wait_for
 
 import trainmark
 
-pytestmark = pytest.mark.alone
-
 
 @pytest.fixture
 def running(start):
@@ -43,6 +41,7 @@ def saved(status):
     result = trainmark.load("r")
     assert result.status == status and not result.meets_requirements
     assert len(result.select("peak_memory")) == 2
+    assert status == "running" or f"RUN {status.upper()}" in Path("r/report.html").read_text()
     return result
 
 

@@ -1,26 +1,42 @@
 """Will this cluster train well, and if not, what is in the way?
 
-The names here and in `trainmark.plugin` are the public interface. Importing them does not import torch.
+The names here and in `trainmark.plugin` are the public interface. Only `Trainer` and its metrics
+import torch.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trainmark.cluster.local import launch
-    from trainmark.core.errors import RankError, RunError, TrainmarkError, UsageError
+    from trainmark.api import io, run, validate
+    from trainmark.cluster.running import launch
+    from trainmark.core.errors import (
+        PerformanceError,
+        RankError,
+        RecoveryError,
+        ResourceError,
+        RunError,
+        TrainmarkError,
+        UsageError,
+    )
     from trainmark.core.folder import load
     from trainmark.core.result import Check, Finding, Metric, Result
-    from trainmark.suite.api import io, run, validate
+    from trainmark.training.journal import StepMetrics
+    from trainmark.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "Check",
     "Finding",
     "Metric",
+    "PerformanceError",
     "RankError",
+    "RecoveryError",
+    "ResourceError",
     "Result",
     "RunError",
+    "StepMetrics",
+    "Trainer",
     "TrainmarkError",
     "UsageError",
     "io",
@@ -31,7 +47,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the fork server and the ranks load only what they need.
-_HOMES = ("core.errors", "core.result", "core.folder", "cluster.local", "suite.api")
+_HOMES = ("core.errors", "core.result", "core.folder", "cluster.running", "api", "training.trainer")
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""What a package needs to add a benchmark, a format, a store or a loader. docs/python.md has examples."""
+"""What a package needs to add a benchmark, a format, a store or a loader. docs/plugins.md has examples."""
 
 from typing import TYPE_CHECKING
 

@@ -17,6 +17,9 @@ BUILT_IN = {
     "recovery": "Time from a killed or hung rank to the next step",
     "sustained": "Throughput, drift and memory growth under steady load",
     "collectives": "Latency and bandwidth of each collective, over a sweep of sizes",
+    "links": "Bandwidth and latency between every pair of hosts, and the slow ones",
+    "rehearsal": "The whole job with its data, checkpoints and failures: goodput",
+    "tune": "The fastest bucket size, compression and accumulation, and their gain",
 }
 
 

@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trainmark.analysis.loading import Span, Tally
+from trainmark.analysis.stragglers import Seating
 from trainmark.analysis.verdicts import NOTICEABLE_CORES
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import format_bytes, format_seconds, plural
@@ -27,6 +28,8 @@ class Cause(NamedTuple):
     text: str
     advice: str
     ranks: tuple[int, ...] = ()
+    slow_at: Literal["compute", "loading"] | None = None
+    slower_by: float | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Evidence:
     phase: Phase
     span: Span
     cores: float
+    seating: Seating | None = None
+
+    def name(self, rank: int) -> str:
+        return self.seating.name(rank) if self.seating else f"rank {rank}"
 
     @property
     def busy_cores(self) -> float:
@@ -59,7 +66,11 @@ def judge(evidence: Evidence) -> tuple[Check, Finding | None]:
         others = f"other work used {span.other_cores:.1f} of {plural(evidence.cores, 'core')}"
         update |= {"verdict": "inconclusive", "reason": f"{reason}; {others}"}
     return check.model_copy(update=update), Finding(
-        kind=cause.kind, ranks=list(cause.ranks), message=cause.text
+        kind=cause.kind,
+        ranks=list(cause.ranks),
+        cause=cause.slow_at,
+        slower_by=cause.slower_by,
+        message=cause.text,
     )
 
 
@@ -87,9 +98,17 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
     uneven = own_s > _SLOWER_COMPUTE * usual_s and own_s - usual_s > _MOSTLY * lost_s
     if uneven and evidence.phase.compute.constant:
         text = (
-            f"A slow rank: rank {rank} computes {own_s / usual_s - 1:.0%} longer, and the others wait for it."
+            f"A slow rank: {evidence.name(rank)} computes {own_s / usual_s - 1:.0%} longer, and the others "
+            "wait for it."
         )
-        return Cause("slow_rank", text, "Check what else runs where that rank does.", (rank,))
+        return Cause(
+            "slow_rank",
+            text,
+            "Check what else runs where that rank does.",
+            (rank,),
+            "compute",
+            own_s / usual_s - 1,
+        )
     # Behind a barrier all waiting gathers at whichever rank is a little slower, so its readers must be too.
     rank, own_s, usual_s = _outlier(ranks, lambda each: each.busy_s)
     waits_most = _outlier(ranks, lambda each: each.wait_s)[0] == rank
@@ -97,8 +116,10 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
         if own_s / (ranks[rank].bytes_read or 1) < _SLOWER_READER * usual_s / _usual_bytes(ranks):
             return None  # it merely drew larger files
         inner = in_readers(evidence, ranks[rank])
-        text = f"A slow rank: rank {rank} takes {own_s / usual_s:.1f} times as long to load as the others. "
-        return Cause("slow_rank", text + inner.text, "Check that rank's files and its way to them.", (rank,))
+        times = own_s / usual_s
+        text = f"A slow rank: {evidence.name(rank)} takes {times:.1f} times as long to load as the others. "
+        advice = "Check that rank's files and its way to them."
+        return Cause("slow_rank", text + inner.text, advice, (rank,), "loading", times - 1)
     return None
 
 

@@ -1,6 +1,7 @@
 """The likely cause of a missed target, and what to try."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -84,14 +85,22 @@ def _host(figure: Metric, evidence: Evidence) -> Explanation | None:
 def _efficiency(figure: Metric, evidence: Evidence) -> Explanation:
     loss = 1 - figure.value
     overhead = evidence.value("communication_overhead", figure)
-    slow = [rank for finding in evidence.findings if finding.kind == "slow_rank" for rank in finding.ranks]
+    slow = [rank for finding in evidence.findings if finding.cause == "compute" for rank in finding.ranks]
     solo_s = [metric.value for metric in evidence.metrics if metric.name == "solo_step_time"]
-    if slow and 1 - min(solo_s) / max(solo_s) >= loss / 3:
+    if slow and evidence.settings.balance == "speed":
+        # Balanced, a slow rank costs only the samples that it does not do.
+        if 1 - statistics.fmean(min(solo_s) / each for each in solo_s) >= loss / 3:
+            return (
+                f"The batch is balanced, but {name_ranks(slow)} cannot do a full share.",
+                "Check that device's clocks, temperature and power limit, and what else runs on it.",
+            )
+    elif slow and 1 - min(solo_s) / max(solo_s) >= loss / 3:
         return (
             f"Every step waits for {name_ranks(slow)}, slower than the others even alone.",
             "Remove inject.slow_rank."
             if evidence.settings.inject.slow_rank in slow
-            else "Check that device's clocks, temperature and power limit, and what else runs on it.",
+            else "Check that device's clocks, temperature and power limit, and what else runs on it. "
+            "Until it is mended, balance=speed gives it fewer samples.",
         )
     if overhead is None:
         return (
@@ -125,10 +134,11 @@ def _overhead(figure: Metric, evidence: Evidence) -> Explanation:
         return f"{cause} Most of the wait is inject.sync_delay.", "Remove inject.sync_delay."
     if settings.strategy == "fsdp":
         cause += " FSDP also gathers the weights, going forward and going back."
-    if settings.device != "cuda" and ranks > evidence.conditions.cores:
-        cause += (
-            f" On one host the CPU moves them, and {ranks} ranks share {evidence.conditions.cores:g} cores."
-        )
+    here, cores = evidence.conditions.here(ranks), evidence.conditions.cores
+    if settings.device != "cuda" and here > cores:
+        cause += f" The CPU moves them, and {here} ranks of a host share {cores:g} cores."
+    if slow := [each for each in evidence.findings if each.cause == "communication"]:
+        return f"{cause} {slow[0].message}", "Run links to time every link, and see to the slow ones."
     return cause, _less_communication(figure, evidence)
 
 

@@ -67,7 +67,7 @@ def scaling_efficiency(together: Estimate, alone: Estimate, ranks: int) -> Estim
     return together.over(alone).over(Estimate(ranks, 0.0))
 
 
-def imbalance(peaks: Sequence[int]) -> float:
+def imbalance(peaks: Sequence[float]) -> float:
     """(max - min) / max."""
     return (max(peaks) - min(peaks)) / max(peaks) if max(peaks) > 0 else 0.0
 

@@ -45,6 +45,8 @@ class Submission:
     memory_bytes: int
     sample_bytes: float
     """Of the data that was read."""
+    fewest_on_a_host: int | None = None
+    """Ranks, if they are not all on one."""
 
     def value(self, name: str, phase: str) -> float | None:
         found = (each for each in self.metrics if each.name == name and each.labels == {"phase": phase})
@@ -111,7 +113,7 @@ def _of_checkpointing(run: Submission) -> Iterator[Rule]:
             "the closed division's count" if ranks == closed else f"open; the closed division has {closed:,}"
         )
         message = f"{plural(ranks, 'rank')}: {division}. A host needs at least {_LEAST_RANKS_ON_A_HOST}."
-        yield _rule("ranks", ranks >= _LEAST_RANKS_ON_A_HOST, message)
+        yield _rule("ranks", (run.fewest_on_a_host or ranks) >= _LEAST_RANKS_ON_A_HOST, message)
     saves, loads = (int(run.value("checkpoints", phase) or 0) for phase in ("save", "load"))
     yield _rule(
         "checkpoint_count",

@@ -1,5 +1,6 @@
 """Statistics of timings."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -9,8 +10,6 @@ from dataclasses import dataclass
 from trainmark.core.result import Interval, Stats
 
 _MOST_BATCHES = 10
-# Student's t at 97.5%, by degrees of freedom from 1.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def mean(values: Sequence[float]) -> Estimate:
     if len(means) < 2:
         return Estimate(statistics.fmean(values))
     return Estimate(
-        statistics.fmean(values), _T[len(means) - 2] * statistics.stdev(means) / len(means) ** 0.5
+        statistics.fmean(values), student(0.95, len(means) - 1) * statistics.stdev(means) / len(means) ** 0.5
     )
 
 
@@ -56,6 +55,32 @@ def paired_ratio(parts: Sequence[float], wholes: Sequence[float]) -> Estimate:
     ratio, whole = math.fsum(parts) / math.fsum(wholes), statistics.fmean(wholes)
     residuals = [(part - ratio * each) / whole for part, each in zip(parts, wholes, strict=True)]
     return Estimate(ratio, mean(residuals).margin)
+
+
+def standard_error(margin: float, count: int) -> tuple[float, int]:
+    """What lies behind the margin that `mean` gives for `count` values, and its degrees of freedom."""
+    freedom = max(1, min(count, _MOST_BATCHES) - 1)
+    return margin / student(0.95, freedom), freedom
+
+
+@functools.cache
+def student(confidence: float, freedom: int) -> float:
+    """The t within plus or minus which Student's distribution has this probability."""
+    odd = freedom % 2
+
+    def within(angle: float) -> float:
+        """For whole degrees of freedom it is a finite series in the angle atan(t / sqrt(freedom))."""
+        term, total = math.cos(angle) ** odd, 0.0
+        for power in range(odd, freedom - 1, 2):
+            total += term
+            term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+        return (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
+
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if within(middle) < confidence else (low, middle)
+    return math.sqrt(freedom) * math.tan(low)
 
 
 def percentile(values: Sequence[float], fraction: float) -> float:

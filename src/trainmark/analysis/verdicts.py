@@ -15,7 +15,7 @@ _BEST_FIRST = ("pass", "inconclusive", "fail")
 
 @dataclass(frozen=True)
 class Conditions:
-    """The state of the host while a benchmark ran."""
+    """The state of a host while a benchmark ran."""
 
     cores: float
     """What the ranks may use."""
@@ -25,19 +25,24 @@ class Conditions:
     """Cores' worth of work that was not ours."""
     threads: int = 1
     """Compute threads of each rank."""
+    seats: int | None = None
+    """The most ranks on this host, if a job may span several."""
+
+    def here(self, ranks: int) -> int:
+        return min(ranks, self.seats or ranks)
 
     def disturbed(self, ranks: int) -> bool:
-        wanted = min(ranks * self.threads, self.cores)
+        wanted = min(self.here(ranks) * self.threads, self.cores)
         return self.other_cores >= NOTICEABLE_CORES and self.other_cores + wanted > self.cpus
 
     def crowded(self, settings: Settings, ranks: int) -> bool:
-        return settings.device == "cpu" and ranks * self.threads > self.cores
+        return settings.device == "cpu" and self.here(ranks) * self.threads > self.cores
 
     def excuse(self, settings: Settings, ranks: int) -> str | None:
         """Why a timing's miss may not be the cluster's fault."""
         if self.crowded(settings, ranks):
             threads = f" of {self.threads} threads" if self.threads > 1 else ""
-            return f"{plural(ranks, 'rank')}{threads} computed on {plural(self.cores, 'core')}"
+            return f"{plural(self.here(ranks), 'rank')}{threads} computed on {plural(self.cores, 'core')}"
         if self.disturbed(ranks):
             return f"other work used {self.other_cores:.1f} of {plural(self.cpus, 'core')}"
         return None

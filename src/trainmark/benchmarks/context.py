@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
-from trainmark.cluster.local import LocalCluster
+from trainmark.analysis.stragglers import Seating
+from trainmark.cluster.running import Cluster
 from trainmark.core.result import Check, Finding, Metric, Samples
 from trainmark.core.settings import Settings
+from trainmark.core.workload.rehearsed import Rehearsed
 
 if TYPE_CHECKING:
     from trainmark.training.recipe import Recipe
@@ -27,11 +29,19 @@ class Context:
     options: Any
     """The benchmark's own settings, if it has any."""
     warn: Callable[[str], None]
-    cluster: LocalCluster
+    cluster: Cluster
     recipe: "Recipe"
     folder: Path
     spare_bytes: int
-    """Memory that was free before the run: on the first GPU, or on the host."""
+    """Memory that was free before the run: on the first GPU, or on the hosts."""
+    given: frozenset[str] = frozenset()
+    """The keys that the user set."""
+    resumed: Any = None
+    """The memo of the Restart that this benchmark raised before the launcher started the command again."""
+    workload: Rehearsed | None = None
+
+    def seating(self, ranks: int) -> Seating:
+        return Seating(self.cluster.site.hosts(ranks))
 
     def run(self, function: Callable[..., T], *args: object, ranks: int) -> list[T]:
         """Call `function(rank, *args)` on new ranks, and return their values in rank order."""

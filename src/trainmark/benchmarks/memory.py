@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from trainmark.analysis import figures
 from trainmark.benchmarks.context import Context, Observation
-from trainmark.benchmarks.sweep import build_trainer
+from trainmark.benchmarks.sweep import build_trainer, report_shares
 from trainmark.cluster.rank import Rank
 from trainmark.core.result import Labels, Metric
 from trainmark.core.units import plural
@@ -18,8 +18,8 @@ from trainmark.training.recipe import Recipe
 _STEPS = 3
 
 
-def measure(rank: Rank, recipe: Recipe) -> tuple[int, int | None]:
-    """The peak, and on a GPU also the allocator's."""
+def measure(rank: Rank, recipe: Recipe) -> tuple[int, int | None, list[int]]:
+    """The peak, on a GPU also the allocator's, and the balancer's shares."""
     meter, inject = PeakMeter(rank.device), recipe.settings.inject
     ballast_bytes = inject.ballast if inject.ballast and rank.index == inject.ballast_rank else 0
     _ballast = torch.ones(ballast_bytes, dtype=torch.uint8, device=rank.device)
@@ -31,17 +31,18 @@ def measure(rank: Rank, recipe: Recipe) -> tuple[int, int | None]:
         trainer.update()
         trainer.align()
         meter.sample()
-    return meter.peak_bytes(), meter.allocator_peak_bytes()
+    return meter.peak_bytes(), meter.allocator_peak_bytes(), trainer.batch_sizes
 
 
 def run(context: Context) -> Iterator[Observation]:
     for size in context.settings.ranks:
         peaks = context.run(measure, context.recipe, ranks=size)
-        for index, (peak_bytes, allocator_bytes) in enumerate(peaks):
+        for index, (peak_bytes, allocator_bytes, _) in enumerate(peaks):
             labels: Labels = {"ranks": size, "rank": index}
             yield Metric(name="peak_memory", unit="bytes", labels=labels, value=peak_bytes)
             if allocator_bytes is not None:
                 yield Metric(name="allocator_peak_memory", unit="bytes", labels=labels, value=allocator_bytes)
+        yield from report_shares(context, "memory", peaks[0][2])
         if size > 1:
-            imbalance = figures.imbalance([peak_bytes for peak_bytes, _ in peaks])
+            imbalance = figures.imbalance([peak_bytes for peak_bytes, *_ in peaks])
             yield Metric(name="memory_imbalance", unit="fraction", labels={"ranks": size}, value=imbalance)

@@ -5,16 +5,17 @@ It runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
 
 import statistics
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
 from trainmark.benchmarks.sweep import build_trainer
-from trainmark.cluster import host
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster.census import describe_gpu
 from trainmark.cluster.rank import Rank
-from trainmark.core.errors import UsageError
+from trainmark.cluster.running import Cluster
+from trainmark.core.errors import UsageError, one_line
+from trainmark.core.jobs import WITHOUT_MODEL
 from trainmark.core.result import Gpu
 from trainmark.core.settings import BUILT_IN_MODELS, Settings
 from trainmark.core.units import format_bytes, plural
@@ -34,29 +35,34 @@ class Survey:
     threads: int
 
 
-def survey(cluster: LocalCluster, settings: Settings, benchmarks: Collection[str]) -> Survey:
+def survey(cluster: Cluster, settings: Settings, benchmarks: Collection[str]) -> Survey:
     """Raises UsageError for a model that cannot be built, or that does not fit."""
-    [answer] = cluster.run(_survey_or_refusal, settings, list(benchmarks), ranks=1)
+    free = cluster.site.free_memory(settings.largest_job)
+    [answer] = cluster.run(_survey_or_refusal, settings, list(benchmarks), free, ranks=1)
     if isinstance(answer, UsageError):
         raise answer
     return answer
 
 
-def _survey_or_refusal(rank: Rank, settings: Settings, benchmarks: list[str]) -> Survey | UsageError:
+def _survey_or_refusal(
+    rank: Rank, settings: Settings, benchmarks: list[str], free: list[tuple[int, int]]
+) -> Survey | UsageError:
     rank.progress("inspecting the model")
-    gpus, versions, spare_bytes = [], {}, host.available_memory_bytes()
+    gpus, versions = [], {}
+    spare_bytes = min(free_bytes * settings.largest_job // count for free_bytes, count in free)
     if settings.device == "cuda":
-        found = [torch.cuda.get_device_properties(index) for index in range(settings.largest_job)]
-        gpus = [
-            Gpu(index=index, name=gpu.name, memory_bytes=gpu.total_memory) for index, gpu in enumerate(found)
-        ]
+        count = min(settings.largest_job, torch.cuda.device_count())
+        gpus = [describe_gpu(index) for index in range(count)]
         versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
         spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
+        free = [(spare_bytes, 1)] * settings.largest_job
     try:
         if "collectives" in benchmarks:
-            _refuse_oversized_messages(settings, spare_bytes)
+            _refuse_oversized_messages(settings, free)
+        if benchmarks and {*benchmarks} <= {*WITHOUT_MODEL}:
+            return Survey(Recipe(settings), spare_bytes, gpus, versions, torch.get_num_threads())
         recipe = _describe(settings)
-        _refuse_oversized(recipe, spare_bytes, "gradient-sync" in benchmarks)
+        _refuse_oversized(recipe, free, bool({"gradient-sync", "tune"} & {*benchmarks}))
         return Survey(_try_out(rank, recipe), spare_bytes, gpus, versions, torch.get_num_threads())
     except UsageError as error:
         return UsageError(str(error))
@@ -97,11 +103,23 @@ def _locate(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
     where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}{where}"
+    return one_line(error) + where
 
 
-def _refuse_oversized(recipe: Recipe, spare_bytes: int, keeps_copy: bool) -> None:
+def _shortfalls(
+    settings: Settings, free: list[tuple[int, int]], ranks: int, rank_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """Needed against available, for each host or GPU in `free` that cannot hold its part of a job."""
+    first, inject = 0, settings.inject
+    for free_bytes, count in free:
+        own = range(first, min(ranks, first + count))
+        needed_bytes = rank_bytes * len(own) + (inject.ballast or 0) * (inject.ballast_rank in own)
+        if needed_bytes > free_bytes:
+            yield needed_bytes, free_bytes
+        first += count
+
+
+def _refuse_oversized(recipe: Recipe, free: list[tuple[int, int]], keeps_copy: bool) -> None:
     """Activations are not known yet, so this refuses only what surely cannot fit."""
     settings = recipe.settings
     on_gpu = settings.device == "cuda"
@@ -112,8 +130,7 @@ def _refuse_oversized(recipe: Recipe, spare_bytes: int, keeps_copy: bool) -> Non
             gradient_bytes = sum(weight.size_bytes for weight in recipe.weights if weight.trained)
             copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
             rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
-        needed_bytes = rank_bytes * (1 if on_gpu else ranks) + (settings.inject.ballast or 0)
-        if needed_bytes > spare_bytes:
+        for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, rank_bytes):
             what = "weights, gradients and momentum" + (
                 " with inject.ballast" if settings.inject.ballast else ""
             )
@@ -124,14 +141,14 @@ def _refuse_oversized(recipe: Recipe, spare_bytes: int, keeps_copy: bool) -> Non
             )
 
 
-def _refuse_oversized_messages(settings: Settings, spare_bytes: int) -> None:
+def _refuse_oversized_messages(settings: Settings, free: list[tuple[int, int]]) -> None:
     """A rank holds what it sends and what it receives, and the backend may copy one of them."""
     ranks, on_gpu = settings.ranks[-1], settings.device == "cuda"
     largest = max(
         (size for op, each in settings.collectives for size in settings.message_sizes(op, ranks, each)),
         default=0,
     )
-    if (needed_bytes := 3 * largest * (1 if on_gpu else ranks)) > spare_bytes:
+    for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, 3 * largest):
         raise UsageError(
             f"messages of {format_bytes(largest)} on {plural(ranks, 'rank')} need "
             f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "

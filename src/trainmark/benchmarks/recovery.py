@@ -3,24 +3,25 @@
 The job checkpoints, and in the next step its victims get SIGKILL or SIGSTOP. The supervisor is told nothing:
 it notices an exit or missing heartbeats, as it does in any job. It then ends every rank, starts new ones,
 and they go on from the checkpoint. Survivors are not kept, because tearing down a broken group can stall.
+Under torchrun the whole command ends instead, and it is torchrun that starts it again.
 """
 
 import functools
 import itertools
 import os
-import signal
-import tempfile
 import threading
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from trainmark.benchmarks import faults
 from trainmark.benchmarks.context import Context, Observation
 from trainmark.benchmarks.sweep import build_trainer
+from trainmark.cluster import folders
+from trainmark.cluster.bookmarks import Restart
 from trainmark.cluster.rank import Rank
 from trainmark.core.errors import RankError, RunError
 from trainmark.core.result import Check, Labels, Metric
@@ -36,23 +37,24 @@ _PHASES = ("detect", "regroup", "restore", "redo")
 _STEPS = 4
 _FAULT_STEP = 2
 """Counted from 0, so also the number of steps in the checkpoint."""
-_SIGNAL_NOTE = "signalled"
-_OUTPUT_SHOWN = 4000
+_ROUNDING_FP32, _ROUNDING = 1e-3, 3e-2
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
 
 @dataclass(frozen=True)
 class Attempt:
     deterministic: bool
-    folder: Path | None = None
-    """Where the checkpoint goes. An undisturbed run has none."""
+    folders: tuple[Path, ...] = ()
+    """Where each host keeps the checkpoint. An undisturbed run has none."""
     victims: tuple[int, ...] = ()
     resume: bool = False
+    planned_ranks: int | None = None
+    """The job whose global batch it trains on, if ranks are not replaced."""
 
 
 @dataclass(frozen=True)
 class Trained:
-    """Times are on the host's monotonic clock."""
+    """Times are on the supervisor's monotonic clock."""
 
     joined_at: float
     restored_at: float
@@ -61,108 +63,140 @@ class Trained:
     fingerprint: state.Fingerprint
 
 
+@dataclass(frozen=True)
+class Fault:
+    folders: tuple[Path, ...]
+    signalled_at: float
+    detected_at: float
+
+
+@dataclass
+class Course:
+    """How far the benchmark has come. It outlasts a restart of the command."""
+
+    done: int = 0
+    deterministic: bool = True
+    references: dict[int, list[state.Fingerprint]] = field(default_factory=dict)
+    checks: list[Check | None] = field(default_factory=list)
+    fault: Fault | None = None
+
+
 def train(rank: Rank, recipe: Recipe, attempt: Attempt) -> Trained:
-    joined_at = time.monotonic()
+    joined_at = rank.now()
     if attempt.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    trainer = build_trainer(rank, recipe, dist.group.WORLD, fixed_buckets=True)
+    trainer = build_trainer(
+        rank, recipe, dist.group.WORLD, fixed_buckets=True, planned_ranks=attempt.planned_ranks
+    )
     first_step = 0
-    if attempt.folder and attempt.resume:
+    if attempt.resume:
         rank.progress("restoring the checkpoint")
-        first_step = state.restore(trainer, attempt.folder, rank.index)
+        first_step = state.restore(trainer, *folders.shelf(rank, attempt.folders))
     synchronize(rank.device)
-    restored_at, ended_at = time.monotonic(), []
+    restored_at, ended_at = rank.now(), []
     for step in range(first_step, _STEPS):
         midway = None
-        if attempt.folder and attempt.victims and step == _FAULT_STEP:
+        if attempt.victims and step == _FAULT_STEP:
             rank.progress("saving the checkpoint")
-            state.save(trainer, attempt.folder, rank.index, step)
+            state.save(trainer, *folders.shelf(rank, attempt.folders), step)
             trainer.align()
-            midway = functools.partial(_strike, rank, attempt.victims, recipe.settings.fault, attempt.folder)
+            midway = functools.partial(_strike, rank, attempt.victims, recipe.settings.fault)
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
         # Gradients differ by rank and by step, so a step that is lost, repeated or one rank short shows.
-        seed_all(recipe.settings.seed, rank.index, step)
+        seed_all(recipe.settings.seed, 0 if attempt.planned_ranks else rank.index, step)
         trainer.compute_gradients(weight=0.5 + float(torch.rand(())), midway=midway)
         trainer.update()
         synchronize(rank.device)
-        ended_at.append(time.monotonic())
+        ended_at.append(rank.now())
         # In every job alike, once the first step has loaded what it needs.
         rank.expect_heartbeats(recipe.settings.heartbeat_timeout)
     rank.progress("comparing the state")
     return Trained(joined_at, restored_at, ended_at[0], first_step, state.fingerprint(trainer))
 
 
-def _strike(rank: Rank, victims: tuple[int, ...], fault: str, folder: Path) -> None:
-    """Between forward and backward, the first victim waits for the others, then signals them and itself."""
+def _strike(rank: Rank, victims: tuple[int, ...], fault: str) -> None:
+    """Between forward and backward, the victims wait for each other. The first on each host then signals
+    the others there, and itself."""
     if rank.index not in victims:
         return
-    rank.store.set(f"victim/{rank.index}", str(os.getpid()))
-    if rank.index == victims[0]:
-        pids = [int(rank.store.get(f"victim/{victim}")) for victim in reversed(victims)]
-        with (folder / _SIGNAL_NOTE).open("wb", buffering=0) as note:
-            note.write(repr(time.monotonic()).encode())
-            for pid in pids:
-                os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    rank.store.set(f"victim/{rank.index}", f"{rank.host_index} {os.getpid()}")
+    places = (map(int, rank.store.get(f"victim/{victim}").split()) for victim in victims)
+    pids = [pid for host_index, pid in places if host_index == rank.host_index]
+    if pids[0] == os.getpid():
+        faults.strike(rank, fault, pids[::-1])
     threading.Event().wait()
 
 
 def run(context: Context) -> Iterator[Observation]:
-    deterministic = True
-    references: dict[int, list[state.Fingerprint]] = {}
-    checks: list[Check | None] = []
-    for scenario in context.settings.scenarios:
-        if deterministic and scenario.ranks not in references:
-            try:
-                references[scenario.ranks] = _undisturbed(context, scenario.ranks)
-            except RankError as error:
-                if _NO_DETERMINISTIC_KERNEL not in error.reason:
-                    raise
-                deterministic = False
-                checks.append(_skipped("the model uses an operation that has no deterministic kernel"))
-        marks, trained = _recover(context, scenario, deterministic)
+    course: Course = context.resumed or Course()
+    for scenario in context.settings.scenarios[course.done :]:
+        if course.fault is None:
+            _prepare(context, scenario.ranks, course)
+            course.fault = _train_until_fault(context, scenario, course.deterministic)
+            if context.cluster.site.launcher:
+                raise Restart(course)
+        marks, trained = _recover(context, scenario, course.fault, course.deterministic)
+        course.done, course.fault = course.done + 1, None
         yield from _report(context, scenario, marks, trained[0].first_step)
-        if deterministic:
-            checks.append(_compare(context, scenario, references[scenario.ranks], trained))
-    passed = Check(name=_CHECK, verdict="pass", reason="bit-identical to an undisturbed run")
-    yield min(filter(None, checks), key=lambda check: check.verdict != "fail", default=passed)
+        if course.deterministic:
+            course.checks.append(_compare(context, scenario, course.references[scenario.ranks], trained))
+    alike = "within rounding of" if context.settings.on_failure == "shrink" else "bit-identical to"
+    passed = Check(name=_CHECK, verdict="pass", reason=f"{alike} an undisturbed run")
+    yield min(filter(None, course.checks), key=lambda check: check.verdict != "fail", default=passed)
 
 
-def _undisturbed(context: Context, ranks: int) -> list[state.Fingerprint]:
-    return [each.fingerprint for each in context.run(train, context.recipe, Attempt(True), ranks=ranks)]
+def _prepare(context: Context, ranks: int, course: Course) -> None:
+    if course.deterministic and ranks not in course.references:
+        try:
+            course.references[ranks] = _undisturbed(context, ranks)
+        except RankError as error:
+            if _NO_DETERMINISTIC_KERNEL not in error.reason:
+                raise
+            course.deterministic = False
+            course.checks.append(_skipped("the model uses an operation that has no deterministic kernel"))
 
 
-def _recover(context: Context, scenario: Scenario, deterministic: bool) -> tuple[list[float], list[Trained]]:
+def _attempt(context: Context, ranks: int, deterministic: bool) -> Attempt:
+    return Attempt(deterministic, planned_ranks=ranks if context.settings.on_failure == "shrink" else None)
+
+
+def _survivors(context: Context, scenario: Scenario) -> int:
+    return scenario.ranks - len(scenario.failed) * (context.settings.on_failure == "shrink")
+
+
+def _undisturbed(context: Context, planned: int, ranks: int | None = None) -> list[state.Fingerprint]:
+    trained = context.run(train, context.recipe, _attempt(context, planned, True), ranks=ranks or planned)
+    return [each.fingerprint for each in trained]
+
+
+def _recover(
+    context: Context, scenario: Scenario, fault: Fault, deterministic: bool
+) -> tuple[list[float], list[Trained]]:
     """The moment of the signal and the end of each phase, and what the new ranks returned."""
-    with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=context.folder) as name:
-        signalled_at, detected_at = _train_until_fault(context, scenario, Path(name), deterministic)
-        resumed = Attempt(deterministic, Path(name), resume=True)
-        trained = context.cluster.run(train, context.recipe, resumed, ranks=scenario.ranks, restarts=1)
+    resumed = replace(_attempt(context, scenario.ranks, deterministic), folders=fault.folders, resume=True)
+    try:
+        ranks = _survivors(context, scenario)
+        trained = context.cluster.run(train, context.recipe, resumed, ranks=ranks, restarts=1)
+    finally:
+        folders.remove(context.cluster.site, scenario.ranks, fault.folders)
     ends = zip(*((each.joined_at, each.restored_at, each.stepped_at) for each in trained), strict=True)
-    return [signalled_at, detected_at, *map(max, ends)], trained
+    return [fault.signalled_at, fault.detected_at, *map(max, ends)], trained
 
 
-def _train_until_fault(
-    context: Context, scenario: Scenario, folder: Path, deterministic: bool
-) -> tuple[float, float]:
-    """When the victims were signalled, and when the supervisor noticed."""
-    attempt = Attempt(deterministic, folder, scenario.failed)
-    # The survivors complain at length of the fault, which matters only if it is not the one that was staged.
-    with (folder / "output").open("ab+") as output:
-        cluster = replace(context.cluster, output_fds=(output.fileno(), output.fileno()))
-        with cluster.start(train, context.recipe, attempt, ranks=scenario.ranks) as job:
-            try:
-                job.wait(cluster.on_heartbeat)
-            except RankError as error:
-                detected_at, failure = time.monotonic(), error
-            else:
-                raise RunError(f"the job finished although it was to lose {name_ranks(scenario.failed)}")
-        note = folder / _SIGNAL_NOTE
-        if note.exists() and (signalled_at := float(note.read_bytes() or "inf")) < detected_at:
-            return signalled_at, detected_at
-        output.seek(0)
-        failure.traceback += output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
-        raise failure
+def _train_until_fault(context: Context, scenario: Scenario, deterministic: bool) -> Fault:
+    site = context.cluster.site
+    places = folders.make(site, scenario.ranks, context.folder, "checkpoint-")
+    attempt = replace(
+        _attempt(context, scenario.ranks, deterministic), folders=places, victims=scenario.failed
+    )
+    try:
+        if struck := faults.run_until_struck(context, train, context.recipe, attempt, ranks=scenario.ranks):
+            return Fault(places, *struck)
+        raise RunError(f"the job finished although it was to lose {name_ranks(scenario.failed)}")
+    except BaseException:
+        folders.remove(site, scenario.ranks, places)
+        raise
 
 
 def _report(context: Context, scenario: Scenario, marks: list[float], first_step: int) -> Iterator[Metric]:
@@ -182,6 +216,8 @@ def _compare(
     """None if the recovered state is the undisturbed one."""
     if not all(each.finite for each in reference):
         return _skipped("the model's weights are not finite even in an undisturbed run")
+    if context.settings.on_failure == "shrink":
+        return _compare_shrunk(context, scenario, reference[0], trained)
     pairs = list(zip(reference, (each.fingerprint for each in trained), strict=True))
     if not (differing := [index for index, (expected, found) in enumerate(pairs) if expected != found]):
         return None
@@ -189,6 +225,29 @@ def _compare(
         return _skipped("two undisturbed runs of this model differ, so there is nothing to compare with")
     expected, found = pairs[differing[0]]
     what = "optimizer state differs" if expected.weights == found.weights else "weights differ"
+    return _failed(scenario, what, differing)
+
+
+def _compare_shrunk(
+    context: Context, scenario: Scenario, reference: state.Fingerprint, trained: list[Trained]
+) -> Check | None:
+    settings = context.settings
+    tolerance = (
+        _ROUNDING_FP32 if (settings.precision, settings.compression) == ("fp32", "none") else _ROUNDING
+    )
+    near = [reference.is_near(each.fingerprint, tolerance) for each in trained]
+    if all(near):
+        return None
+    if not reference.is_near(_undisturbed(context, scenario.ranks, len(trained))[0], tolerance):
+        return _skipped(
+            "this model trains differently on fewer ranks, as one with batch norm or dropout does"
+        )
+    return _failed(
+        scenario, "optimizer state differs", [rank for rank, alike in enumerate(near) if not alike]
+    )
+
+
+def _failed(scenario: Scenario, what: str, differing: list[int]) -> Check:
     return Check(
         name=_CHECK,
         verdict="fail",

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from trainmark.analysis import figures
+from trainmark.analysis import figures, timeline
 from trainmark.analysis.stats import mean, split
+from trainmark.analysis.timeline import Stretch
 from trainmark.benchmarks.context import Context, Observation
-from trainmark.benchmarks.sweep import build_trainer, figure, timing
+from trainmark.benchmarks.sweep import build_trainer, figure, report_shares, slow_side_by_side, timing
 from trainmark.cluster.rank import Rank
 from trainmark.core.result import Finding, Labels, Metric
 from trainmark.core.units import format_bytes, name_ranks, plural
@@ -18,14 +19,18 @@ from trainmark.training.recipe import Recipe
 
 _WINDOWS = 20
 _STRETCH_S = 1.0
+_LOCAL_STEPS = 5
 _NOTABLE_DRIFT = 0.05
 _NOTABLE_GROWTH_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
 class Endured:
-    stretches_s: list[list[float]]
+    stretches: list[Stretch]
     growth_bytes: int
+    local_s: list[float]
+    """Steps without communication, taken while the devices are still hot."""
+    batch_sizes: list[int]
 
 
 def endure(rank: Rank, recipe: Recipe) -> Endured:
@@ -37,26 +42,32 @@ def endure(rank: Rank, recipe: Recipe) -> Endured:
     rank.time(trainer.step, repeat=max(2, settings.warmup))
     start_bytes = memory_in_use_bytes(rank.device)
     trainer.align()
-    stretches_s: list[list[float]] = []
+    stretches: list[Stretch] = []
     elapsed_s, steps = 0.0, 1
     while elapsed_s < settings.duration:
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", elapsed_s / settings.duration)
-        stretches_s.append(rank.time(trainer.step, repeat=steps))
-        took_s = trainer.largest(sum(stretches_s[-1]))
+        stretches.append(Stretch(rank.time(trainer.step, repeat=steps), rank.now()))
+        took_s = trainer.largest(sum(stretches[-1].times_s))
         elapsed_s += took_s
         steps = math.ceil(min(_STRETCH_S, settings.duration - elapsed_s) * steps / took_s)
-    return Endured(stretches_s, memory_in_use_bytes(rank.device) - start_bytes)
+    growth_bytes, local_s = memory_in_use_bytes(rank.device) - start_bytes, []
+    if rank.world_size > 1 and settings.strategy == "ddp":
+        rank.progress("comparing the ranks")
+        local_s = rank.time(trainer.compute_local_gradients, repeat=_LOCAL_STEPS)
+    return Endured(stretches, growth_bytes, local_s, trainer.batch_sizes)
 
 
 def run(context: Context) -> Iterator[Observation]:
     size = context.settings.ranks[-1]
     by_rank = context.run(endure, context.recipe, ranks=size)
-    stretches = zip(*(endured.stretches_s for endured in by_rank), strict=True)
+    stretches = zip(*([each.times_s for each in endured.stretches] for endured in by_rank), strict=True)
     step_s = [time_s for stretch in stretches for time_s in figures.job_step_times(stretch)]
     labels: Labels = {"ranks": size}
     samples = context.settings.samples_per_step(size)
     yield figure("throughput", "samples/s", labels, figures.throughput(samples, mean(step_s)))
     yield from timing("step_time", labels, step_s)
+    yield from timeline.samples({(size, index): endured.stretches for index, endured in enumerate(by_rank)})
+    yield from report_shares(context, "sustained", by_rank[0].batch_sizes)
     end_s = 0.0
     for index, window_s in enumerate(split(step_s, _WINDOWS)):
         end_s += sum(window_s)
@@ -65,6 +76,7 @@ def run(context: Context) -> Iterator[Observation]:
             name="window_throughput", unit="samples/s", labels=window, value=samples / mean(window_s).value
         )
 
+    yield from slow_side_by_side(context, [endured.local_s for endured in by_rank], by_rank[0].batch_sizes)
     if drift := figures.drift(step_s):
         yield figure("throughput_drift", "fraction", labels, drift)
         if drift.ci95 and drift.ci95[1] < -_NOTABLE_DRIFT:

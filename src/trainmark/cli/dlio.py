@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainmark import __version__
 from trainmark.cli.launched import lead_or_follow
-from trainmark.cluster import attach
+from trainmark.cluster.launcher import find_place
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 
 if TYPE_CHECKING:
+    from trainmark.cluster.site import Site
     from trainmark.compat.dlio.composition import Job
 
 _FAILED = 1
@@ -76,7 +77,7 @@ def _show(level: str, message: str) -> None:
 
 
 def _under_any_launcher() -> int:
-    return lead_or_follow(lambda peers: _run(peers.size if peers else 1, peers), _guarded)
+    return lead_or_follow(lambda site: _run((site and site.size) or 1, site), _guarded)
 
 
 def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
@@ -102,16 +103,14 @@ def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
     return job, redact
 
 
-def _run(ranks: int, peers: attach.Peers | None) -> int:
+def _run(ranks: int, site: "Site | None") -> int:
     job, redact = _read_job(ranks, "Run a DLIO workload.")
     from trainmark.cli.signals import interruptions
     from trainmark.compat.dlio.outputs import Outputs
     from trainmark.suite.loading import WorkloadRun
 
     outputs = Outputs(job, _show, redact)
-    run = WorkloadRun(
-        job.request, job.output_folder, True, observer=outputs, forkers=peers.forkers if peers else None
-    )
+    run = WorkloadRun(job.request, job.output_folder, True, observer=outputs, site=site)
     with interruptions() as received:
         try:
             run.run()
@@ -130,7 +129,7 @@ def _run(ranks: int, peers: attach.Peers | None) -> int:
 
 
 def _query() -> int:
-    place = attach.find_place(os.environ)
+    place = find_place(os.environ)
     if place and place.rank:
         return 0
     job, redact = _read_job(place.size if place else 1, "Print the value of ++workload.workflow.query=KEY.")

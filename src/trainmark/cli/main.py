@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -16,12 +16,14 @@ from typer.core import TyperCommand
 from trainmark import __version__
 from trainmark.cli import helptext, measuring
 from trainmark.cli.launched import lead_or_follow
-from trainmark.cluster import attach
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 from trainmark.report.terminal import error_line
 from trainmark.suite.runner import Progress, Runner
+
+if TYPE_CHECKING:
+    from trainmark.cluster.site import Site
 
 app = typer.Typer(
     add_completion=False,
@@ -49,7 +51,7 @@ Config = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML settings
 Timeout = Annotated[str | None, typer.Option(metavar="TIME", help="How long a rank may be silent.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer steps and a shorter duration; all sizes stay.")]
 Json = Annotated[bool, typer.Option("--json", help="Put the result alone on standard output.")]
-NoReport = Annotated[bool, typer.Option("--no-report", help="Write no HTML report (none is written yet).")]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Write no report.html.")]
 ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Turn exits 1 and 4 into 0.")]
 
 
@@ -85,7 +87,17 @@ def _settings(words: list[str], **options: str | None) -> dict[str, object]:
     )
 
 
-def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
+def _join_timeout(option: str | None, words: list[str], config: Path | None) -> Callable[[], object]:
+    def read() -> object:
+        stated = (
+            keys.read_config(config) if config and config.is_file() else {}
+        )  # a pipe can be read only once
+        return (stated | _settings(words, timeout=option)).get("timeout")
+
+    return read
+
+
+def _measuring_command(*, scorecard: bool, only: str | None = None) -> Callable[..., None]:
     def command(
         context: typer.Context,
         ranks: Ranks = None,
@@ -99,18 +111,24 @@ def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
         no_report: NoReport = False,
         exit_zero: ExitZero = False,
     ) -> None:
-        from trainmark.suite.execution import Execution
-        from trainmark.suite.plan import read_request
-
-        if place := attach.find_place(os.environ):
-            raise UsageError(f"this command starts its own ranks; run it once, not as {place.size} processes")
-        names = [] if scorecard else [word for word in context.args if "=" not in word]
+        names = [] if scorecard or only else [word for word in context.args if "=" not in word]
         words = [word for word in context.args if word not in names]
-        values = _settings(words, ranks=ranks, device=device, timeout=timeout)
-        with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-            plan = read_request(None if scorecard else names, values, config, quick=quick)
-        make = functools.partial(Execution, plan, out, overwrite)
-        raise typer.Exit(measuring.measure(make, list(plan.benchmarks), as_json=as_json, exit_zero=exit_zero))
+
+        def lead(site: "Site | None") -> int:
+            from trainmark.suite.execution import Execution
+            from trainmark.suite.plan import read_request
+
+            values = _settings(words, ranks=ranks, device=device, timeout=timeout)
+            with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
+                plan = read_request(
+                    None if scorecard else [only] if only else names, values, config, quick=quick
+                )
+            make = functools.partial(Execution, plan, out, overwrite, site=site)
+            return measuring.measure(
+                make, list(plan.benchmarks), as_json=as_json, exit_zero=exit_zero, report=not no_report
+            )
+
+        raise typer.Exit(lead_or_follow(lead, _guarded, _join_timeout(timeout, words, config)))
 
     return command
 
@@ -118,6 +136,7 @@ def _measuring_command(*, scorecard: bool) -> Callable[..., None]:
 for _name, _words, _summary in (
     ("validate", "", "Run the scorecard: five benchmarks, four targets, one score."),
     ("run", "BENCHMARK... ", "Run the named benchmarks; trainmark list shows them."),
+    ("tune", "", "Search bucket size, compression and accumulation, and confirm the gain."),
 ):
     app.command(
         _name,
@@ -125,7 +144,7 @@ for _name, _words, _summary in (
         cls=_listing(helptext.describe_training),
         options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
-    )(_measuring_command(scorecard=_name == "validate"))
+    )(_measuring_command(scorecard=_name == "validate", only=_name if _name == "tune" else None))
 
 
 @app.command(
@@ -158,9 +177,9 @@ def run_workload(
     from trainmark.core.workload.reading import read_workload
     from trainmark.suite.workload import plan_workload
 
-    def command(peers: attach.Peers | None) -> int:
+    def command(site: "Site | None") -> int:
         values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
-        launched = {"ranks": peers.size} if peers else {}
+        launched = {"ranks": site.size, "hosts": len(site.layout(site.size))} if site and site.size else {}
         request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
         if plan and find_max:
             raise UsageError("--plan and --find-max exclude each other; give one")
@@ -169,19 +188,60 @@ def run_workload(
                 result = plan_workload(request)
             measuring.show(result, as_json)
             return measuring.MET
-        if peers and (find_max or request.workload.ranks != peers.size):
-            raise UsageError(f"the launcher has fixed the ranks at {peers.size}; leave out -n and --find-max")
+        if (
+            site
+            and site.size
+            and request.workload.ranks not in range(1 if find_max else site.size, site.size + 1)
+        ):
+            raise UsageError(f"the launcher has fixed the ranks at {site.size}; leave out -n")
         from trainmark.suite.loading import WorkloadRun
         from trainmark.suite.search import Search
 
         def make(progress: Progress) -> Runner:
-            if find_max:
-                return Search(request, out, overwrite, progress)
-            return WorkloadRun(request, out, overwrite, progress, forkers=peers.forkers if peers else None)
+            return (Search if find_max else WorkloadRun)(request, out, overwrite, progress, site=site)
 
-        return measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero)
+        return measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero, report=not no_report)
 
-    raise typer.Exit(lead_or_follow(command, _guarded))
+    raise typer.Exit(lead_or_follow(command, _guarded, _join_timeout(timeout, overrides or [], config)))
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or its result.json.")],
+    kind: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="html, markdown, csv, junit or trace.")
+    ] = "html",
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--out", metavar="FILE", help="Default: report.html in RUN; for the rest, standard output."
+        ),
+    ] = None,
+) -> None:
+    """Write a saved run as a page, a table, test results or a trace."""
+    from trainmark.cli.exporting import export
+
+    export(run, kind, out)
+
+
+@app.command(
+    epilog="Exit codes: 0 no regression; 1 a regression; 2 bad input; 3 RUN did not finish; 4 inconclusive."
+)
+def compare(
+    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="A run's folder, or its result.json.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run to judge against it.")],
+    threshold: Annotated[
+        str, typer.Option(metavar="FRACTION", help="How much worse a figure may get.")
+    ] = "5%",
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Put the comparison alone on standard output.")
+    ] = False,
+    exit_zero: ExitZero = False,
+) -> None:
+    """Show how each figure changed, and whether one surely got worse."""
+    from trainmark.cli.comparing import compare_runs
+
+    raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
 
 
 @app.command()

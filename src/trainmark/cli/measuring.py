@@ -12,6 +12,7 @@ from trainmark.cli.signals import interruptions
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
+from trainmark.report.saving import save_report
 from trainmark.suite.runner import Progress, Runner
 
 MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
@@ -25,7 +26,7 @@ class _Console(Console):
 
 
 def measure(
-    make: Callable[[Progress], Runner], stages: Sequence[str], *, as_json: bool, exit_zero: bool
+    make: Callable[[Progress], Runner], stages: Sequence[str], *, as_json: bool, exit_zero: bool, report: bool
 ) -> int:
     from trainmark.cli.progress import show_progress
 
@@ -47,6 +48,8 @@ def measure(
             errors.print("Interrupted before anything ran.")
         else:
             show(result, as_json)
+    if result and report:
+        _report(result, errors, as_json)
     if received or result is None:
         return 128 + received[0]
     if result.status != "complete":
@@ -63,14 +66,21 @@ def show(result: Result, as_json: bool) -> None:
     console = errors if as_json else _Console(highlight=False)
     console.print(terminal.render(result, console.width))
     if result.folder:
-        folder = (
-            result.folder.relative_to(Path.cwd())
-            if result.folder.is_relative_to(Path.cwd())
-            else result.folder
-        )
-        console.print(terminal.plain(f"Saved {folder / RESULT}", "dim"), soft_wrap=True)
+        _say_saved(console, result.folder / RESULT)
     if as_json:
         _Console().out(to_json(result), end="", highlight=False)
+
+
+def _report(result: Result, errors: Console, as_json: bool) -> None:
+    """After the result is shown, so that nobody waits for the pictures."""
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        if path := save_report(result, lambda text: errors.print(terminal.plain(text), soft_wrap=True)):
+            _say_saved(errors if as_json else _Console(highlight=False), path)
+
+
+def _say_saved(console: Console, path: Path) -> None:
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    console.print(terminal.plain(f"Saved {shown}", "dim"), soft_wrap=True)
 
 
 @contextlib.contextmanager

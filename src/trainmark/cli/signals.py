@@ -4,7 +4,7 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from trainmark.core.jobs import ENDING_SIGNALS
 
 
 @contextlib.contextmanager
@@ -17,8 +17,8 @@ def interruptions() -> Iterator[list[int]]:
         if len(received) == 1:
             raise KeyboardInterrupt
 
-    before = {number: signal.getsignal(number) for number in _SIGNALS}
-    for number in _SIGNALS:
+    before = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
+    for number in ENDING_SIGNALS:
         if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
     try:

@@ -16,13 +16,17 @@ class Watch:
     rank: int
     heard_at: float
     moved_at: float
+    host: str | None = None
+    """In a job on several."""
+    spoke_at: float = 0.0
+    """Unlike `heard_at`, this is not moved on when the supervisor itself was held up."""
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     answer: Returned | Raised | None = None
     exit_code: int | None = None
 
-    def blame(self, reason: str, *, stack: bool = False) -> RankError:
+    def blame(self, reason: str, *, stack: bool = False, lost: bool = False) -> RankError:
         where = f"Last seen at:\n{self.heartbeat.stack}" if stack and self.heartbeat.stack else ""
-        return RankError(self.rank, self.heartbeat.phase, reason, where)
+        return RankError(self.rank, self.heartbeat.phase, reason, where, self.host, lost)
 
 
 def find_death(watches: Sequence[Watch]) -> RankError | None:
@@ -32,7 +36,7 @@ def find_death(watches: Sequence[Watch]) -> RankError | None:
         return None
     # A peer may abort over the broken connection, but it is not killed from outside.
     first = min(dead, key=lambda watch: watch.exit_code == -signal.SIGABRT)
-    return first.blame(_describe_exit(first.exit_code or 0))
+    return first.blame(_describe_exit(first.exit_code or 0), lost=True)
 
 
 def find_error(watches: Sequence[Watch]) -> RankError | None:
@@ -40,7 +44,7 @@ def find_error(watches: Sequence[Watch]) -> RankError | None:
     if not errors:
         return None
     rank, first = min(errors, key=lambda error: error[1].at)
-    return RankError(rank, first.phase, first.reason, first.traceback)
+    return RankError(rank, first.phase, first.reason, first.traceback, watches[rank].host)
 
 
 def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> RankError | None:
@@ -50,8 +54,9 @@ def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> Rank
         limit_s = watch.heartbeat.limit_s or timeout_s
         if now - watch.heard_at > limit_s:
             key = "heartbeat_timeout" if watch.heartbeat.limit_s else "the timeout"
+            state = "stopped or frozen" + ", or its host cannot be reached" * bool(watch.host)
             return watch.blame(
-                f"it was silent for {format_seconds(limit_s)} ({key}), so it is stopped or frozen"
+                f"it was silent for {format_seconds(limit_s)} ({key}), so it is {state}", lost=True
             )
     active = [watch for watch in working if not watch.heartbeat.parked] or working
     stalled = [watch for watch in active if now - watch.moved_at > timeout_s]
@@ -62,7 +67,7 @@ def find_silence(watches: Sequence[Watch], now: float, timeout_s: float) -> Rank
     # Peers may stall just before a rank freezes, so the one that has missed heartbeats goes first.
     quietest = min(working, key=lambda watch: watch.heard_at)
     if now - quietest.heard_at > max(0.75, timeout_s / 2):
-        return quietest.blame(f"it was silent, and the job stood still for {waited}")
+        return quietest.blame(f"it was silent, and the job stood still for {waited}", lost=True)
     if busy := [watch for watch in active if not watch.heartbeat.waiting]:
         culprit = min(busy, key=lambda watch: watch.moved_at)
         what = "made no progress" if culprit in stalled else "kept the other ranks waiting"

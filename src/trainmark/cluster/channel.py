@@ -1,4 +1,4 @@
-"""Messages between the supervisor and the processes that it starts, over private socket pairs."""
+"""Messages between the supervisor and the processes that it starts, over sockets that only they hold."""
 
 import pickle
 import socket
@@ -81,10 +81,20 @@ class Channel:
             self._read()
         return self._take()
 
+    def is_closed(self) -> bool:
+        """Whether the peer has gone. It does not wait."""
+        self.socket.settimeout(0)
+        try:
+            return not self.socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
     def _read(self) -> None:
         try:
             data = self.socket.recv(_CHUNK_BYTES)
-        except ConnectionError:
+        except OSError as error:
+            if error.errno is None:  # the socket's own timeout, as opposed to a connection that broke
+                raise
             data = b""
         if not data:
             raise EOFError

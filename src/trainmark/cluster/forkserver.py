@@ -92,7 +92,7 @@ class _Server:
                 os.setpgid(pid, pid)
             self._children[pid] = status
             status.send(Started(pid))
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError, TimeoutError):
             pass  # the owner was interrupted; the next turn ends the rank, if there is one
         finally:
             for fd in rank_fds:

@@ -14,7 +14,8 @@ import psutil
 
 from trainmark.cluster.channel import Channel, Heartbeat
 
-INTERVAL_S = 0.25
+_INTERVAL_S = 0.25
+_MOST_BEATS_PER_S = 1024
 
 _WAITING_FILES = (
     "torch/distributed/",
@@ -26,16 +27,21 @@ _WAITING_FILES = (
 _STACK_FRAMES = 12
 
 
+def interval_for(ranks: int, timeout_s: float) -> float:
+    """Between a rank's heartbeats. In a large job they are rarer, so that the supervisor keeps up."""
+    return max(_INTERVAL_S, min(ranks / _MOST_BEATS_PER_S, timeout_s / 8))
+
+
 class Pulse:
     """Sends heartbeats from a thread, and ends the rank when the supervisor lets go of it."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, interval_s: float) -> None:
         self.state = Heartbeat()
         self.cpu_is_progress = True
         """Otherwise only an update is, so that a loop that never ends is noticed."""
         self.patient_until = 0.0
         """Up to this time, the work counts as moving though nothing shows it."""
-        self._channel = channel
+        self._channel, self._interval_s = channel, interval_s
         self._lock = threading.Lock()
         self._main = threading.get_ident()
         self._main_clock = (
@@ -88,7 +94,7 @@ class Pulse:
         poller.register(self._channel.socket, select.POLLIN)
         try:
             # Nothing follows the task on this channel, so it turns readable only by closing.
-            while not poller.poll(INTERVAL_S * 1000):
+            while not poller.poll(1000 * (_INTERVAL_S if self.state.limit_s else self._interval_s)):
                 self.beat()
         finally:
             os.killpg(0, signal.SIGKILL)

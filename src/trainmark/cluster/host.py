@@ -1,8 +1,10 @@
 """Facts about this host."""
 
 import contextlib
+import math
 import os
 import platform
+import resource
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Gpu, Host
+from trainmark.core.result import Host
 from trainmark.core.units import plural
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -22,10 +24,22 @@ def usable_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def quota_cores() -> float:
+    """What its container allows this process."""
+    return min((int(words[0]) / int(words[1]) for _, words in _cgroup_limits("cpu.max")), default=math.inf)
+
+
 def cores() -> float:
     """The cores that this process may use, after its affinity and its container's quota."""
-    quotas = [int(words[0]) / int(words[1]) for _, words in _cgroup_limits("cpu.max")]
-    return min([len(usable_cpus()), *quotas])
+    return min(len(usable_cpus()), quota_cores())
+
+
+def identity() -> tuple[str, str]:
+    """Names for the running kernel, and for the network namespace."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/net").readlink())
+    except OSError:
+        return name(), ""
 
 
 def name() -> str:
@@ -41,9 +55,17 @@ def available_memory_bytes() -> int:
     return min([psutil.virtual_memory().available, *limits])
 
 
-def wants_batch_scheduling(ranks: int) -> bool:
+def wants_batch_scheduling(ranks: int, cores: float) -> bool:
     """SCHED_BATCH stops ranks that share a core from preempting each other at every small message."""
-    return hasattr(os, "SCHED_BATCH") and ranks > cores() and os.sched_getscheduler(0) == os.SCHED_OTHER
+    return hasattr(os, "SCHED_BATCH") and ranks > cores and os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def allow_open_files(ranks: int) -> None:
+    """A rank keeps a socket to every other for each of its groups, and the supervisor several for each."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := 8 * ranks + 512):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
 
 
 def gpu_count() -> int:
@@ -67,15 +89,9 @@ def require_gpus(ranks: int, found: int) -> None:
         )
 
 
-def describe(ranks: int, gpus: list[Gpu]) -> Host:
+def describe() -> Host:
     return Host(
-        name=name(),
-        ranks=ranks,
-        cores=cores(),
-        memory_bytes=memory_bytes(),
-        cpu=_cpu_name(),
-        platform=platform.platform(),
-        gpus=gpus,
+        name=name(), ranks=0, memory_bytes=memory_bytes(), cpu=_cpu_name(), platform=platform.platform()
     )
 
 

@@ -6,21 +6,21 @@ import selectors
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from trainmark.cluster.blame import Watch, find_death, find_error, find_silence
-from trainmark.cluster.channel import Channel, Heartbeat, Reported, Returned
+from trainmark.cluster.channel import Heartbeat, Reported, Returned
 from trainmark.cluster.forkserver import Exited
-from trainmark.cluster.spawner import Forker
+from trainmark.cluster.network import LOOPBACK
+from trainmark.cluster.site import Link, Site
 from trainmark.cluster.task import Task
 from trainmark.core.errors import RankError, RunError
 
-LOOPBACK = "127.0.0.1"
-
 _START_TIMEOUT_S = 300.0  # importing torch from a cold network file system can take minutes
 _REAP_TIMEOUT_S = 30.0
+# Another host may never answer, and a scheduler's SIGKILL follows its SIGTERM within half a minute.
+_HURRIED_REAP_S = 5.0
 _TURN_S = 0.05
 # A killed rank's sockets close before its exit is reported, on a GPU long before, so a peer's error can
 # arrive first. An error is believed once every other rank has shown that it lives, or after this long.
@@ -32,21 +32,25 @@ class Job:
     """Use it as a context manager: on the way out, no process of the job is left."""
 
     def __init__(
-        self, forkers: Sequence[Forker], task: Task, preload: Sequence[str], output_fds: tuple[int, int]
+        self, site: Site, ranks: int, task: Task, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
-        self._task, ranks = task, len(forkers)
-        self._links: list[tuple[Channel, Channel]] = []
+        self._task, self._reap_s = task, _REAP_TIMEOUT_S
+        spans_hosts = len(site.layout(ranks)) > 1
+        self._hosts = [seat.host.name if spans_hosts else None for seat in site.seats(ranks)]
+        self._links: list[Link] = []
         self._watches: list[Watch] = []
         self._reports: list[tuple[int, object]] = []
+        self._answered = False
         self._stack = contextlib.ExitStack()
         try:
-            port = self._stack.enter_context(_store(task.timeout_s)) if task.group else 0
+            address = "" if spans_hosts else LOOPBACK
+            port = self._stack.enter_context(_store(address, task.timeout_s)) if task.group else 0
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
             self._stack.callback(self._reap)
-            for forker in forkers:
-                self._links.append(forker.fork(preload, output_fds))
-            for rank, forker in enumerate(forkers):
-                self._start(rank, (forker.environment or task.environment) | _variables(rank, ranks, port))
+            for link in site.fork(ranks, preload, output_fds):
+                self._links.append(link)
+            for rank, own_task in enumerate(site.assign(task, ranks, port)):
+                self._start(rank, own_task)
         except BaseException as error:
             self._stack.close()
             if isinstance(error, EOFError | ConnectionError):
@@ -58,7 +62,8 @@ class Job:
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._reap_s = _HURRIED_REAP_S if failure and any(self._hosts) else _REAP_TIMEOUT_S
         self._stack.close()
 
     def wait(
@@ -78,7 +83,7 @@ class Job:
                 raise failure
             if failure := find_error(self._watches):
                 heard_after = heard_after or time.monotonic() + _TURN_S
-                alive = all(watch.answer or watch.heard_at > heard_after for watch in self._watches)
+                alive = all(watch.answer or watch.spoke_at > heard_after for watch in self._watches)
                 if alive or now - heard_after > _ERROR_GRACE_S:
                     raise failure
             elif failure := find_silence(self._watches, now, self._task.timeout_s):
@@ -87,16 +92,16 @@ class Job:
                 on_heartbeat(self._watches[0].heartbeat)
         return [_value(watch) for watch in self._watches]
 
-    def _start(self, rank: int, environment: dict[str, str]) -> None:
+    def _start(self, rank: int, task: Task) -> None:
         status, channel = self._links[rank]
         status.socket.settimeout(_START_TIMEOUT_S)
         status.receive()
-        watch = Watch(rank, heard_at=0.0, moved_at=0.0)
+        watch = Watch(rank, heard_at=0.0, moved_at=0.0, host=self._hosts[rank])
         self._watches.append(watch)
         channel.socket.settimeout(self._task.timeout_s)
         # If the rank is dead or frozen already, `wait` finds out and names it.
         with contextlib.suppress(ConnectionError, TimeoutError):
-            channel.send(replace(self._task, environment=environment))
+            channel.send(task)
         self._selector.register(status.socket, selectors.EVENT_READ, (watch, status))
         self._selector.register(channel.socket, selectors.EVENT_READ, (watch, channel))
         self._note(watch, status.pending())
@@ -111,10 +116,18 @@ class Job:
             try:
                 self._note(watch, channel.poll())
                 watch.heard_at = now
+                if channel is self._links[watch.rank][1]:  # the other brings the news of its exit, in pieces
+                    watch.spoke_at = now
             except EOFError:
                 self._selector.unregister(channel.socket)
                 if channel is self._links[watch.rank][0] and watch.exit_code is None:
+                    if watch.host:
+                        raise watch.blame("its host has dropped the connection") from None
                     raise RunError(_SERVER_LOST) from None
+        if self._answered:  # one that was parked has waited for that rank, up to now
+            for watch in self._watches:
+                watch.moved_at = now if watch.heartbeat.parked else watch.moved_at
+            self._answered = False
         # Time for which the supervisor itself was stopped, as by Ctrl-Z, is not the ranks' silence.
         if now - before > 10 * _TURN_S:
             for watch in self._watches:
@@ -132,16 +145,14 @@ class Job:
                     watch.moved_at = time.monotonic()
                 watch.heartbeat = message
             else:
-                watch.answer = message
-                for other in self._watches:  # one that was parked has waited for this one, up to now
-                    other.moved_at = time.monotonic() if other.heartbeat.parked else other.moved_at
+                watch.answer, self._answered = message, True
 
     def _reap(self) -> None:
         for link in self._links:
             for channel in link:
                 with contextlib.suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + _REAP_TIMEOUT_S
+        deadline = time.monotonic() + self._reap_s
         for rank, (status, channel) in enumerate(self._links):
             with contextlib.suppress(EOFError, OSError), status.socket, channel.socket:
                 # The server closes this once the rank is reaped. One that it never started needs no wait.
@@ -151,11 +162,11 @@ class Job:
 
 
 @contextlib.contextmanager
-def _store(timeout_s: float) -> Iterator[int]:
-    """Serve the rendezvous on a loopback port that stays bound from the moment it is chosen."""
+def _store(address: str, timeout_s: float) -> Iterator[int]:
+    """Serve the rendezvous on a port that stays bound from the moment it is chosen."""
     import torch.distributed as dist
 
-    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    listener = socket.create_server((address, 0), backlog=65535)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         LOOPBACK,
@@ -169,19 +180,6 @@ def _store(timeout_s: float) -> Iterator[int]:
         yield port
     finally:
         del store
-
-
-def _variables(rank: int, ranks: int, port: int) -> dict[str, str]:
-    return {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "GROUP_RANK": "0",
-        "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # or rank 0 of a new `env://` group would bind the port
-    }
 
 
 def _value(watch: Watch) -> Any:

@@ -8,15 +8,24 @@ from dataclasses import replace
 
 from trainmark.cluster.channel import Reported
 from trainmark.cluster.heartbeat import Pulse
+from trainmark.cluster.task import Placement
 
 
 class Member:
     """A rank without a process group: it is alone, or its work does not depend on its peers'."""
 
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, pulse: Pulse, placement: Placement) -> None:
         self.index = int(os.environ["RANK"])
         self.world_size = int(os.environ["WORLD_SIZE"])
+        self.local_index = int(os.environ["LOCAL_RANK"])
+        self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.host_index = int(os.environ["GROUP_RANK"])
+        self.placement = placement
         self._pulse = pulse
+
+    def now(self) -> float:
+        """By the supervisor's monotonic clock, so that the times of all hosts can be compared."""
+        return time.monotonic() + self.placement.clock_offset_s
 
     def progress(self, phase: str, done: float | None = None) -> None:
         """Say what this rank is doing, such as `"timing steps"`, and what share of its work is done."""

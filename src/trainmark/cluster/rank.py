@@ -11,10 +11,11 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
+from trainmark.cluster import host
 from trainmark.cluster.barrier import Barrier
 from trainmark.cluster.heartbeat import Pulse
 from trainmark.cluster.member import Member
-from trainmark.cluster.task import Task
+from trainmark.cluster.task import Placement, Task
 from trainmark.core.fields import LONGEST_TIME_S
 from trainmark.training.devices import synchronize
 
@@ -28,8 +29,10 @@ class Rank(Member):
     Plug-ins may use `index`, `world_size`, `device`, `progress` and `time`.
     """
 
-    def __init__(self, device: torch.device, store: dist.Store, pulse: Pulse, timeout: timedelta) -> None:
-        super().__init__(pulse)
+    def __init__(
+        self, device: torch.device, store: dist.Store, pulse: Pulse, placement: Placement, timeout: timedelta
+    ) -> None:
+        super().__init__(pulse, placement)
         self.device = device
         self.store = store
         self._timeout = timeout
@@ -74,7 +77,7 @@ class Rank(Member):
 
     @functools.cached_property
     def _barrier(self) -> Barrier:
-        return Barrier(self.index, self.world_size, os.environ["MASTER_ADDR"], self.store.set, self.store.get)
+        return Barrier(self.index, self.world_size, self.placement.address, self.store.set, self.store.get)
 
     @functools.cached_property
     def _parking(self) -> dist.ProcessGroup:
@@ -83,12 +86,18 @@ class Rank(Member):
         return group
 
 
+def own_gpu() -> torch.device:
+    """A launcher may show a rank all of its host's GPUs, or only its own."""
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
 def join(task: Task, pulse: Pulse) -> Rank:
     numpy.random.seed()  # or every rank would draw what the fork server would
     torch.default_generator.seed()
     index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    host.allow_open_files(world_size)
     timeout = timedelta(seconds=task.timeout_s + _COLLECTIVE_GRACE_S)
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if task.cuda else torch.device("cpu")
+    device = own_gpu() if task.cuda else torch.device("cpu")
     if task.cuda:
         torch.cuda.set_device(device)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
@@ -103,4 +112,4 @@ def join(task: Task, pulse: Pulse) -> Rank:
     joined = torch.ones(1, device=device)
     dist.all_reduce(joined)
     joined.item()
-    return Rank(device, dist.PrefixStore("trainmark/rank", store), pulse, timeout)
+    return Rank(device, dist.PrefixStore("trainmark/rank", store), pulse, task.placement, timeout)

@@ -27,45 +27,16 @@ _LOCK = threading.Lock()
 
 
 def rank_environment() -> dict[str, str]:
-    """This process's variables, with every socket on loopback.
-
-    As in torchrun, a rank has one compute thread unless told otherwise.
-    """
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return {"OMP_NUM_THREADS": "1"} | dict(os.environ) | interfaces
+    """This process's variables. As in torchrun, a rank has one compute thread unless told otherwise."""
+    return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
 
 
-class Forker:
-    """Asks a fork server for processes."""
-
-    def __init__(self, control: socket.socket, environment: dict[str, str] | None = None) -> None:
-        self.control = control
-        self.environment = environment
-        """For its ranks, if not the supervisor's."""
-
-    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
-        """Ask for a rank. Returns the server's channel about it, and the rank's own.
-
-        The rank lives until the first is shut down.
-        """
-        status, their_status = socket.socketpair()
-        channel, their_channel = socket.socketpair()
-        with their_status, their_channel:
-            their_channel.setblocking(True)
-            Channel(status).send(list(preload))
-            fds = [their_status.fileno(), their_channel.fileno(), *output_fds]
-            socket.send_fds(self.control, [b"f"], fds)
-        return Channel(status), Channel(channel)
-
-
-class Spawner(Forker):
-    """Starts a fork server of its own, without waiting for it."""
+class Spawner:
+    """Starts a fork server, without waiting for it."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
         self.libraries = libraries
-        control, theirs = socket.socketpair()
-        super().__init__(control)
+        self.control, theirs = socket.socketpair()
         self._owner = os.getpid()
         with theirs:
             words = [str(theirs.fileno()), str(self._owner), " ".join(libraries), *map(str, sys.path)]
@@ -82,6 +53,20 @@ class Spawner(Forker):
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
+        """Ask for a rank. Returns the server's channel about it, and the rank's own."""
+        status, their_status = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        with their_status, their_channel:
+            Channel(status).send(list(preload))
+            self.hand_over(their_status, their_channel, output_fds)
+        return Channel(status), Channel(channel)
+
+    def hand_over(self, status: socket.socket, channel: socket.socket, output_fds: tuple[int, int]) -> None:
+        """Ask for a rank for whoever holds the other ends of these sockets."""
+        channel.setblocking(True)
+        socket.send_fds(self.control, [b"f"], [status.fileno(), channel.fileno(), *output_fds])
 
     def extend(self, libraries: tuple[str, ...]) -> None:
         """Have the server import these too, without waiting for it."""

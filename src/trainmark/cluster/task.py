@@ -3,6 +3,7 @@
 import importlib.machinery
 import io
 import marshal
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,34 @@ from types import CodeType
 
 import cloudpickle
 
+from trainmark.cluster.spawner import rank_environment
 from trainmark.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a process that the supervisor started just now would inherit."""
+
+    environment: dict[str, str]
+    folder: str
+    import_path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def here(cls) -> "Origin":
+        return cls(rank_environment(), os.getcwd(), list(sys.path), list(sys.argv))  # noqa: PTH109
+
+
+@dataclass(frozen=True)
+class Placement:
+    address: str = "127.0.0.1"
+    """Where its peers can reach it."""
+    clock_offset_s: float = 0.0
+    largest_host: int = 1
+    """The most ranks that any host of the job has."""
+    first_on_machine: bool = True
+    cpus: frozenset[int] | None = None
+    """Those that a launcher bound it to."""
 
 
 @dataclass(frozen=True)
@@ -18,14 +46,15 @@ class Task:
     call: bytes
     """A function that takes the Rank, and its further arguments."""
     environment: dict[str, str]
-    folder: str
-    import_path: list[str]
-    argv: list[str]
+    """Added to the origin's."""
     cuda: bool
     timeout_s: float
-    batch_scheduling: bool
     group: bool
     """Whether the ranks form a process group. Without one they need no torch."""
+    origin: Origin | None = None
+    """Without one, a rank keeps that of its fork server."""
+    batch_scheduling: bool = False
+    placement: Placement = Placement()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

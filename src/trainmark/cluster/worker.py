@@ -15,10 +15,10 @@ from dataclasses import replace
 import cloudpickle
 
 from trainmark.cluster.channel import Channel, Raised, Returned
-from trainmark.cluster.heartbeat import Pulse
+from trainmark.cluster.heartbeat import Pulse, interval_for
 from trainmark.cluster.member import Member
 from trainmark.cluster.task import Task
-from trainmark.core.errors import DataError
+from trainmark.core.errors import DataError, one_line
 
 _PR_SET_PDEATHSIG = 1
 
@@ -29,9 +29,14 @@ def serve(channel: Channel, server_pid: int) -> None:
         task: Task = channel.receive()
     except EOFError:
         return
+    if task.placement.cpus and hasattr(os, "sched_setaffinity"):  # the supervisor's own have been widened
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, task.placement.cpus)
     if task.batch_scheduling:  # before any thread starts, so that all inherit it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    pulse = Pulse(channel)
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    pulse = Pulse(channel, interval_for(int(task.environment["WORLD_SIZE"]), task.timeout_s))
+    offset_s = task.placement.clock_offset_s
     answer: Returned | Raised
     try:
         _adopt(task)
@@ -44,9 +49,9 @@ def serve(channel: Channel, server_pid: int) -> None:
         rank.progress("returning its value")
         answer = Returned(cloudpickle.dumps(value))
     except DataError as error:
-        answer = Raised(time.monotonic(), pulse.state.phase, str(error), "")
+        answer = Raised(time.monotonic() + offset_s, pulse.state.phase, str(error), "")
     except BaseException as error:
-        answer = Raised(time.monotonic(), pulse.state.phase, _one_line(error), _traceback(error))
+        answer = Raised(time.monotonic() + offset_s, pulse.state.phase, one_line(error), _traceback(error))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -66,11 +71,13 @@ def _die_with(server_pid: int) -> None:
 
 def _adopt(task: Task) -> None:
     """Look like a process that the supervisor has just started, not like a copy of the server."""
-    os.environ.clear()
+    if origin := task.origin:
+        os.environ.clear()
+        os.environ.update(origin.environment)
+        os.chdir(origin.folder)
+        sys.path[:] = origin.import_path
+        sys.argv[:] = origin.argv
     os.environ.update(task.environment)
-    os.chdir(task.folder)
-    sys.path[:] = task.import_path
-    sys.argv[:] = task.argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable()
@@ -78,17 +85,12 @@ def _adopt(task: Task) -> None:
 
 def _join(task: Task, pulse: Pulse) -> Member:
     if not task.group:
-        return Member(pulse)
+        return Member(pulse, task.placement)
     pulse.update(replace(pulse.state, phase="joining the process group"))
     pulse.beat()
     from trainmark.cluster import rank
 
     return rank.join(task, pulse)
-
-
-def _one_line(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _traceback(error: BaseException) -> str:

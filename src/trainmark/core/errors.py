@@ -29,13 +29,56 @@ class RankError(RunError):
     phase: str
     reason: str
     traceback: str = ""
+    host: str | None = None
+    """In a job on several hosts."""
+    lost: bool = False
+    """The process died or froze, as opposed to raising or stalling."""
 
     @property
     def summary(self) -> str:
-        return f"rank {self.rank} failed while {self.phase}: {self.reason}"
+        where = f" on {self.host}" if self.host else ""
+        return f"rank {self.rank}{where} failed while {self.phase}: {self.reason}"
 
     def __str__(self) -> str:
         return f"{self.summary}\n\n{self.traceback}" if self.traceback else self.summary
+
+
+class RecoveryError(RunError):
+    """Training could not go on after a failure, or from its checkpoint."""
+
+
+@dataclass(eq=False)
+class ResourceError(RunError):
+    """A rank ran out of memory, or of space for a checkpoint."""
+
+    rank: int
+    resource: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} ran out of {self.resource}; {self.remedy}"
+
+
+@dataclass(eq=False)
+class PerformanceError(TrainmarkError):
+    """A measured fraction missed the limit that the caller set."""
+
+    name: str
+    value: float
+    target: float
+
+    def __str__(self) -> str:
+        side = "least" if self.value < self.target else "most"
+        return f"{self.name} is {self.value:.1%}, and must be at {side} {self.target * 100:g}%"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def one_line(error: BaseException) -> str:
+    """With its type, for an error that is not ours."""
+    return f"{type(error).__name__}: {text}" if (text := first_line(error)) else type(error).__name__
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

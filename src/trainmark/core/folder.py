@@ -17,6 +17,8 @@ from trainmark.core.secrets import redact_text
 
 RESULT = "result.json"
 SAMPLES = "samples.jsonl"
+REPORT = "report.html"
+REPORT_START = "<!DOCTYPE html>\n<!-- trainmark report -->\n"
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -41,6 +43,21 @@ def load(path: str | os.PathLike[str]) -> Result:
         raise UsageError(f"{file} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
+def read_samples(folder: Path) -> Iterator[Samples]:
+    """The series of a run's `samples.jsonl`, one at a time. At a damaged line it raises UsageError."""
+    file = folder / SAMPLES
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                try:
+                    yield Samples.model_validate_json(line)
+                except ValidationError as error:
+                    reason = error.errors()[0]["msg"] if line.endswith(b"\n") else "it is cut short"
+                    raise UsageError(f"{file} is damaged at line {number:,}: {reason}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
 def to_json(result: Result) -> str:
     return json.dumps(result.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
 
@@ -48,7 +65,7 @@ def to_json(result: Result) -> str:
 def refuse_occupied(path: Path, overwrite: bool) -> None:
     if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112 (these never raise)
         raise UsageError(f"{path} is a file; give --out a folder")
-    for name in (RESULT, SAMPLES):
+    for name in (RESULT, SAMPLES, REPORT):
         if not overwrite and os.path.lexists(path / name):
             raise UsageError(f"{path} already holds {name}; choose another --out, or add --overwrite")
 
@@ -68,15 +85,17 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 class RunFolder:
-    """Writes a run's two files, and touches nothing else in the folder."""
+    """Writes a run's result and samples. Of the rest of the folder it touches only an earlier report."""
 
     def __init__(self, path: Path | None, name: str, overwrite: bool) -> None:
+        self._samples_bytes = 0
         try:
             self.path = (_new_folder(name) if path is None else path).resolve()
             self.path.mkdir(parents=True, exist_ok=True)
             refuse_occupied(self.path, overwrite)
             # Exclusive, so that of two runs that race for a folder only one gets it.
             (self.path / SAMPLES).open("w" if overwrite else "x").close()
+            _remove_report(self.path / REPORT)
         except OSError as error:
             raise UsageError(
                 f"cannot write to {error.filename or path}: {error.strerror}; choose another output folder"
@@ -85,6 +104,12 @@ class RunFolder:
     def add(self, samples: Samples, secrets: list[str]) -> None:
         with self._writing(), (self.path / SAMPLES).open("a", encoding="utf-8") as file:
             file.write(redact_text(samples.model_dump_json(), secrets) + "\n")
+            self._samples_bytes = file.tell()
+
+    def rewind(self) -> None:
+        """Drop the samples that were added after this copy was made."""
+        with self._writing():
+            os.truncate(self.path / SAMPLES, self._samples_bytes)
 
     def save(self, result: Result) -> None:
         """Replace `result.json` atomically."""
@@ -97,6 +122,15 @@ class RunFolder:
             yield
         except OSError as error:
             raise RunError(f"cannot save to {self.path}: {error.strerror}") from None
+
+
+def _remove_report(path: Path) -> None:
+    """An earlier run's would be taken for this one's, if this one writes none."""
+    if path.is_file():
+        with path.open("rb") as file:
+            is_ours = file.read(len(REPORT_START)) == REPORT_START.encode()
+        if is_ours:
+            path.unlink()
 
 
 def _new_folder(name: str) -> Path:

@@ -1,5 +1,6 @@
 """What every kind of run has: a device, ranks and a timeout."""
 
+import signal
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -9,9 +10,11 @@ from trainmark.core.fields import Count, Duration
 Device = Literal["cuda", "cpu", "emulated"]
 
 SCORECARD = ("scaling", "gradient-sync", "memory", "recovery", "sustained")
+WITHOUT_MODEL = ("collectives", "links")
 DEFAULT_TIMEOUT_S = 120.0
 MAX_LOCAL_RANKS = 256
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-RankCount = Annotated[Count, Field(le=MAX_LOCAL_RANKS)]
+RankCount = Annotated[Count, Field(le=2**20)]
 Timeout = Annotated[Duration, Field(ge=1)]
 """Heartbeats come four times a second, so less than a second cannot tell silence from a pause."""

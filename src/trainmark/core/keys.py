@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from trainmark.core.errors import UsageError, nearest
+from trainmark.core.workload.names import TIME_KEYS
 from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -49,6 +50,26 @@ def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, object]:
             raise UsageError(f"{min(twice)} is set twice, as a dotted key and inside its section; keep one")
         flat |= entries
     return flat
+
+
+def dotted(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    """A result's settings by the keys that set them. A time's distribution stays in one piece."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, dict) and not (prefix + name).endswith(TIME_KEYS):
+            flat |= dotted(value, f"{prefix}{name}.")
+        elif prefix + name == "scenarios" and isinstance(value, list):
+            flat[name] = ",".join(map(_show_scenario, value))
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def _show_scenario(scenario: object) -> str:
+    match scenario:
+        case {"ranks": ranks, "failed": [*failed]}:
+            return f"{ranks}:{'+'.join(map(str, failed))}"
+    return show(scenario)
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, object]:
@@ -128,6 +149,8 @@ def show(value: object) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]" if value else "none"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{name}: {show(each)}' for name, each in value.items())}}}"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):

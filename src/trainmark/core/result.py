@@ -87,6 +87,11 @@ class Finding(Record):
 
     kind: str
     ranks: list[int] = []
+    hosts: list[str] = []
+    cause: Literal["compute", "loading", "communication"] | None = None
+    """What a rank, a host or a link is slow at."""
+    slower_by: float | None = None
+    """It takes this fraction longer than its peers."""
     message: str
 
 
@@ -104,6 +109,7 @@ class Failure(Record):
     benchmark: str | None = None
     message: str
     rank: int | None = None
+    host: str | None = None
     phase: str | None = None
     traceback: str | None = None
 
@@ -119,6 +125,7 @@ class Gpu(Record):
     index: int
     name: str
     memory_bytes: int
+    uuid: str | None = None
 
 
 class Host(Record):
@@ -130,12 +137,17 @@ class Host(Record):
     cpu: str | None = None
     platform: str | None = None
     gpus: list[Gpu] = []
+    address: str | None = None
+    interface: str | None = None
+    """What Gloo talks to the other hosts over. NCCL makes its own choice."""
 
 
 class System(Record):
     device: Device
     backend: str
     hosts: list[Host]
+    """In the order of their ranks."""
+    launcher: str | None = None
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     """Variables that steer torch, NCCL, Gloo and threading."""
@@ -156,6 +168,8 @@ class Result(Record):
     started: datetime | None = None
     elapsed_s: float | None = None
     settings: dict[str, JsonValue]
+    held: list[str] = []
+    """The settings that `tune` was told not to search."""
     system: System
     metrics: list[Metric] = []
     checks: list[Check] = []

@@ -20,7 +20,7 @@ from trainmark.core.fields import (
 )
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Device, RankCount, Timeout
 from trainmark.core.messages import MOST_SIZES, OPERATIONS, DataType, Operation, operation_named, real_size
-from trainmark.core.units import parse_count
+from trainmark.core.units import parse_count, parse_seconds
 
 BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
 QUICK = {"steps": 10, "warmup": 2, "duration": 5.0}
@@ -94,6 +94,13 @@ class Inject(Section):
 
     def slowness(self, rank: int) -> float:
         return (self.slow_by or 0.0) if rank == self.slow_rank else 0.0
+
+
+class Projection(Section):
+    hosts: Count = 128
+    """The hosts of the larger job that a rehearsal projects to"""
+    host_mtbf: Annotated[float, Field(ge=1, le=1e10), BeforeValidator(parse_seconds)] = 260 * 86400.0
+    """The mean time between failures of each"""
 
 
 class Mlp(Section):
@@ -175,8 +182,12 @@ class Settings(Section):
     """none, or send gradients as fp16 or bf16"""
     accumulate: Count = 1
     """Batches in a step; gradients are synchronised after the last"""
+    balance: Choice[Literal["none", "speed", "memory"]] = "none"
+    """none, or share the global batch among the ranks by their speed or memory"""
+    budget: Duration = 120.0
+    """Time that tune may take"""
     duration: Duration = 60.0
-    """Length of the sustained load"""
+    """Length of the sustained load, and of a rehearsal"""
     fault: Choice[Literal["kill", "hang"]] = "kill"
     """kill (SIGKILL) or hang (SIGSTOP)"""
     scenarios: Annotated[Many[Scenario], Field(min_length=1)] = (
@@ -185,6 +196,8 @@ class Settings(Section):
         Scenario(ranks=4, failed=(0,)),
     )
     """Recovery scenarios, each RANKS:LOST"""
+    on_failure: Choice[Literal["replace", "shrink"]] = "replace"
+    """Whether recovery replaces lost ranks, or goes on with fewer at the same global batch"""
     heartbeat_timeout: Timeout = 2.0
     """Silence after which recovery takes a training rank for hung"""
     skip: Many[Choice[Literal["scaling", "gradient-sync", "memory", "recovery", "sustained"]]] = ()
@@ -205,6 +218,15 @@ class Settings(Section):
     """Added to each size, in place of the factor"""
     dtype: Annotated[Many[Choice[DataType]], Field(min_length=1)] = ("fp32",)
     """Their data types: fp32, fp16, bf16, fp64, int8, uint8, int32, int64"""
+    link_size: Annotated[Bytes, Field(ge=2**10, le=2**32)] = 16 * 2**20
+    """The message that links times"""
+    workload: Maybe[Annotated[str, Field(min_length=1)]] = None
+    """The preset or file whose data a rehearsal reads; io.KEY sets one of its keys"""
+    checkpoint_every: Duration = 5.0
+    """A rehearsal's training between checkpoints"""
+    mtbf: Maybe[Annotated[Duration, Field(ge=0.1)]] = 20.0
+    """The mean time between its failures, or none"""
+    projection: Projection = Projection()
     targets: Targets = Targets()
     inject: Inject = Inject()
 
@@ -223,7 +245,7 @@ class Settings(Section):
     def _all_of_them(cls, value: object) -> object:
         return OPERATIONS if str(value).strip().lower() == "all" else value
 
-    @field_validator("compression", mode="before")
+    @field_validator("compression", "balance", mode="before")
     @classmethod
     def _null_is_none(cls, value: object) -> object:
         return "none" if value is None else value
@@ -245,6 +267,10 @@ class Settings(Section):
     def _consistent(self) -> Self:
         if self.strategy == "fsdp" and self.bucket_size is not None:
             raise ValueError("bucket_size needs strategy=ddp: FSDP sends one message for each layer")
+        if self.strategy == "fsdp" and self.balance != "none":
+            raise ValueError("balance needs strategy=ddp: under FSDP no rank can be measured on its own")
+        if self.strategy == "fsdp" and self.on_failure == "shrink":
+            raise ValueError("on_failure=shrink needs strategy=ddp: FSDP's shards fit one number of ranks")
         if self.model == "transformer" and self.sequence_length > self.transformer.context:
             raise ValueError(
                 f"sequence_length={self.sequence_length} must be at most "

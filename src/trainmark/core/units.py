@@ -15,6 +15,7 @@ _SECONDS = {
         "1": ("", "s", "sec", "secs", "second", "seconds"),
         "60": ("m", "min", "mins", "minute", "minutes"),
         "3600": ("h", "hour", "hours"),
+        "86400": ("d", "day", "days"),
     }.items()
     for name in names
 }
@@ -25,7 +26,9 @@ _BYTES = {"": Decimal(1), "b": Decimal(1)} | {
 }
 WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
 """The bytes of an element of each data type."""
+TORCH_NAMES = {name: name.replace("fp", "float").replace("bf", "bfloat") for name in WIDTHS}
 _A_SIZE = "a size such as 4096, 4MB or 4MiB"
+_MOST_NAMED = 16
 
 
 def _quantity(value: object, units: Mapping[str, Decimal], expected: str) -> Decimal:
@@ -80,12 +83,25 @@ def format_seconds(seconds: float) -> str:
     return f"{format_number(seconds)} s" if abs(seconds) >= 0.9995 else f"{format_number(seconds * 1e3)} ms"
 
 
+def format_span(seconds: float) -> str:
+    """For a time that may run to days."""
+    for unit, length_s in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length_s:
+            return f"{format_number(seconds / length_s)} {unit}"
+    return format_seconds(seconds)
+
+
 def format_bytes(size_bytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size_bytes) < 1024:
             return f"{format_number(size_bytes)} {unit}"
         size_bytes /= 1024
     return f"{format_number(size_bytes)} TiB"
+
+
+def format_link_rate(bytes_per_s: float) -> str:
+    """In decimal units, as networks are rated."""
+    return f"{bytes_per_s / 1e9:.3g} GB/s" if bytes_per_s >= 999.5e6 else f"{bytes_per_s / 1e6:.3g} MB/s"
 
 
 def format_value(value: float, unit: str) -> str:
@@ -107,7 +123,15 @@ def plural(count: float, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:{',' if isinstance(count, int) else 'g'}} {noun}s"
 
 
+def name_all(things: Sequence[object]) -> str:
+    """`a`, or `a, b and c`. A long list is cut short."""
+    names = list(map(str, things))
+    if len(names) > _MOST_NAMED + 1:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def name_ranks(ranks: Sequence[object]) -> str:
     """`rank 1`, or `ranks 2 and 5`."""
-    *others, last = map(str, ranks)
-    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
+    return f"rank{'s' * (len(ranks) > 1)} {name_all(ranks)}"

@@ -1,6 +1,5 @@
 """A rank's share of a phase, as streams of batches. Loaders differ only in who runs the streams."""
 
-import contextlib
 import itertools
 import random
 import time
@@ -16,7 +15,7 @@ from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
 from trainmark.data.collate import Allocate, Collator
 from trainmark.data.content import Content
-from trainmark.data.files import PAGE_BYTES, Cost, File, Reader
+from trainmark.data.files import PAGE_BYTES, Cost, File, Reader, unreadable
 from trainmark.data.formats.base import Format
 from trainmark.data.inventory import Files
 from trainmark.data.noise import Array
@@ -53,6 +52,17 @@ class Feed:
     rank: int
     random_seed: int
     """For shuffles that are set to `random`: new in each run, and the same on every rank."""
+    skipped: int = 0
+    """The steps of an epoch that were done before a restart. It needs `can_skip`."""
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether a step's samples follow from arithmetic. Otherwise the steps before must be read again."""
+        reader = self.workload.reader
+        buffered = self.format_type.access == "sequential" and self.phase.samples_per_file > 1
+        return reader.data_loader in ("native", "pytorch") and not (
+            buffered and reader.sample_shuffle != "off"
+        )
 
     @property
     def streams(self) -> int:
@@ -85,7 +95,7 @@ class Feed:
         return memory
 
     def steps_of(self, index: int) -> int:
-        return len(range(index, self.phase.steps, self.streams))
+        return len(range(self.skipped + index, self.phase.steps, self.streams))
 
     def order(self, epoch: int) -> Order:
         reader, train = self.workload.reader, self.workload.train
@@ -103,7 +113,9 @@ class Feed:
     def runs(self, epoch: int, index: int) -> Iterator[Run]:
         """A stream's samples are neighbours in the epoch's order, so that few files are read by two."""
         size = self.phase.batch_size
-        start = self.phase.first_position(self.rank) + size * sum(map(self.steps_of, range(index)))
+        done, stream = divmod(self.skipped + index, self.streams)
+        before = sum(len(range(each, self.phase.steps, self.streams)) for each in range(stream))
+        start = self.phase.first_position(self.rank) + size * (before + done)
         return self.order(epoch).runs(start, size * self.steps_of(index))
 
     def stream(
@@ -151,14 +163,6 @@ class Feed:
         except DataError as error:
             return error
         return None
-
-    @staticmethod
-    @contextlib.contextmanager
-    def naming(store: Store, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise unreadable(store, name, error) from None
 
     def _read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
         settings, per_file = self.workload.reader, self.phase.samples_per_file
@@ -208,14 +212,6 @@ class Feed:
                     yield index * per_file + item, sample
             except Exception as error:
                 raise unreadable(reader.store, name_of(index), error) from None
-
-
-def unreadable(store: Store, name: str, error: Exception) -> DataError:
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    if isinstance(error, OSError) and error.strerror:
-        other = error.filename and not str(error.filename).endswith(name)
-        reason = f"{error.strerror}: {error.filename}" if other else error.strerror
-    return DataError(f"cannot read {store.where(name)}: {reason}")
 
 
 class Treatment:

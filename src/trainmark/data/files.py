@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainmark.core.errors import DataError
+from trainmark.core.errors import DataError, first_line
 from trainmark.data.stores.base import Store
 
 if TYPE_CHECKING:
@@ -55,6 +55,23 @@ class Cost:
 def cut_short(size: int, needed: int | None = None) -> ValueError:
     expected = f", and at least {needed:,} are needed" if needed else ", and its end is missing"
     return ValueError(f"it is cut short: it has {size:,} bytes{expected}")
+
+
+def unreadable(store: Store, name: str, error: Exception) -> DataError:
+    reason = first_line(error) or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        other = error.filename and not str(error.filename).endswith(name)
+        reason = f"{error.strerror}: {error.filename}" if other else error.strerror
+    return DataError(f"cannot read {store.where(name)}: {reason}")
+
+
+@contextmanager
+def reading_from(store: Store, name: str) -> Iterator[None]:
+    """Turns any error of the store or the format into one that names the file."""
+    try:
+        yield
+    except Exception as error:
+        raise unreadable(store, name, error) from None
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -41,17 +40,25 @@ class Written:
     retries: int = 0
 
 
-def write_share(generation: Generation, rank: int, on_progress: Callable[[float], None]) -> Written:
+def write_share(
+    generation: Generation, rank: int, on_progress: Callable[[float], None], clock: Callable[[], float]
+) -> Written:
     """As in DLIO, the files are numbered through both splits, and rank r writes every Nth from r."""
-    return _Share(generation, rank, on_progress).write()
+    return _Share(generation, rank, on_progress, clock).write()
 
 
 class _Share:
-    def __init__(self, generation: Generation, rank: int, on_progress: Callable[[float], None]) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        rank: int,
+        on_progress: Callable[[float], None],
+        clock: Callable[[], float],
+    ) -> None:
         self._generation = generation
-        self._on_progress = on_progress
+        self._on_progress, self._clock = on_progress, clock
         self._lock = threading.Lock()
-        self._written = Written(time.time())
+        self._written = Written(clock())
         ranks, before, shares = generation.workload.ranks, 0, []
         for series in generation.series:
             shares.append((series, range((rank - before) % ranks, series.files, ranks)))
@@ -65,7 +72,7 @@ class _Share:
             futures = [pool.submit(self._work) for _ in range(self._generation.threads)]
         for future in futures:
             future.result()
-        self._written.ended = time.time()
+        self._written.ended = self._clock()
         return self._written
 
     def _work(self) -> None:

@@ -14,6 +14,7 @@ TITLES = {
     "gradients_correct": "Gradients correct",
     "collectives_correct": "Collectives correct",
     "recovered_state": "Recovered state",
+    "resumed_in_place": "Resumed in place",
     "accelerator_utilization": "Utilization",
     "eval_accelerator_utilization": "Evaluation",
     "max_accelerators": "Accelerators fed",
@@ -86,6 +87,8 @@ def _all_rows(result: Result) -> Iterator[Row]:
     yield row("Sustained samples/s", "sustained", "throughput", _rate)
     yield row("  drift", "sustained", "throughput_drift", lambda metric: f"{metric.value:+.1%}")
     yield row("  memory growth", "sustained", "memory_growth")
+    if (resumed := checks.get("resumed_in_place")) and resumed.requested:
+        yield Row(TITLES[resumed.name], check=resumed)
     yield from (Row(check.name, check=check) for check in result.checks if check.name not in TITLES)
 
 

@@ -11,12 +11,14 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainmark.core.jobs import SCORECARD
+from trainmark.analysis import hosts
+from trainmark.core.jobs import SCORECARD, WITHOUT_MODEL
 from trainmark.core.result import Check, Result
-from trainmark.core.units import format_value, plural
-from trainmark.report import collectives, loading, scorecard
+from trainmark.core.units import format_bytes, format_value, name_all, plural
+from trainmark.report import collectives, links, loading, rehearsal, scorecard, tuning
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
+_MOST_FINDINGS = 20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -33,9 +35,13 @@ def render(result: Result, width: int) -> RenderableType:
     if {loading.RUN, loading.PLAN} & {*result.benchmarks} and "workload" in result.settings:
         return Group(*_workload(result), *_notes(result))
     parts = [
-        _heading(result),
+        heading(result),
+        *_hosts(result),
         *_scorecard(result, width),
         *_collectives(result),
+        *_links(result),
+        *_tuning(result),
+        *_rehearsal(result),
         *_plug_in_metrics(result),
         _bottom_line(result),
     ]
@@ -56,6 +62,7 @@ def _workload(result: Result) -> Iterator[RenderableType]:
     planned = loading.PLAN in result.benchmarks
     kind = plain("PLAN", "bold") if planned else plain("EMULATED compute", "bold yellow")
     yield Text.assemble(kind, plain(", " + loading.heading(result)))
+    yield from _hosts(result)
     for titles, *rows in loading.tables(result):
         table = Table(box=None, pad_edge=False, header_style="bold underline", show_header=any(titles))
         for index, title in enumerate(titles):
@@ -83,13 +90,13 @@ def _workload(result: Result) -> Iterator[RenderableType]:
         yield _labelled([(rule.verdict.capitalize(), rule.message) for rule in result.rules])
 
 
-def _heading(result: Result) -> Text:
+def heading(result: Result) -> Text:
     settings, system = result.settings, result.system
     gpus = [gpu.name for host in system.hosts for gpu in host.gpus]
     device = {"emulated": "EMULATED compute", "cpu": "CPU", "cuda": gpus[0] if gpus else "CUDA"}[
         system.device
     ]
-    if result.benchmarks == [collectives.BENCHMARK]:
+    if _has_no_model(result):
         return plain(f"{device if system.device == 'cuda' else 'CPU'}, {system.backend}", "bold")
     facts = [
         system.backend,
@@ -101,6 +108,40 @@ def _heading(result: Result) -> Text:
         facts.append(f"{sent[0].value:,.0f} gradient bytes")
     style = "bold yellow" if system.device == "emulated" else "bold"
     return Text.assemble(plain(device, style), plain(", " + ", ".join(facts)))
+
+
+def _has_no_model(result: Result) -> bool:
+    return bool(result.benchmarks) and {*result.benchmarks} <= {*WITHOUT_MODEL}
+
+
+def _hosts(result: Result) -> Iterator[Text]:
+    if len(every := result.system.hosts) > 1:
+        facts = [
+            plural(len(every), "host"),
+            plural(sum(each.ranks for each in every), "rank"),
+            f"{format_bytes(sum(each.memory_bytes or 0 for each in every))} of memory",
+        ]
+        interfaces = sorted({each.interface for each in every if each.interface})
+        if interfaces and result.system.backend == "gloo":
+            facts.append(f"over {name_all(interfaces)}")
+        yield plain(", ".join(facts))
+
+
+def _table(rows: list[list[str]]) -> Table:
+    """The first row is the headings, and the first column the names."""
+    table = Table(box=None, pad_edge=False, header_style="bold underline")
+    for index, title in enumerate(rows[0]):
+        table.add_column(plain(title), justify="right" if index else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(plain, row))
+    return table
+
+
+def _links(result: Result) -> Iterator[RenderableType]:
+    if rows := links.table(result):
+        yield from (Text(), _table(rows))
+    if sentence := links.summary(result):
+        yield plain(sentence)
 
 
 def _scorecard(result: Result, width: int) -> Iterator[RenderableType]:
@@ -149,9 +190,25 @@ def _collectives(result: Result) -> Iterator[RenderableType]:
         yield from (Text(), plain(title, "bold underline"), table, plain(remark, "dim"))
 
 
+def _rehearsal(result: Result) -> Iterator[RenderableType]:
+    if rows := rehearsal.table(result):
+        yield from (Text(), _table(rows), Text())
+        yield from map(plain, rehearsal.sentences(result))
+
+
+def _tuning(result: Result) -> Iterator[RenderableType]:
+    if rows := tuning.table(result):
+        yield _table(rows)
+    for sentence, code in tuning.advice(result):
+        yield from (Text(), plain(sentence), *(plain(f"  {line}", "cyan") for line in code))
+
+
 def _plug_in_metrics(result: Result) -> Iterator[Table]:
     for benchmark in dict.fromkeys(
-        m.benchmark for m in result.metrics if m.benchmark not in (*SCORECARD, collectives.BENCHMARK)
+        m.benchmark
+        for m in result.metrics
+        if m.benchmark
+        not in (*SCORECARD, *WITHOUT_MODEL, hosts.BENCHMARK, tuning.BENCHMARK, rehearsal.BENCHMARK)
     ):
         table = Table(Column(plain(benchmark)), "", Column(justify="right"), box=None, pad_edge=False)
         for metric in result.metrics:
@@ -175,7 +232,7 @@ def _bottom_line(result: Result) -> Text:
         line.append(f"  Score {result.score:.1f} of 100", "bold")
         if unmeasured := sum(part.weight for part in result.score_parts if not part.measured):
             line.append(f" ({unmeasured:g} not measured)")
-    if result.system.device != "cuda" and result.benchmarks == [collectives.BENCHMARK]:
+    if result.system.device != "cuda" and _has_no_model(result):
         line.append("  Between CPUs: no claim about GPUs or their links.", "yellow")
     elif result.system.device == "emulated":
         line.append("  Emulated: no claim about GPUs or their links.", "yellow")
@@ -188,6 +245,8 @@ def _notes(result: Result) -> Iterator[RenderableType]:
             yield from _miss(check)
     causes = {check.cause for check in result.checks if check.verdict != "pass"}
     remarks = [("Found", finding.message) for finding in result.findings if finding.message not in causes]
+    if len(remarks) > _MOST_FINDINGS:
+        remarks[_MOST_FINDINGS:] = [("Found", f"{len(remarks) - _MOST_FINDINGS:,} more, in result.json.")]
     remarks += [("Note", warning) for warning in result.warnings]
     if remarks:
         yield Text()

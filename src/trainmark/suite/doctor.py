@@ -13,9 +13,10 @@ import psutil
 
 from trainmark import __version__
 from trainmark.cluster import host
-from trainmark.cluster.local import LocalCluster
-from trainmark.cluster.spawner import GROUP_LIBRARIES, warm_spawner
-from trainmark.core.errors import TrainmarkError
+from trainmark.cluster.running import Cluster
+from trainmark.cluster.site import Site
+from trainmark.cluster.spawner import GROUP_LIBRARIES
+from trainmark.core.errors import TrainmarkError, first_line
 from trainmark.core.units import format_bytes, plural
 from trainmark.data.catalog import is_installed
 
@@ -24,6 +25,7 @@ _EXTRAS = {
     "parquet": ("pyarrow", "the parquet format"),
     "s3": ("botocore", "object stores"),
     "tensorflow": ("tensorflow", "the tensorflow loader"),
+    "mpi": ("mpi4py", "several hosts under Open MPI"),
     "dali": ("nvidia.dali", "the DALI loaders"),
 }
 _SHARED_MEMORY = "/dev/shm"
@@ -57,7 +59,7 @@ def examine() -> Iterator[Sign]:
 
 def _torch() -> Iterator[Sign]:
     try:
-        spawner = warm_spawner(GROUP_LIBRARIES)  # it imports torch while this process does
+        (site := Site()).prepare(GROUP_LIBRARIES)  # it imports torch while this process does
         import torch
         import torch.distributed as dist
     except Exception as error:
@@ -83,10 +85,10 @@ def _torch() -> Iterator[Sign]:
         return
     ranks = min(2, gpus or 2)
     try:  # joining includes an all-reduce
-        LocalCluster(bool(gpus), _TRIAL_TIMEOUT_S, spawner=spawner).run(lambda _: None, ranks=ranks)
+        Cluster(bool(gpus), _TRIAL_TIMEOUT_S, site=site).run(lambda _: None, ranks=ranks)
     except TrainmarkError as error:
         remedy = "See to the limits below, and let the firewall pass loopback"
-        yield Sign("backends", "problem", str(error).partition("\n")[0], remedy)
+        yield Sign("backends", "problem", first_line(error), remedy)
     else:
         yield Sign(
             "backends",

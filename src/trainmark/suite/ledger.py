@@ -1,66 +1,63 @@
 """What a run has observed so far, and the result that follows from it."""
 
-import os
-import time
-from datetime import UTC, datetime
-from typing import Any
-
 from trainmark.analysis import diagnosis, verdicts
 from trainmark.analysis.targets import TARGETS, score_part
-from trainmark.core import keys, secrets
-from trainmark.core.result import Check, Failure, Finding, Metric, Result, Status, System
+from trainmark.analysis.tuning import TUNED
+from trainmark.core.result import Check, Finding, Result, Status, System
 from trainmark.core.units import plural
+from trainmark.suite.books import Books
 from trainmark.suite.plan import Plan
 
 
-class Ledger:
+class Ledger(Books):
     def __init__(self, plan: Plan, system: System) -> None:
-        self.system = system
-        self.metrics: list[Metric] = []
+        options = {name: each.model_dump(mode="json") for name, each in plan.options.items()}
+        super().__init__(plan.settings.model_dump(mode="json") | options, system, plan.warnings)
+        if plan.workload:
+            self.settings["io"] = plan.workload.request.workload.model_dump(mode="json")
+            if list(plan.benchmarks) == ["rehearsal"]:
+                self.settings |= plan.workload.overrides
+        self.plan = plan
         self.checks: list[Check] = []
         self.findings: list[Finding] = []
-        self.errors: list[Failure] = []
         self.conditions: dict[str, verdicts.Conditions] = {}
         """For each benchmark that has begun."""
         self.finished: set[str] = set()
-        self.warnings = list(plan.warnings)
-        self._plan = plan
-        self._started = datetime.now(UTC)
-        self._clock_start = time.monotonic()
-        self._settings: dict[str, Any] = plan.settings.model_dump(mode="json") | {
-            name: options.model_dump(mode="json") for name, options in plan.options.items()
-        }
-        self.secrets = secrets.secret_values(os.environ, keys.flatten(self._settings))
+        self._noted: set[tuple[object, ...]] = set()
+
+    def note(self, finding: Finding) -> None:
+        """Several benchmarks may find the same rank slow."""
+        key = (finding.kind, finding.cause, *finding.ranks)
+        if finding.cause is None or key not in self._noted:
+            self._noted.add(key)
+            self.findings.append(finding)
 
     def result(self, status: Status) -> Result:
-        settings = self._plan.settings
+        settings = self.plan.settings
         checks = [*self._judge_targets(), *self.checks]
         parts = [score_part(target, self.metrics, settings.targets) for target in TARGETS]
-        result = Result(
+        return self._redacted_result(
+            self._host_warnings(),
             status=status,
             verdict=verdicts.overall(checks, status),
             score=sum(part.points for part in parts),
             score_parts=parts,
-            benchmarks=list(self._plan.benchmarks),
-            started=self._started,
-            elapsed_s=time.monotonic() - self._clock_start,
-            settings=self._settings,
-            system=self.system,
+            benchmarks=list(self.plan.benchmarks),
+            held=[key for key in TUNED if key in self.plan.given and "tune" in self.plan.benchmarks],
             metrics=self.metrics,
             checks=checks,
             findings=self.findings,
-            warnings=list(dict.fromkeys([*self.warnings, *self._host_warnings()])),
-            errors=self.errors,
         )
-        return Result.model_validate(secrets.redact(result.model_dump(mode="json"), self.secrets))
 
     def _judge_targets(self) -> list[Check]:
-        settings, checks = self._plan.settings, []
+        settings, checks = self.plan.settings, []
         for target in TARGETS:
-            if self._plan.scorecard or target.benchmark in self._plan.benchmarks:
+            if self.plan.scorecard or target.benchmark in self.plan.benchmarks:
                 conditions = self.conditions.get(target.benchmark)
                 finished = target.benchmark in self.finished
                 check, worst = verdicts.judge(target, self.metrics, settings, conditions, finished=finished)
+                if reason := self.plan.skipped.get(target.benchmark):
+                    check = check.model_copy(update={"reason": reason})
                 if worst and conditions:
                     evidence = diagnosis.Evidence(settings, self.metrics, self.findings, conditions)
                     check = diagnosis.explain(check, worst, evidence)
@@ -68,7 +65,7 @@ class Ledger:
         return checks
 
     def _host_warnings(self) -> list[str]:
-        settings, warnings = self._plan.settings, []
+        settings, warnings = self.plan.settings, []
         timed = {name: conditions for name, conditions in self.conditions.items() if name != "memory"}
         if disturbed := {name: each for name, each in timed.items() if each.disturbed(settings.largest_job)}:
             worst = max(disturbed.values(), key=lambda conditions: conditions.other_cores)

@@ -1,16 +1,14 @@
 """Running a workload, and saving what it finds as it goes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 from trainmark.analysis import mlperf, verdicts
 from trainmark.benchmarks.loading.driver import Driver, Record
-from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.local import STDERR, LocalCluster
-from trainmark.cluster.spawner import Forker, warm_spawner
+from trainmark.cluster.site import Site
 from trainmark.core.result import Check, Finding, Metric, Result, Rule, Samples, Status
 from trainmark.core.workload.reading import Request, read_workload
 from trainmark.suite.recording import Recording
@@ -38,12 +36,11 @@ class WorkloadRun:
         progress: Progress | None = None,
         *,
         observer: Observer | None = None,
-        forkers: Callable[[tuple[str, ...]], list[Forker]] | None = None,
+        site: Site | None = None,
     ) -> None:
-        """`forkers` gives a fork server for each rank, from the libraries that they are to import."""
-        self._request, self._observer, self._forkers = request, observer, forkers
+        self._request, self._observer, self._site = request, observer, site or Site()
         self._progress = progress or (lambda *_: None)
-        self._recording = Recording(request, out, overwrite, self._result)
+        self._recording = Recording(request, out, overwrite, self._result, self._site)
         self._ledger = self._recording.ledger
         self._unsaved = False
         self._next_save = 0.0
@@ -56,35 +53,25 @@ class WorkloadRun:
         self._recording.refuse_occupied()
         workload, ledger, observer = self._request.workload, self._ledger, self._observer
         self._driver = driver = Driver(
-            self._request, ledger.warnings.append, observer.take if observer else None
+            self._request, self._site, ledger.warnings.append, observer.take if observer else None
         )
-        spawner = warm_spawner(driver.libraries)  # it imports them while the data is looked at
-        forkers = self._forkers(driver.libraries) if self._forkers else []
+        self._site.prepare(driver.libraries)  # they are imported while the data is looked at
         self._progress(PREPARING, "looking at the data", None)
         with driver:
             if "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle):
                 ledger.settings["random_seed"] = driver.random_seed
             if driver.checkpoints:
                 ledger.settings["checkpoint_location"] = driver.checkpoints.location
-            cluster = LocalCluster(
-                cuda=False,
-                timeout_s=workload.timeout,
-                output_fds=(STDERR, STDERR),
-                on_heartbeat=self._on_heartbeat,
-                spawner=spawner,
-                forkers=forkers,
-                group=driver.has_group,
-            )
 
             def work() -> None:
                 if observer:
                     observer.begin(driver, ledger.warnings)
-                driver.run(cluster, self._record)
+                driver.run(self._on_heartbeat, self._record)
 
             return self._recording.conduct(work)
 
     def _record(self, observation: Metric | Samples) -> None:
-        observation = observation.model_copy(update={"benchmark": IO})
+        observation = observation.model_copy(update={"benchmark": observation.benchmark or IO})
         if isinstance(observation, Samples):
             self._recording.add(observation)
         else:
@@ -127,8 +114,8 @@ class WorkloadRun:
         if (name := Path(self._request.source).stem.lower()) not in mlperf.WORKLOADS:
             return []
         dataset, published = self._driver.dataset, read_workload(name).workload
+        workload, site = self._request.workload, self._site
+        memory_bytes, fewest = site.memory_bytes(workload.ranks), min(site.layout(workload.ranks))
         sample_bytes = dataset.ruled_bytes if dataset else 0.0
-        run = mlperf.Submission(
-            name, published, self._request.workload, metrics, host.memory_bytes(), sample_bytes
-        )
+        run = mlperf.Submission(name, published, workload, metrics, memory_bytes, sample_bytes, fewest)
         return list(mlperf.rules(run))

@@ -4,24 +4,31 @@ from collections.abc import Collection, Iterator
 
 from trainmark.analysis.targets import TARGETS
 from trainmark.core import keys
-from trainmark.core.jobs import SCORECARD
+from trainmark.core.jobs import SCORECARD, WITHOUT_MODEL
 from trainmark.core.settings import Settings
 
-_READ_BY = {
-    "steps": ("scaling", "gradient-sync", "collectives"),
+_READ_BY: dict[str, tuple[str, ...]] = {
+    "steps": ("scaling", "gradient-sync", "collectives", "tune"),
+    "budget": ("tune",),
+    "balance": ("scaling", "gradient-sync", "memory", "sustained", "tune", "rehearsal"),
     **dict.fromkeys(("ops", "min_size", "max_size", "size_factor", "size_step", "dtype"), ("collectives",)),
-    "duration": ("sustained",),
-    "fault": ("recovery",),
+    "link_size": ("links",),
+    **dict.fromkeys(("workload", "checkpoint_every", "mtbf"), ("rehearsal",)),
+    **dict.fromkeys(("projection.hosts", "projection.host_mtbf"), ("rehearsal",)),
+    "duration": ("sustained", "rehearsal"),
+    "fault": ("recovery", "rehearsal"),
+    "on_failure": ("recovery",),
     "scenarios": ("recovery",),
-    "heartbeat_timeout": ("recovery",),
+    "heartbeat_timeout": ("recovery", "rehearsal"),
     "inject.ballast": ("memory",),
 } | {f"targets.{target.name}": (target.benchmark,) for target in TARGETS}
+_READ_BY["targets.communication_overhead"] += ("tune",)
 
 
 def notes_on(
     settings: Settings, given: Collection[str], names: list[str], *, scorecard: bool
 ) -> Iterator[str]:
-    if set(names) <= {*SCORECARD, "collectives"}:  # a plug-in may read any setting
+    if set(names) <= {*SCORECARD, *WITHOUT_MODEL, "tune", "rehearsal"}:  # a plug-in may read any setting
         for key in sorted(given):
             if reason := _why_unused(key, settings, names, scorecard):
                 yield f"{key} has no effect: {reason}."
@@ -46,8 +53,8 @@ def _why_unused(key: str, settings: Settings, names: list[str], scorecard: bool)
         return "compute takes step_time, and DDP sends fp32 gradients unless compression is set"
     if key == "size_factor" and settings.size_step:
         return "size_step replaces it"
-    if names == ["collectives"] and key not in (*_READ_BY, "ranks", "device", "timeout", "warmup"):
-        return "collectives run no model"
+    if {*names} <= {*WITHOUT_MODEL} and key not in (*_READ_BY, "ranks", "device", "timeout", "warmup"):
+        return f"{' and '.join(names)} run no model"
     if key == "skip" and not scorecard:
         return "it is for validate"
     if key in _READ_BY and not set(_READ_BY[key]) & set(names):

@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trainmark.analysis import bottleneck, capacity, verdicts
+from trainmark.analysis import bottleneck, capacity, hosts, verdicts
 from trainmark.benchmarks.loading.driver import Driver
 from trainmark.benchmarks.loading.preflight import TooLittleMemoryError
-from trainmark.cluster import host
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.local import STDERR, LocalCluster
-from trainmark.cluster.spawner import GROUP_LIBRARIES, warm_spawner
+from trainmark.cluster.site import Site
+from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
@@ -28,10 +27,17 @@ class Search:
     """A trial is one epoch, without evaluation and checkpoints. Ranks that were asked for are the ceiling."""
 
     def __init__(
-        self, request: Request, out: Path | None, overwrite: bool, progress: Progress | None = None
+        self,
+        request: Request,
+        out: Path | None,
+        overwrite: bool,
+        progress: Progress | None = None,
+        *,
+        site: Site | None = None,
     ) -> None:
         self._request, self._progress = request, progress or (lambda *_: None)
-        self._recording = Recording(request, out, overwrite, self._result)
+        self._site = site or Site()
+        self._recording = Recording(request, out, overwrite, self._result, self._site)
         self._ledger = self._recording.ledger
         self._ledger.settings["find_max"] = True
         self._least_steps = -(-_LEAST_STEPS // request.workload.readers) * request.workload.readers
@@ -51,9 +57,11 @@ class Search:
             raise UsageError(f"--find-max needs train.total_training_steps={self._least_steps} or more")
         self._ceiling, self._stop = self._find_ceiling()
         first = Driver(
-            self._trial_request(1, generates=workload.workflow.generate_data), self._ledger.warnings.append
+            self._trial_request(1, generates=workload.workflow.generate_data),
+            self._site,
+            self._ledger.warnings.append,
         )
-        self._spawner = warm_spawner((*GROUP_LIBRARIES, *first.libraries))
+        self._site.prepare((*GROUP_LIBRARIES, *first.libraries))
         self._progress(PREPARING, "looking at the data", None)
         with first:
             return self._recording.conduct(lambda: self._search(first))
@@ -75,7 +83,9 @@ class Search:
             if ranks is None:
                 break
             try:
-                with Driver(self._trial_request(ranks, generates=False), lambda _: None) as driver:
+                with Driver(
+                    self._trial_request(ranks, generates=False), self._site, lambda _: None
+                ) as driver:
                     self._try(ranks, driver)
             except TooLittleMemoryError as error:
                 message = f"The client was the limit, not the storage: with {plural(ranks, 'rank')}, {error}."
@@ -91,22 +101,21 @@ class Search:
             if heartbeat.done is not None and heartbeat.phase != "returning its value":
                 self._progress(stage, heartbeat.phase, heartbeat.done)
 
+        counters: list[Metric] = []
+
         def record(observation: Metric | Samples) -> None:
-            if isinstance(observation, Metric) and observation.name.startswith("generate"):
+            if isinstance(observation, Samples):
+                return
+            if observation.name.startswith("generate"):
                 self._ledger.metrics.append(observation.model_copy(update={"benchmark": IO}))
+            elif observation.benchmark == hosts.BENCHMARK:
+                labels = observation.labels | {"during": f"trial of {ranks}", "ranks": ranks}
+                counters.append(observation.model_copy(update={"labels": labels}))
 
         workload = driver.workload
-        cluster = LocalCluster(
-            cuda=False,
-            timeout_s=workload.timeout,
-            output_fds=(STDERR, STDERR),
-            on_heartbeat=on_heartbeat,
-            spawner=self._spawner,
-            group=driver.has_group,
-        )
-        driver.run(cluster, record)
+        driver.run(on_heartbeat, record)
         evidence = bottleneck.Evidence(
-            workload, phases_of(workload)[0], driver.figures.spans["train"], host.cores()
+            workload, phases_of(workload)[0], driver.figures.spans["train"], self._site.cores(ranks)
         )
         self._trials[ranks] = trial = capacity.judge(evidence)
         self._notes[ranks] = list(driver.figures.storage_warnings())
@@ -114,7 +123,7 @@ class Search:
         kept.append(Metric(name="accelerator_utilization", unit="fraction", value=trial.utilization))
         update = {"benchmark": IO, "labels": {"phase": "train", "ranks": ranks}}
         others = [each for each in self._ledger.metrics if each.labels.get("ranks") != ranks]
-        self._ledger.metrics = others + [each.model_copy(update=update) for each in kept]
+        self._ledger.metrics = others + [each.model_copy(update=update) for each in kept] + counters
         self._recording.save("running")
 
     def _find_ceiling(self) -> tuple[int, Finding]:
@@ -129,8 +138,11 @@ class Search:
             )
         too_small = "The data set is too small to try more; raise dataset.num_files_train."
         too_many = "The client was the limit, not the storage: it runs no more ranks."
-        limits = [(by_data, "dataset_limit", too_small), (MAX_LOCAL_RANKS, "client_limit", too_many)]
-        if "ranks" in workload.model_fields_set:
+        if self._site.size:
+            too_many = f"No more were tried than the {self._site.size} ranks that were started; start more."
+        most = self._site.size or MAX_LOCAL_RANKS
+        limits = [(by_data, "dataset_limit", too_small), (most, "client_limit", too_many)]
+        if "ranks" in workload.model_fields_set and workload.ranks != self._site.size:
             limits.insert(0, (workload.ranks, "asked_limit", "No more were tried than -n allows."))
         count, kind, message = min(limits, key=lambda limit: limit[0])
         return count, Finding(kind=kind, message=message)
@@ -160,6 +172,16 @@ class Search:
                 name=capacity.MAX_ACCELERATORS, verdict="inconclusive", reason="the search did not end"
             )
             return self._ledger.result(status, "inconclusive", checks=[check], warnings=warnings)
+        if (
+            missed
+            and self._site.size
+            and (used := len(self._site.layout(missed))) < len(self._site.layout(self._site.size))
+        ):
+            warnings = [
+                *warnings,
+                f"The trial that missed ran on {plural(used, 'host')}, whose network may be the limit. "
+                "To spread the ranks, start fewer on each host.",
+            ]
         check, finding = capacity.conclude(self._trials, self._stop)
         metric = Metric(benchmark=IO, name=capacity.MAX_ACCELERATORS, unit="count", value=fed)
         verdict = verdicts.overall([check], status)

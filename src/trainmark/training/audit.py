@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from trainmark.training.builtin import WorkloadTrainer
 from trainmark.training.recipe import DTYPES
 from trainmark.training.torchapi import gathered, is_sharded
-from trainmark.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Audit:
     wrong: tuple[str, ...]
 
 
-def audit_gradients(trainer: Trainer) -> Audit:
+def audit_gradients(trainer: WorkloadTrainer) -> Audit:
     """Compare one step's synchronised gradients, element by element, with a plain sum made on the CPU.
 
     Both come from the same backward pass, so dropout and kernels that are not deterministic do no harm.
@@ -60,7 +60,7 @@ def _on_cpu(gradient: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _own_gradients(trainer: Trainer) -> Iterator[dict[str, torch.Tensor]]:
+def _own_gradients(trainer: WorkloadTrainer) -> Iterator[dict[str, torch.Tensor]]:
     """Collect this rank's gradients as autograd hands them over, before anything averages them."""
     root = trainer.workload.module
     gradients: dict[str, torch.Tensor] = {}

@@ -1,15 +1,19 @@
 """Everything that differs between a GPU and a CPU: waiting for it, and reading its memory."""
 
 import contextlib
-import ctypes
 import gc
+import itertools
 import resource
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
-_M_MMAP_THRESHOLD = -3
+from trainmark.core.allocator import keep_freed_tensors, return_freed_memory
+
 _RESET_PEAK = "5"
 
 
@@ -19,29 +23,74 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def memory_in_use_bytes(device: torch.device) -> int:
-    """On a GPU, what all processes hold on it. On a CPU, what this process has resident and has not freed."""
+class Stopwatch:
+    """Times the device's work from now to each mark, without waiting for the device in between."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._times: list[float] = []
+        self._events: list[torch.cuda.Event] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self._device.type == "cuda":
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record(torch.cuda.current_stream(self._device))
+        else:
+            self._times.append(time.perf_counter())
+
+    def spans_s(self) -> list[float]:
+        synchronize(self._device)
+        if self._events:
+            return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(self._events)]
+        return [end - start for start, end in itertools.pairwise(self._times)]
+
+
+@contextlib.contextmanager
+def own_random_numbers(device: torch.device, keys: Sequence[int] = ()) -> Iterator[None]:
+    """What torch draws in here follows from `keys`, and leaves its generators as they were."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+    seed = int(np.random.SeedSequence(list(keys)).generate_state(1)[0])
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, and CUDA outside torch's allocator, raise a plain RuntimeError."""
+    told = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory", "STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in told)
+
+
+def memory_held_bytes(device: torch.device) -> int:
+    """On a GPU, what all processes hold on it. On a CPU, what this process has resident."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return total - free
-    _return_freed_memory()
     return psutil.Process().memory_info().rss
 
 
-def _return_freed_memory() -> None:
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+def memory_in_use_bytes(device: torch.device) -> int:
+    """The same, without what a process on a CPU has freed."""
+    if device.type != "cuda":
+        return_freed_memory()
+    return memory_held_bytes(device)
 
 
 class PeakMeter:
     """A rank's peak memory in training. Make it before the model, so that the model counts."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, growth_only: bool = True) -> None:
         self._device = device
-        # Left alone, glibc keeps freed tensors resident or not by chance, which would pass for imbalance.
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-        self._start_bytes = 0 if device.type == "cuda" else memory_in_use_bytes(device)
+        keep_freed_tensors(False)
+        self._start_bytes = memory_in_use_bytes(device) if growth_only and device.type != "cuda" else 0
         self._most_bytes = 0
         self._kernel_keeps_peak = False
 
@@ -52,7 +101,8 @@ class PeakMeter:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self._device)
         else:
-            _return_freed_memory()
+            keep_freed_tensors(False)
+            return_freed_memory()
             with contextlib.suppress(OSError):
                 Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
                 self._kernel_keeps_peak = True

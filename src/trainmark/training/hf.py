@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import UsageError, first_line
 from trainmark.training.torchapi import tensors_in
 
 _AUDIO_SAMPLES = 16_000
@@ -30,9 +30,9 @@ def fetch_config(name: str) -> bytes:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"cannot read the config of hf:{name}: {cause} (give a hub name, or a folder with config.json)"
+            f"cannot read the config of hf:{name}: {first_line(error)} "
+            "(give a hub name, or a folder with config.json)"
         ) from None
     for part in _parts(config):
         for key in list(vars(part)):

@@ -74,6 +74,20 @@ def calibrate(device: torch.device) -> float:
     return products / statistics.median(burst_s[1:])
 
 
+class _PerSample:
+    """A pace whose times are those of one sample."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.samples = 1
+        self._pace = pace
+
+    def begin(self) -> None:
+        self._pace.begin()
+
+    def spend(self, seconds: float) -> None:
+        self._pace.spend(seconds * self.samples)
+
+
 @dataclass(frozen=True)
 class _Slot:
     pace: Pace
@@ -124,10 +138,11 @@ class PacedLayer(nn.Module):
 class PacedModel(nn.Module):
     """With `gathers`, a layer's time begins only when its weights have arrived, so a wait for them shows."""
 
-    def __init__(self, weights: Sequence[Weight], pace: Pace, compute_s: float, *, gathers: bool) -> None:
+    def __init__(self, weights: Sequence[Weight], pace: Pace, sample_s: float, *, gathers: bool) -> None:
         super().__init__()
         numels = [weight.numel for weight in weights if weight.trained]
-        seconds_each = compute_s / sum(numels)
+        self._pace = pace = _PerSample(pace)
+        seconds_each = sample_s / sum(numels)
         layers, begin = [], 0
         for _, run in itertools.groupby(weights, key=lambda weight: weight.unit):
             members = list(run)
@@ -139,5 +154,7 @@ class PacedModel(nn.Module):
         self.units: list[nn.Module] = [layer for layer in layers if layer.is_unit]
         self.layers = nn.Sequential(*layers)
 
-    def forward(self, scale: torch.Tensor) -> torch.Tensor:
+    def forward(self, samples: torch.Tensor) -> torch.Tensor:
+        """A sample is one number, which its loss is in proportion to."""
+        self._pace.samples, scale = len(samples), samples.mean()
         return torch.mul(self.layers(torch.ones_like(scale)), scale)

@@ -1,15 +1,17 @@
 """A trainer's state: saving it, restoring it, and telling whether two are bit-identical."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from trainmark.training.builtin import WorkloadTrainer
 from trainmark.training.torchapi import local_part
-from trainmark.training.trainer import Trainer
 
 _MOMENTUM = "momentum_buffer"
+_SAMPLED = 16
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,15 @@ class Fingerprint:
     weights: str
     optimizer: str
     finite: bool
+    sample: tuple[float, ...] = field(compare=False)
+    """Some of the momentum, which holds the gradient of every step so far."""
+
+    def is_near(self, other: "Fingerprint", tolerance: float) -> bool:
+        return math.dist(self.sample, other.sample) <= tolerance * math.hypot(*self.sample)
 
 
-def save(trainer: Trainer, folder: Path, rank: int, steps_done: int) -> None:
-    """Under DDP rank 0 writes for all. Under FSDP each rank writes its shards."""
+def save(trainer: WorkloadTrainer, folder: Path, rank: int, steps_done: int) -> Path | None:
+    """Under DDP rank 0 writes for all. Under FSDP each rank writes its shards. Returns the file, if any."""
     if rank == 0 or trainer.settings.strategy == "fsdp":
         state = {
             "steps_done": steps_done,
@@ -28,12 +35,14 @@ def save(trainer: Trainer, folder: Path, rank: int, steps_done: int) -> None:
             "momentum": _momentum(trainer),
             "scaler": trainer.scaler.state_dict(),
         }
-        torch.save(state, _file(trainer, folder, rank))
+        torch.save(state, path := file_of(trainer, folder, rank))
+        return path
+    return None
 
 
-def restore(trainer: Trainer, folder: Path, rank: int) -> int:
+def restore(trainer: WorkloadTrainer, folder: Path, rank: int) -> int:
     """Load what `save` wrote, and return the number of steps that were done by then."""
-    state = torch.load(_file(trainer, folder, rank), map_location="cpu", weights_only=True)
+    state = torch.load(file_of(trainer, folder, rank), map_location="cpu", weights_only=True)
     for name, tensor in _weights(trainer).items():
         tensor.copy_(state["weights"][name])
     for name, weight in trainer.workload.module.named_parameters():
@@ -44,25 +53,29 @@ def restore(trainer: Trainer, folder: Path, rank: int) -> int:
     return int(state["steps_done"])
 
 
-def fingerprint(trainer: Trainer) -> Fingerprint:
+def fingerprint(trainer: WorkloadTrainer) -> Fingerprint:
     weights, momentum = _weights(trainer), _momentum(trainer)
     # Buffers are left out here: an attention mask may rightly hold infinities.
     finite = all(local_part(weight).isfinite().all() for weight in trainer.workload.module.parameters())
-    return Fingerprint(_digest(weights), _digest(momentum) + repr(trainer.scaler.state_dict()), finite)
+    flat = (tensor.flatten() for tensor in momentum.values())
+    sample = tuple(value for each in flat for value in each[:: 1 + len(each) // _SAMPLED].tolist())
+    return Fingerprint(
+        _digest(weights), _digest(momentum) + repr(trainer.scaler.state_dict()), finite, sample
+    )
 
 
-def _file(trainer: Trainer, folder: Path, rank: int) -> Path:
+def file_of(trainer: WorkloadTrainer, folder: Path, rank: int) -> Path:
     return folder / f"checkpoint-{rank if trainer.settings.strategy == 'fsdp' else 0}.pt"
 
 
-def _weights(trainer: Trainer) -> dict[str, torch.Tensor]:
+def _weights(trainer: WorkloadTrainer) -> dict[str, torch.Tensor]:
     module = trainer.workload.module
     return {
         name: local_part(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())
     }
 
 
-def _momentum(trainer: Trainer) -> dict[str, torch.Tensor]:
+def _momentum(trainer: WorkloadTrainer) -> dict[str, torch.Tensor]:
     return {
         name: local_part(momentum)
         for name, weight in trainer.workload.module.named_parameters()

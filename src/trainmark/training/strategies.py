@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainmark.core.settings import Settings
 from trainmark.training import torchapi
 from trainmark.training.devices import synchronize
-from trainmark.training.recipe import DTYPES, Recipe
+from trainmark.training.recipe import DTYPES
 from trainmark.training.workload import Workload
 
 
@@ -44,9 +44,14 @@ class Replicated:
     """DDP."""
 
     def __init__(
-        self, module: nn.Module, recipe: Recipe, group: dist.ProcessGroup, *, fixed_buckets: bool
+        self,
+        module: nn.Module,
+        settings: Settings,
+        group: dist.ProcessGroup,
+        *,
+        fixed_buckets: bool,
+        unused: bool = False,
     ) -> None:
-        settings = recipe.settings
         self._group = group
         self._sent_dtype = DTYPES.get(settings.compression)
         self._delay_s = settings.inject.sync_delay
@@ -56,7 +61,7 @@ class Replicated:
                 module,
                 process_group=group,
                 bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,
-                find_unused_parameters=fixed_buckets or recipe.unused_weights,
+                find_unused_parameters=fixed_buckets or unused,
                 gradient_as_bucket_view=True,
             )
         self._hook = _Averager(group, self._sent_dtype, self._delay_s)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -25,8 +26,29 @@ def bucket_buffers(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
     return [bucket.buffer() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
 
 
+def after_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
+    """Call back when the backward pass of `loss` has made every gradient, before DDP waits for its buckets.
+
+    DDP's wait is in the same queue, and enters it later.
+    """
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+
+
+def note_stepped(optimizer: Any) -> None:
+    """For a replayed step, or a scheduler warns that it was called before the optimizer."""
+    optimizer._opt_called = True
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    return _pytree.tree_map(function, tree, is_leaf=is_leaf)
+
+
+def plain_scalars(tree: Any) -> Any:
+    return _pytree.tree_map_only(np.generic, lambda scalar: scalar.item(), tree)
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import collections
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from trainmark.core.errors import UsageError
 from trainmark.core.settings import BUILT_IN_MODELS
 from trainmark.training import hf, networks, own
+from trainmark.training.batches import count_samples, take
 from trainmark.training.paced import Pace, PacedModel, Products, Sleep
 from trainmark.training.recipe import Recipe, Weight
 from trainmark.training.torchapi import map_tensors, tensors_in
@@ -24,8 +25,17 @@ class Workload:
     inputs: tuple[Any, ...]
     units: list[nn.Module]
     """The layers that FSDP shards one by one."""
-    lag_s: float = 0.0
-    """Injected slowness: time added to each batch."""
+    lag: Callable[[Any], float] | None = None
+    """Injected slowness: the time to add for some inputs."""
+    global_batch: int | None = None
+    """If set, `inputs` are the same on every rank, and a batch of this many samples is drawn from them."""
+
+    def part(self, span: slice) -> tuple[Any, ...]:
+        """Some samples of the global batch, which does not depend on how it is shared."""
+        assert self.global_batch
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.randint(count_samples(self.inputs), (self.global_batch,), generator=generator)
+        return tuple(take(self.inputs, drawn[span]))
 
 
 def seed_all(*keys: int) -> None:
@@ -35,27 +45,43 @@ def seed_all(*keys: int) -> None:
     torch.manual_seed(seed)
 
 
-def build_workload(recipe: Recipe, device: torch.device, rank: int, ranks: int) -> Workload:
-    """What rank `rank` trains in a job of `ranks`. Weights and inputs both differ by rank."""
+def build_workload(
+    recipe: Recipe, device: torch.device, rank: int, ranks: int, *, divisible: bool = False
+) -> Workload:
+    """What rank `rank` trains in a job of `ranks`. Weights and inputs both differ by rank.
+
+    If `divisible`, they do not: the workload has that job's global batch, for any number of ranks to share.
+    """
     settings = recipe.settings
-    seed_all(settings.seed, rank)
+    samples, slowness = settings.rank_batch(ranks), settings.inject.slowness(rank)
+    global_batch = samples * ranks if divisible else None
+    seed_all(settings.seed, 0 if divisible else rank)
     # A batch that is trained on again and again ends in denormal gradients, which a CPU is slow at.
     torch.set_flush_denormal(True)
     if settings.paced:
         pace: Pace = Sleep() if recipe.products_per_s is None else Products(device, recipe.products_per_s)
-        compute_s = settings.batch_s(ranks) * (1 + settings.inject.slowness(rank))
+        sample_s = settings.step_time / settings.batch_size * (1 + slowness)
         with device:
-            paced = PacedModel(recipe.weights, pace, compute_s, gathers=settings.strategy == "fsdp")
-            return Workload(paced, (0.5 + torch.rand(()),), paced.units)
-    module, inputs = build_real(recipe, settings.rank_batch(ranks), device)
-    batch_s = (
-        (recipe.real_step_s or 0.0) / settings.accumulate * settings.rank_batch(ranks) / settings.batch_size
-    )
+            paced = PacedModel(recipe.weights, pace, sample_s, gathers=settings.strategy == "fsdp")
+            values = (0.5 + torch.rand(samples if divisible else 1)).expand(samples)
+            return Workload(paced, (values,), paced.units, global_batch=global_batch)
+    module, inputs = build_real(recipe, samples, device)
+    if divisible and not (tensors_in(inputs) and count_samples(inputs) == samples):
+        raise UsageError(
+            f"to share the batch unevenly, the first input of model={settings.model} must be a tensor "
+            f"with its {samples} samples along dimension 0"
+        )
+    sample_lag_s = (recipe.real_step_s or 0.0) / settings.accumulate / settings.batch_size * slowness
+
+    def lag(batch: object) -> float:
+        return sample_lag_s * (count_samples(batch) if divisible else samples)
+
     return Workload(
         module.to(device).train(),
         map_tensors(lambda tensor: tensor.to(device), inputs),
         find_units(module),
-        lag_s=batch_s * settings.inject.slowness(rank),
+        lag if sample_lag_s else None,
+        global_batch,
     )
 
 

@@ -8,19 +8,10 @@ import torch
 import torch.distributed as dist
 
 from trainmark.core.messages import shares
-from trainmark.core.units import WIDTHS
+from trainmark.core.units import TORCH_NAMES, WIDTHS
 from trainmark.training import torchapi
 
-_DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp64": torch.float64,
-    "int8": torch.int8,
-    "uint8": torch.uint8,
-    "int32": torch.int32,
-    "int64": torch.int64,
-}
+_DTYPES = {name: getattr(torch, theirs) for name, theirs in TORCH_NAMES.items()}
 _ROOT = 0
 _PERIOD = 113
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from trainmark.analysis.checkpoints import CheckpointFigures
 from trainmark.benchmarks.loading import preflight
 from trainmark.benchmarks.loading.saving import CheckpointJob
+from trainmark.cluster.site import Site
 from trainmark.core.errors import UsageError
 from trainmark.core.units import plural
 from trainmark.core.workload.places import at_checkpoints, store_name
@@ -22,8 +23,11 @@ from trainmark.data.upkeep import nearest_existing
 class Checkpoints:
     """Making one and `check` raise UsageError, and change nothing."""
 
-    def __init__(self, request: Request, schedule: Schedule, seed: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: Request, site: Site, schedule: Schedule, seed: int, warn: Callable[[str], None]
+    ) -> None:
         self._request, self._schedule, self._warn = request, schedule, warn
+        self._site, self._ranks = site, request.workload.ranks
         workload, placed = request.workload, at_checkpoints(request.workload)
         self.layout = layout = Layout(workload)
         store_type = STORES.load(store_name(placed))
@@ -43,7 +47,9 @@ class Checkpoints:
     def check(self) -> None:
         shelf, schedule = self._shelf, self._schedule
         advice = "use checkpoint.mechanism=files, which streams" if self.layout.kind == "dcp" else "lower -n"
-        preflight.refuse_too_much_memory(self.layout.memory_bytes, "checkpointing", advice)
+        preflight.refuse_too_much_memory(
+            self._site, self._ranks, self.layout.memory_bytes, "checkpointing", advice
+        )
         preflight.refuse_unreachable(shelf.store)
         try:
             if schedule.writes:
@@ -81,6 +87,7 @@ class Checkpoints:
                 raise UsageError(
                     f"{parent} is not a folder that can be written; set checkpoint.checkpoint_folder"
                 )
+            preflight.refuse_unshared(self._site, self._ranks, root, "checkpoint.checkpoint_folder")
         replaced = shelf.replaced(self._schedule)
         foreign = [folder for folder, names in replaced.items() if not shelf.is_ours(folder, names)]
         if foreign and not self._request.drop_in:

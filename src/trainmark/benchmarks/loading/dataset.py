@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from trainmark.benchmarks.loading import epochs, forecast, preflight
-from trainmark.cluster import host
-from trainmark.cluster.local import LocalCluster
+from trainmark.cluster import folders
+from trainmark.cluster.running import Cluster
+from trainmark.cluster.site import Site
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
 from trainmark.core.units import plural
@@ -28,9 +29,12 @@ _WRITERS_SHARE_OF_MEMORY = 0.05
 class Dataset:
     """Making one and `check` raise UsageError, and change no data."""
 
-    def __init__(self, request: Request, phases: Sequence[Phase], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: Request, site: Site, phases: Sequence[Phase], warn: Callable[[str], None]
+    ) -> None:
         self._request, self._phases, self._warn = request, phases, warn
         self._workload = workload = request.workload
+        self._site = site
         self._format_type = FORMATS.load(workload.dataset.format)
         self._store_type = STORES.load(store_name(workload))
         self._wanted = {
@@ -60,12 +64,18 @@ class Dataset:
         )
         if workload.workflow.generate_data:
             self._tasks = upkeep.tasks_for(self._inventory, list(self._wanted.values()))
+        if self._tasks and store.folder:
+            preflight.refuse_unshared(self._site, workload.ranks, store.folder, "dataset.data_folder")
         written = {task.series.split for task in self._tasks}
         for phase in self._phases:
             wanted = self._wanted[phase.split]
             as_wanted = phase.split in written or not self.reads
             files = Files(wanted, wanted.sample_bytes) if as_wanted else self._inventory.find(wanted)
             self._refuse_unreadable(phase, files)
+            if store.folder and not as_wanted:
+                preflight.refuse_other_copies(
+                    self._site, workload.ranks, store.folder, files.namer(), phase.files
+                )
             self._files[phase.name] = files
         self._writers = self._count_writers()
         with contextlib.ExitStack() as stack:
@@ -89,7 +99,7 @@ class Dataset:
             return forecast.ruled_bytes(wanted)
         return max(1.0, files.sample_bytes)
 
-    def generate(self, cluster: LocalCluster) -> Iterator[Metric]:
+    def generate(self, cluster: Cluster) -> Iterator[Metric]:
         tasks, inventory = self._tasks, self._inventory
         if not tasks:
             return
@@ -141,7 +151,7 @@ class Dataset:
         if cache == "keep" or not self.reads or self.store.folder is None:
             return False
         size_bytes = self._phases[0].files * self._format_type.file_bytes(files.series, files.sample_bytes)
-        if cache == "auto" and size_bytes >= MEMORY_FACTOR * host.memory_bytes():
+        if cache == "auto" and size_bytes >= MEMORY_FACTOR * self._site.memory_bytes(self._workload.ranks):
             return False
         if not pagecache.CAN_EVICT:
             self._warn("This system cannot evict files, so epochs may be served from the page cache.")
@@ -160,6 +170,10 @@ class Dataset:
         used = [files for files in self._files.values() if self.reads]
         others = removed < sum(each.files for each in named) or any(each.series not in named for each in used)
         left = "; it left the files that trainmark did not generate, or did under other names" * others
+        if removed and self.store.folder:
+            ranks, first = self._workload.ranks, [self.store.folder / named[0].namer()(0)]
+            here, *elsewhere = self._site.on_hosts(ranks, folders.sizes, first)
+            left += "; it left the other hosts' own copies" * any(each != here for each in elsewhere)
         self._warn(f"dataset.keep_files=false removed {plural(removed, 'file')}{left}.")
 
     def _refuse_unreadable(self, phase: Phase, files: Files) -> None:
@@ -171,6 +185,8 @@ class Dataset:
             )
         access, held = self._format_type.access, files.series.samples_per_file
         preflight.refuse_too_much_memory(
+            self._site,
+            workload.ranks,
             preflight.reading_bytes(workload, phase, access, held, files.sample_bytes),
             f"reading for {phase.name}",
             "lower -n, reader.read_threads, the batch size or the record size",
@@ -180,10 +196,12 @@ class Dataset:
         """Several threads hide the wait for each file's sync, if their files fit in memory with ease."""
         if not self._tasks:
             return 0
-        series = self._tasks[0].series
-        held_bytes = self._workload.ranks * self._format_type(series).writing_bytes()
-        preflight.refuse_too_much_memory(held_bytes, "generating", "lower -n or the size of a file")
-        return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * host.available_memory_bytes() else 1
+        series, ranks = self._tasks[0].series, self._workload.ranks
+        held_bytes = ranks * self._format_type(series).writing_bytes()
+        preflight.refuse_too_much_memory(
+            self._site, ranks, held_bytes, "generating", "lower -n or the size of a file"
+        )
+        return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * self._site.available_bytes(ranks) else 1
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -2,21 +2,20 @@
 
 import contextlib
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
 
+from trainmark.analysis import hosts
 from trainmark.analysis.checkpoints import CheckpointRecord
 from trainmark.benchmarks.loading import epochs, preflight, saving
 from trainmark.benchmarks.loading.checkpoints import Checkpoints
 from trainmark.benchmarks.loading.dataset import Dataset
-from trainmark.benchmarks.loading.figures import Figures, counter_figures
-from trainmark.cluster import host
-from trainmark.cluster.counters import Monitor
-from trainmark.cluster.local import LocalCluster
+from trainmark.benchmarks.loading.figures import Figures
+from trainmark.cluster import folders
+from trainmark.cluster.channel import Heartbeat
+from trainmark.cluster.running import STDERR, Cluster
+from trainmark.cluster.site import Site
 from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
-from trainmark.core.result import Metric, Samples
+from trainmark.core.result import Finding, Metric, Samples
 from trainmark.core.workload.phases import phases_of
 from trainmark.core.workload.reading import Request
 from trainmark.core.workload.shards import schedule_of
@@ -31,20 +30,25 @@ Witness = Callable[[int, Record], None]
 class Driver:
     """Making one and entering it raise UsageError, and change no data. `run` does the work."""
 
-    def __init__(self, request: Request, warn: Callable[[str], None], witness: Witness | None = None) -> None:
-        self._warn, self._witness = warn, witness
+    def __init__(
+        self, request: Request, site: Site, warn: Callable[[str], None], witness: Witness | None = None
+    ) -> None:
+        self.site, self._warn, self._witness = site, warn, witness
         self.workload = workload = request.workload
         self._phases = phases = phases_of(workload)
         schedule = schedule_of(workload, phases[0].steps if phases else 0)
         preflight.refuse_contradictions(workload, phases, schedule)
-        preflight.refuse_impossible(workload, phases)
-        for note in preflight.notes_on(workload, phases, schedule):
+        preflight.refuse_impossible(workload, phases, site.size)
+        for note in preflight.notes_on(workload, phases, schedule, len(site.layout(workload.ranks))):
             warn(note)
         self.random_seed = secrets.randbits(48)
-        self.dataset = Dataset(request, phases, warn) if phases or workload.workflow.generate_data else None
-        self.checkpoints = Checkpoints(request, schedule, self.random_seed, warn) if schedule else None
-        self.figures = Figures(workload, phases)
-        self.monitor: Monitor | None = None
+        self.dataset = (
+            Dataset(request, site, phases, warn) if phases or workload.workflow.generate_data else None
+        )
+        self.checkpoints = Checkpoints(request, site, schedule, self.random_seed, warn) if schedule else None
+        self.figures = Figures(workload, phases, site)
+        self.profile: dict[str, hosts.Readings] = {}
+        """By host, if the workload asks for profiling."""
         through_dcp = bool(schedule) and workload.checkpoint.mechanism != "files"
         self.has_group = through_dcp or (bool(phases or schedule) and workload.ranks > 1)
         self.libraries: tuple[str, ...] = LOADING_LIBRARIES + GROUP_LIBRARIES * self.has_group
@@ -64,7 +68,9 @@ class Driver:
         if self.dataset:
             self.dataset.unlock()
 
-    def run(self, cluster: LocalCluster, record: Callable[[Metric | Samples], None]) -> None:
+    def run(
+        self, on_heartbeat: Callable[[Heartbeat], None], record: Callable[[Metric | Samples], None]
+    ) -> None:
         dataset, checkpoints = self.dataset, self.checkpoints
 
         def on_report(rank: int, report: Record) -> None:
@@ -81,7 +87,16 @@ class Driver:
 
         modules = (name for part in (dataset, checkpoints) if part for name in part.modules)
         preload = [name for name in modules if name.startswith("trainmark.")]
-        cluster = replace(cluster, on_report=on_report, preload=preload)
+        cluster = Cluster(
+            cuda=False,
+            timeout_s=self.workload.timeout,
+            preload=preload,
+            output_fds=(STDERR, STDERR),
+            on_heartbeat=on_heartbeat,
+            site=self.site,
+            group=self.has_group,
+            on_report=on_report,
+        )
         with self._monitoring(record):
             for metric in dataset.generate(cluster) if dataset else ():
                 record(metric)
@@ -93,35 +108,42 @@ class Driver:
         if dataset and not self.workload.dataset.keep_files:
             dataset.remove()
 
-    def _train(self, cluster: LocalCluster, dataset: Dataset) -> None:
+    def _train(self, cluster: Cluster, dataset: Dataset) -> None:
         workload, folder = self.workload, dataset.store.folder
         method = pagecache.method_for(folder) if dataset.reads else None
         self.figures.sees_cache = method is not None
         self.figures.counts_retries = dataset.store.retries is not None
         if workload.reader.odirect and method == "residency":
             method = None  # what is resident does not serve a direct read
-        with tempfile.TemporaryDirectory(prefix="trainmark-", ignore_cleanup_errors=True) as scratch:
-            job = self.checkpoints.job if self.checkpoints else None
-            feeds, lists_steps = dataset.feeds(self.random_seed), self._witness is not None
+        job = self.checkpoints.job if self.checkpoints else None
+        feeds, lists_steps = dataset.feeds(self.random_seed), self._witness is not None
+        scratch = folders.make(self.site, workload.ranks, None, "trainmark-")
+        try:
             training = epochs.Training(feeds, dataset.is_evicted(), method, scratch, job, lists_steps)
-            try:
-                cluster.run(epochs.train, training, ranks=workload.ranks)
-            finally:
-                for semaphore in Path("/dev/shm").glob(f"sem.{Path(scratch).name}-*"):
-                    semaphore.unlink(missing_ok=True)
+            cluster.run(epochs.train, training, ranks=workload.ranks)
+        finally:
+            folders.remove(self.site, workload.ranks, scratch)
 
     @contextlib.contextmanager
     def _monitoring(self, record: Callable[[Metric | Samples], None]) -> Iterator[None]:
         profiling = self.workload.profiling
-        if not self.workload.workflow.profiling or profiling.profiler == "none":
-            yield
-            return
-        self.monitor = monitor = Monitor(profiling.iostat_devices)
-        if monitor.missing:
-            self._warn(f"profiling.iostat_devices: this host has no disk {', '.join(monitor.missing)}.")
+        profiles = self.workload.workflow.profiling and profiling.profiler != "none"
+        readings: dict[str, hosts.Readings] = {}
         try:
-            with monitor:
+            disks = profiling.iostat_devices if profiles else None
+            with self.site.monitoring(self.workload.ranks, disks=disks) as readings:
                 yield
         finally:
-            for observation in counter_figures(monitor.series, host.name()):
-                record(observation)
+            self.profile = {name: each for name, each in readings.items() if profiles and each.series}
+            for warning in hosts.warnings(readings, {}):
+                self._warn(warning)
+            saved = set()
+            for name, each in self.profile.items():
+                if missing := ", ".join(each.missing_disks):
+                    self._warn(f"profiling.iostat_devices: {name} has no disk {missing}.")
+                for counter in hosts.counters(each, name):
+                    saved.add(counter.name)
+                    record(counter)
+            for observation in hosts.observations(readings, "io"):
+                if not isinstance(observation, Finding) and observation.name not in saved:
+                    record(observation)

@@ -15,8 +15,9 @@ from time import perf_counter
 from trainmark.analysis.loading import Tally
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.loading.saving import CheckpointJob, Saver
-from trainmark.cluster import allocator, counters
+from trainmark.cluster import counters
 from trainmark.cluster.member import Member
+from trainmark.core import allocator
 from trainmark.core.errors import DataError
 from trainmark.data import pagecache
 from trainmark.data.catalog import LOADERS
@@ -43,7 +44,8 @@ class Training:
     evicts: bool
     cache_method: str | None
     """`kernel` or `residency`; None if the store shows no cache."""
-    scratch: str
+    scratch: Sequence[Path]
+    """A folder for each host."""
     checkpoints: CheckpointJob | None
     lists_steps: bool
 
@@ -76,17 +78,28 @@ class EpochRecord:
 
 
 def generate(member: Member, generation: Generation) -> Written:
-    allocator.keep_freed_memory()
+    allocator.keep_freed_records()
     member.progress("generating", 0.0)
-    return write_share(generation, member.index, lambda done: member.progress("generating", done))
+    return write_share(generation, member.index, lambda done: member.progress("generating", done), member.now)
+
+
+def use_scratch(scratch: Path) -> None:
+    """Loaders' libraries leave files behind when they are killed. This folder goes with the job."""
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    # So do their semaphores, which the supervisor then finds by this name.
+    multiprocessing.current_process()._config["semprefix"] = f"/{scratch.name}"  # type: ignore[attr-defined]
+
+
+def evict(member: Member, feed: Feed, *, sync: bool) -> None:
+    """This rank's part of its host's work: any host may hold any file."""
+    for path in _paths(feed, range(member.local_index, feed.phase.files, member.local_size), companions=True):
+        pagecache.evict(path, sync=sync)
+        member.tick()
 
 
 def train(member: Member, training: Training) -> None:
-    allocator.keep_freed_memory()
-    # Loaders' libraries leave files behind when they are killed; this folder goes with the job.
-    tempfile.tempdir = os.environ["TMPDIR"] = training.scratch
-    # So do their semaphores, which the supervisor then finds by this name.
-    multiprocessing.current_process()._config["semprefix"] = f"/{Path(training.scratch).name}"  # type: ignore[attr-defined]
+    allocator.keep_freed_records()
+    use_scratch(training.scratch[member.host_index])
     feeds = [replace(feed, rank=member.index) for feed in training.feeds]
     workload = feeds[0].workload
     member.progress("starting its loader")
@@ -115,9 +128,7 @@ def _run_epoch(
     member.park()
     if training.evicts:
         member.progress(f"evicting the data before epoch {epoch}")
-        for path in _paths(feed, range(member.index, phase.files, member.world_size), companions=True):
-            pagecache.evict(path, sync=epoch == phase.epochs[0])
-            member.tick()
+        evict(member, feed, sync=epoch == phase.epochs[0])
         member.park()
     resident = _resident_share(feed, epoch) if _needs_residency(feed, training.cache_method) else None
     record = EpochRecord(phase.name, epoch, steps=StepList() if training.lists_steps else None)
@@ -129,7 +140,7 @@ def _run_epoch(
     tally = record.tally
     cpu_s, tally.user_s, fetched_bytes = meter.read()
     tally.cpu_s = max(0.0, cpu_s - tally.saving_cpu_s)
-    tally.host_user_s = counters.host_user_s() - host_before if member.index == 0 else 0.0
+    tally.host_user_s = counters.host_user_s() - host_before if member.placement.first_on_machine else 0.0
     tally.missed_bytes = tally.paged_bytes * (1 - (resident or 0.0))
     if training.cache_method == "kernel":
         tally.fetched_bytes, tally.missed_bytes = fetched_bytes, min(fetched_bytes, tally.missed_bytes)

@@ -1,20 +1,20 @@
 """From the ranks' records to metrics, checks and warnings."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from trainmark.analysis import bottleneck, loading, stats
+from trainmark.analysis import bottleneck, loading, stragglers
 from trainmark.analysis.loading import Span
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.loading.epochs import EpochRecord
-from trainmark.cluster import host
+from trainmark.cluster.site import Site
 from trainmark.core.result import Check, Finding, Labels, Metric, Samples
 from trainmark.core.units import format_bytes, plural
 from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.5
+_MOSTLY_BUSY = 0.5
 _READ_AHEAD_SHARE = 0.25
 _NOTABLE_AMPLIFICATION = 1.5
 _NOTABLE_READ_AHEAD = 2
@@ -22,7 +22,11 @@ _STRAY_BYTES = 8 << 20
 
 
 class Figures:
-    def __init__(self, workload: Workload, phases: Sequence[Phase]) -> None:
+    def __init__(self, workload: Workload, phases: Sequence[Phase], site: Site) -> None:
+        self._cores, self._seating = (
+            site.cores(workload.ranks),
+            stragglers.Seating(site.hosts(workload.ranks)),
+        )
         self.sees_cache = self.counts_retries = False
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
@@ -72,13 +76,27 @@ class Figures:
             if (span := self.spans.get(name)) is None:
                 yield Check(name=bottleneck.CHECKS[name], verdict="skipped", reason="no epoch finished")
                 continue
-            check, finding = bottleneck.judge(bottleneck.Evidence(self._workload, phase, span, host.cores()))
+            check, finding = bottleneck.judge(
+                bottleneck.Evidence(self._workload, phase, span, self._cores, self._seating)
+            )
             if check.verdict == "pass" and span.epochs < len(phase.epochs):
                 reason = f"over {span.epochs} of {plural(len(phase.epochs), 'epoch')}"
                 check = check.model_copy(update={"verdict": "inconclusive", "reason": reason})
             yield check
-            if finding:
-                yield finding
+            yield from self._findings(phase, span, finding)
+
+    def _findings(self, phase: Phase, span: Span, cause: Finding | None) -> Iterator[Finding]:
+        """The cause of a miss, and the slow ranks, whether or not they are the cause."""
+        if cause:
+            yield cause.model_copy(update={"hosts": [self._seating.host(rank) for rank in cause.ranks]})
+        if phase.name == "train":
+            readers, even = self._workload.readers, phase.compute.constant
+            for each in stragglers.in_loading(span, self._seating, readers=readers, even_compute=even):
+                crowded = (
+                    each.cause == "loading" and span.total.cpu_s > _MOSTLY_BUSY * self._cores * span.elapsed_s
+                )
+                if not crowded and not (cause and (cause.ranks, cause.cause) == (each.ranks, each.cause)):
+                    yield each
 
     def storage_warnings(self) -> Iterator[str]:
         if (span := self.spans.get("train")) is None or not span.total.bytes_read:
@@ -115,17 +133,3 @@ class Figures:
                 f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
                 "during the first, which utilization leaves out. Use more files before relying on it."
             )
-
-
-def counter_figures(
-    series: Mapping[tuple[str, str, str], list[float]], name: str
-) -> Iterator[Metric | Samples]:
-    """Each counter's samples, and their mean over time."""
-    times_s = series["sample_time", "seconds", ""]
-    spans_s = [end - start for start, end in itertools.pairwise([0.0, *times_s])]
-    for (counter, unit, device), values in series.items():
-        labels: Labels = {"host": name, "device": device} if device else {"host": name}
-        yield Samples(name=counter, unit=unit, labels=labels, values=values)
-        if counter != "sample_time" and not counter.endswith("_wait"):
-            mean = sum(value * span_s for value, span_s in zip(values, spans_s, strict=True)) / times_s[-1]
-            yield Metric(name=counter, unit=unit, labels=labels, value=mean, stats=stats.describe(values))

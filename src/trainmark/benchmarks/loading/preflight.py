@@ -1,15 +1,17 @@
 """Refusing a workload that cannot run here, and noting what in it has no effect."""
 
+import contextlib
 import errno
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from trainmark.cluster import host
+from trainmark.cluster import folders
+from trainmark.cluster.site import Site
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
-from trainmark.core.units import format_bytes, format_seconds, plural
+from trainmark.core.units import format_bytes, format_seconds, name_all, plural
 from trainmark.core.workload.phases import Phase
 from trainmark.core.workload.places import store_name
 from trainmark.core.workload.schema import Workload
@@ -17,6 +19,7 @@ from trainmark.core.workload.shards import Schedule
 from trainmark.data.catalog import LOADERS, STORES, layout_of
 from trainmark.data.stores.base import Store
 
+_COMPARED_FILES = 64
 _DALI_FORMATS = ("png", "jpeg", "npy", "tfrecord")
 
 
@@ -55,9 +58,9 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule:
         raise UsageError("reader.verify has nothing to check, because synthetic reads nothing; leave it out")
 
 
-def refuse_impossible(workload: Workload, phases: Sequence[Phase]) -> None:
+def refuse_impossible(workload: Workload, phases: Sequence[Phase], launched: int | None) -> None:
     """What a plan can describe and a run cannot do."""
-    if workload.ranks > MAX_LOCAL_RANKS:
+    if workload.ranks > (launched or MAX_LOCAL_RANKS):
         raise UsageError(
             f"ranks={workload.ranks}: one host runs at most {MAX_LOCAL_RANKS}; --plan takes more"
         )
@@ -79,6 +82,41 @@ def refuse_unreachable(store: Store) -> None:
         raise UsageError(f"cannot use {store.location}: {error.strerror or error}") from None
 
 
+def refuse_unshared(site: Site, ranks: int, folder: Path, key: str) -> None:
+    """Each rank writes a part, and any may read it."""
+    if len(site.layout(ranks)) == 1:
+        return
+    parent = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=parent, prefix=".trainmark-") as probe:
+        if blind := folders.blind_hosts(site, ranks, parent / Path(probe.name).name):
+            raise UsageError(
+                f"{folder} is not shared with {name_all(blind)}; set {key} to a folder that all hosts see, "
+                "or to an object store"
+            )
+
+
+def refuse_other_copies(
+    site: Site, ranks: int, folder: Path, name_of: Callable[[int], str], files: int
+) -> None:
+    """Each host may have its own copy of a data set. Files from all over it must be as on the first."""
+    if len(hosts := site.hosts(ranks)) == 1:
+        return
+    indexes = sorted({(files - 1) * part // _COMPARED_FILES for part in range(_COMPARED_FILES + 1)})
+    paths = [folder / name_of(index) for index in indexes]
+    ours, *others = site.on_hosts(ranks, folders.sizes, paths)
+    for host, theirs in zip(hosts[1:], others, strict=True):
+        for path, own_bytes, size_bytes in zip(paths, ours, theirs, strict=True):
+            if size_bytes != own_bytes:
+                found = (
+                    "is missing"
+                    if size_bytes is None
+                    else f"has {size_bytes:,} bytes, not {own_bytes or 0:,},"
+                )
+                raise UsageError(
+                    f"{path} {found} on {host.name}; mount the data there, or generate the same on each host"
+                )
+
+
 def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
     """Tried on a file of the data set, or on a nameless one where it will be."""
     if not hasattr(os, "O_DIRECT"):
@@ -96,8 +134,8 @@ def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
             ) from None
 
 
-def refuse_too_much_memory(needed_bytes: float, what: str, advice: str) -> None:
-    if needed_bytes > (available := host.available_memory_bytes()):
+def refuse_too_much_memory(site: Site, ranks: int, needed_bytes: float, what: str, advice: str) -> None:
+    if needed_bytes > (available := site.available_bytes(ranks)):
         raise TooLittleMemoryError(
             f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is "
             f"available; {advice}"
@@ -116,8 +154,8 @@ def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, samp
     return workload.ranks * (streams * (buffer + batch) + shuffle)
 
 
-def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> Iterator[str]:
-    yield from _notes_on_checkpoints(workload, schedule)
+def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule, hosts: int) -> Iterator[str]:
+    yield from _notes_on_checkpoints(workload, schedule, hosts)
     dataset, reader, workflow = workload.dataset, workload.reader, workload.workflow
     format_type = layout_of(dataset.format)
     if dataset.compression != "none" and not format_type.compressions:
@@ -147,7 +185,7 @@ def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule) ->
             yield f"With {plural(phase.steps, 'step')} of {phase.name}, utilization leaves none out."
 
 
-def _notes_on_checkpoints(workload: Workload, schedule: Schedule) -> Iterator[str]:
+def _notes_on_checkpoints(workload: Workload, schedule: Schedule, hosts: int) -> Iterator[str]:
     settings, workflow = workload.checkpoint, workload.workflow
     if workflow.checkpoint and workflow.train and not schedule:
         yield "No checkpoint is written, because none falls due within the run."
@@ -157,5 +195,5 @@ def _notes_on_checkpoints(workload: Workload, schedule: Schedule) -> Iterator[st
         yield "checkpoint.num_checkpoints_write and _read have no effect unless workflow.train=false."
     if schedule.writes and not settings.randomize_tensor:
         yield "The checkpoints hold only ones, so storage that compresses or deduplicates will seem faster."
-    if schedule.reads and settings.recovery_rank_shift and workload.hosts == 1:
+    if schedule.reads and settings.recovery_rank_shift and hosts == 1:
         yield "checkpoint.recovery_rank_shift goes by hosts, so on one host each rank reads its own files."

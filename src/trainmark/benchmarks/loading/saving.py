@@ -1,7 +1,6 @@
 """What a rank does at a checkpoint, and in a run of checkpoints alone."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -109,7 +108,7 @@ class Saver:
     def load(self, epoch: int, step: int) -> None:
         member, mechanism, folder = self._member, self._mechanism, folder_name(epoch, step)
         self.settle()
-        shift = int(os.environ["LOCAL_WORLD_SIZE"]) * self._settings.recovery_rank_shift
+        shift = member.placement.largest_host * self._settings.recovery_rank_shift
         source, root = (member.index + shift) % member.world_size, self._shelf.store.folder
         paths = [root / name for name in self._shelf.names(folder, source)] if root else []
         member.progress(f"evicting {folder}")

@@ -16,7 +16,7 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
-from trainmark.core.workload.reading import Request, build_workload, keys_of, presets, resolve
+from trainmark.core.workload.reading import REFERENCE, Request, build_workload, keys_of, presets, resolve
 from trainmark.core.workload.schema import Workload
 from trainmark.core.yamlfile import Tree, read_yaml
 
@@ -24,7 +24,6 @@ _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
 _OWN_KEYS = ("workflow.query", "output.log_file")
 """Those that these commands act on, and the engine does not."""
 _NOT_DLIOS = ("ranks",)
-_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
 
 
@@ -226,7 +225,7 @@ def _filled(text: str, workload: Workload) -> str:
             raise UsageError(f"hydra.run.dir refers to {match[0]}, which the workload does not set")
         return keys.show(value)
 
-    return _REFERENCE.sub(fill, text)
+    return REFERENCE.sub(fill, text)
 
 
 def _typed(tree: Tree, key: str, effective: dict[str, Any]) -> object:

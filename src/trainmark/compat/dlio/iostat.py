@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from trainmark.analysis.hosts import Readings
 from trainmark.compat.dlio.summary import MB
 
 TIME_FORMAT = "%m/%d/%y %H:%M:%S"
@@ -23,9 +24,24 @@ _DISK = {
 }
 
 
-def iostat(series: Mapping[tuple[str, str, str], list[float]], started: float) -> dict[str, Any]:
-    values = {(name, device): each for (name, _, device), each in series.items()}
-    devices = sorted({device for _, device in values if device})
+def describe_system() -> dict[str, object]:
+    """Called on each host."""
+    system = platform.uname()
+    return {
+        "sysname": system.system,
+        "release": system.release,
+        "machine": system.machine,
+        "number-of-cpus": psutil.cpu_count(),
+    }
+
+
+def iostat(by_host: Mapping[str, Readings], systems: Mapping[str, dict[str, object]]) -> dict[str, Any]:
+    return {"sysstat": {"hosts": [_host(name, each, systems[name]) for name, each in by_host.items()]}}
+
+
+def _host(name: str, readings: Readings, system: dict[str, object]) -> dict[str, Any]:
+    values = {(counter, device): each for (counter, _, device), each in readings.series.items()}
+    devices, started = sorted(readings.of("disk_queue_length")), readings.started
     statistics = [
         {
             "timestamp": f"{datetime.fromtimestamp(started + offset_s):{TIME_FORMAT}}",
@@ -38,14 +54,9 @@ def iostat(series: Mapping[tuple[str, str, str], list[float]], started: float) -
         }
         for index, offset_s in enumerate(values["sample_time", ""])
     ]
-    system = platform.uname()
-    host = {
-        "nodename": system.node,
-        "sysname": system.system,
-        "release": system.release,
-        "machine": system.machine,
-        "number-of-cpus": psutil.cpu_count(),
+    return {
+        "nodename": name,
+        **system,
         "date": f"{datetime.fromtimestamp(started):%m/%d/%y}",
         "statistics": statistics,
     }
-    return {"sysstat": {"hosts": [host]}}

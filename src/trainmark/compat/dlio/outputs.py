@@ -13,7 +13,7 @@ from trainmark.analysis.checkpoints import CheckpointRecord
 from trainmark.benchmarks.loading.driver import Driver, Record
 from trainmark.compat.dlio import summary
 from trainmark.compat.dlio.composition import Job, to_yaml
-from trainmark.compat.dlio.iostat import iostat
+from trainmark.compat.dlio.iostat import describe_system, iostat
 from trainmark.compat.dlio.ranks import RankFiles
 from trainmark.core.errors import RunError
 from trainmark.core.folder import replacing
@@ -52,7 +52,12 @@ class Outputs:
 
     def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
         self._driver, self._started = driver, time.time()
-        self._facts = summary.host_facts(self._workload)
+        layout = driver.site.layout(ranks := self._workload.ranks)
+        share_bytes = summary.data_bytes(self._workload) / len(layout)
+        self._facts = driver.site.on_hosts(ranks, summary.host_facts, share_bytes)
+        names = (each.name for each in driver.site.hosts(ranks))
+        self._systems = dict(zip(names, driver.site.on_hosts(ranks, describe_system), strict=True))
+        self._host_of = [number for number, count in enumerate(layout) for _ in range(count)]
         with self._writing():
             for path in self._folder.iterdir():
                 if _EARLIER.fullmatch(path.name):
@@ -78,7 +83,8 @@ class Outputs:
             self.log("OUTPUT", f"Total checkpoint size: {self._checkpoint_bytes / summary.GB:.6f} GB")
 
     def take(self, rank: int, record: Record) -> None:
-        meminfo = summary.proc_map("meminfo")
+        number = self._host_of[rank]  # another host is asked only at the start
+        meminfo = self._facts[number]["host_meminfo"] if number else summary.proc_map("meminfo")
         if isinstance(record, CheckpointRecord):
             self._ranks[rank].add_checkpoint(record, meminfo)
             doing = "saving" if record.phase == "save" else "loading"
@@ -115,10 +121,10 @@ class Outputs:
             times_s = ([each.elapsed_s for each in finished.get(phase, ())] for phase in ("save", "load"))
             metric |= summary.checkpoint_metrics(self._checkpoint_bytes, *times_s)
         for rank, files in self._ranks.items():
-            self._save(f"{rank}_output.json", files.output(self._facts))
+            self._save(f"{rank}_output.json", files.output(self._facts[self._host_of[rank]]))
             self._save(f"{rank}_per_epoch_stats.json", files.per_epoch_stats(self._checkpoint_bytes))
-        if driver.monitor:
-            self._save("iostat.json", iostat(driver.monitor.series, driver.monitor.started))
+        if driver.profile:
+            self._save("iostat.json", iostat(driver.profile, self._systems))
         whole = summary.summary(workload, self._facts, metric, self._started, time.time())
         self._save("summary.json", whole | {"generator": MAKER})
         for rule in result.rules:

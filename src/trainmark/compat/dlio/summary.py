@@ -31,35 +31,39 @@ def proc_map(name: str) -> dict[str, str]:
     return {}
 
 
-def host_facts(workload: Workload) -> dict[str, Any]:
+def host_facts(read_bytes: float) -> dict[str, Any]:
+    """Of a host that reads this much in an epoch."""
     memory_bytes = host.memory_bytes()
     return {
         "hostname": host.name(),
         "host_memory_GB": memory_bytes / GB,
         "host_cpu_count": psutil.cpu_count() or 1,
         "host_processor_name": platform.processor(),
-        "potential_caching": int(memory_bytes > _data_bytes(workload)),
+        "potential_caching": int(memory_bytes > read_bytes),
         "host_cpuinfo": proc_map("cpuinfo"),
         "host_meminfo": proc_map("meminfo"),
     }
 
 
 def summary(
-    workload: Workload, facts: dict[str, Any], metric: dict[str, Any], start: float, end: float
+    workload: Workload, facts: Sequence[dict[str, Any]], metric: dict[str, Any], start: float, end: float
 ) -> dict[str, Any]:
-    by_host = {key: [facts[key]] for key in ("host_memory_GB", "host_cpu_count", "potential_caching")}
+    by_host = {
+        key: [each[key] for each in facts]
+        for key in ("host_memory_GB", "host_cpu_count", "potential_caching")
+    }
     return {
         "start": timestamp(start),
         "end": timestamp(end),
         "num_accelerators": workload.ranks,
-        "num_hosts": 1,
+        "num_hosts": len(facts),
         "metric": metric,
         "num_files_train": workload.dataset.num_files_train,
         "num_files_eval": workload.dataset.num_files_eval,
         "num_samples_per_file": workload.dataset.num_samples_per_file,
         "epochs": workload.train.epochs * workload.workflow.train,
-        "data_size_per_host_GB": _data_bytes(workload) / GB,
-        **facts | by_host,
+        "data_size_per_host_GB": data_bytes(workload) / len(facts) / GB,
+        **facts[0] | by_host,
     }
 
 
@@ -131,7 +135,7 @@ def _spread(stem: str, unit: str, values: Sequence[float]) -> dict[str, float | 
     }
 
 
-def _data_bytes(workload: Workload) -> float:
+def data_bytes(workload: Workload) -> float:
     dataset, ranks = workload.dataset, workload.ranks
     return (
         dataset.num_files_train * dataset.num_samples_per_file // ranks * ranks * dataset.record_length_bytes

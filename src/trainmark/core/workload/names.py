@@ -48,7 +48,7 @@ def current_names(values: Mapping[str, object]) -> dict[str, object]:
                 continue
             raise UsageError(
                 f"{key} names a DLIO class, which cannot run here; add your format, store or loader as a "
-                "plug-in (see 'Adding a format, a store or a loader' in docs/python.md)"
+                "plug-in (see 'Adding a format, a store or a loader' in docs/plugins.md)"
             )
         renamed[key if value is None else RENAMED.get(key, key)] = value
     return renamed

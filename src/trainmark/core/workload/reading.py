@@ -17,7 +17,7 @@ from trainmark.core.workload.schema import Workload
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
 
 _PRESETS = Path(__file__).parents[2] / "presets" / "workloads.yaml"
-_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _MOST_REFERENCE_LEVELS = 8
 _LONGEST_VALUE = 4096
 
@@ -145,7 +145,7 @@ def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
         if level > _MOST_REFERENCE_LEVELS:
             raise UsageError(f"{key} refers to itself, or through over {_MOST_REFERENCE_LEVELS} other keys")
         if len(value) <= _LONGEST_VALUE:
-            value = _REFERENCE.sub(lambda match: fill(key, match[1].strip(), level), value)
+            value = REFERENCE.sub(lambda match: fill(key, match[1].strip(), level), value)
         if len(value) > _LONGEST_VALUE:
             raise UsageError(f"{key} is over {_LONGEST_VALUE:,} characters once its references are filled in")
         return value

@@ -16,26 +16,18 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from trainmark.core.errors import DataError
+from trainmark.core.errors import DataError, first_line
 from trainmark.core.fields import LONGEST_TIME_S
-from trainmark.core.units import WIDTHS
+from trainmark.core.units import TORCH_NAMES, WIDTHS
 from trainmark.core.workload.schema import Workload
 from trainmark.core.workload.shards import DCP_METADATA, Layout, Tensor
 from trainmark.data.checkpoints.contents import Filler
 from trainmark.data.checkpoints.mechanism import Mechanism, Worker
-from trainmark.data.feed import Feed
-from trainmark.data.files import File, Reader, Stream
+from trainmark.data.files import File, Reader, Stream, reading_from
 from trainmark.data.noise import Array
 from trainmark.data.stores.base import Store
 
-_DTYPES = {
-    "int8": torch.int8,
-    "uint8": torch.uint8,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-}
+_DTYPES = {name: getattr(torch, theirs) for name, theirs in TORCH_NAMES.items()}
 _LARGEST_READ = 64 << 20
 _METADATA_CLASSES = {
     "torch": {"Size", "int64", *(str(dtype).removeprefix("torch.") for dtype in _DTYPES.values())},
@@ -153,7 +145,7 @@ class Dcp(Mechanism):
         except dcp.CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
             if self.worker.index in error.failures:
-                raise DataError(str(error.failures[self.worker.index][0]).partition("\n")[0]) from None
+                raise DataError(first_line(error.failures[self.worker.index][0])) from None
             raise DataError(f"rank {rank} could not do its part: {cause}") from None
 
 
@@ -181,7 +173,7 @@ class _Files(FileSystem):
             with mechanism.writing(name, size_bytes) as sink:
                 yield sink
             return
-        with Feed.naming(mechanism.store, name), Reader(mechanism.store).open(name) as file:
+        with reading_from(mechanism.store, name), Reader(mechanism.store).open(name) as file:
             yield io.BufferedReader(_Input(file, mechanism.worker.tick), 1 << 16)
             mechanism.traffic.add_file(file.size)
 

@@ -8,8 +8,7 @@ from trainmark.core.workload.shards import TF_ENDINGS, TF_STATE, Shard
 from trainmark.data.checkpoints import tfbundle, torchzip
 from trainmark.data.checkpoints.contents import Filler, Supply
 from trainmark.data.checkpoints.mechanism import Mechanism
-from trainmark.data.feed import Feed
-from trainmark.data.files import Reader
+from trainmark.data.files import Reader, reading_from
 
 _FILE_READ_BYTES = 1 << 20
 _RANGE_BYTES = 16 << 20
@@ -47,7 +46,7 @@ class Streamed(Mechanism):
         plain = self.store.folder is not None
         with ThreadPoolExecutor(1 if plain else _RANGES_AT_ONCE) as pool:
             for name in (f"{folder}/{name}" for name in self._names):
-                with Feed.naming(self.store, name):
+                with reading_from(self.store, name):
                     self._read(name, pool, plain)
 
     def check_load(self, folder: str, source: int) -> None:
@@ -55,11 +54,11 @@ class Streamed(Mechanism):
         for shard in self.layout.shards(source) if self.workload.reader.verify else ():
             stem = f"{folder}/{shard.stem}"
             if self.layout.kind == "pytorch":
-                with Feed.naming(self.store, f"{stem}.pt"), reader.open(f"{stem}.pt") as file:
+                with reading_from(self.store, f"{stem}.pt"), reader.open(f"{stem}.pt") as file:
                     torchzip.verify(file, tick)
                 continue
             data, index = (stem + ending for ending in TF_ENDINGS)
-            with Feed.naming(self.store, data), reader.open(data) as first, reader.open(index) as second:
+            with reading_from(self.store, data), reader.open(data) as first, reader.open(index) as second:
                 tfbundle.verify(first, second, shard.tensors, tick)
 
     def _save_bundle(self, folder: str, shard: Shard) -> None:

@@ -19,7 +19,7 @@ from PIL import Image
 
 from trainmark.core.errors import DataError
 from trainmark.data.feed import Batch, Feed, Record, shuffled
-from trainmark.data.files import Reader
+from trainmark.data.files import Reader, reading_from
 from trainmark.data.formats import example, tfrecord
 from trainmark.data.formats.arrays import samples_of
 from trainmark.data.formats.base import too_few
@@ -64,7 +64,7 @@ class _Lane:
         self._names = list(map(feed.files.namer(), (file for file, _ in self._runs)))
         self._sizes = []
         for name in self._names:
-            with feed.naming(self._store, name):
+            with reading_from(self._store, name):
                 self._sizes.append(Path(self._store.where(name)).stat().st_size)
         self._read_bytes = list(self._sizes)
         self._kind, reader = feed.files.series.format, feed.workload.reader
@@ -159,7 +159,7 @@ class _Lane:
         """An index of just the records that this stream reads, in the order in which it reads them."""
         (file, items), name, feed = self._runs[place], self._names[place], self._feed
         stored = Path(self._store.where(self._format.companions(name)[0]))
-        with feed.naming(self._store, name):
+        with reading_from(self._store, name):
             if stored.is_file():
                 frames = [tuple(map(int, line.split())) for line in stored.read_bytes().splitlines()]
             if not stored.is_file() or sum(length for _, length in frames) != self._sizes[place]:

@@ -17,7 +17,7 @@ import tensorflow as tf
 from trainmark.core.errors import DataError
 from trainmark.data import pagecache
 from trainmark.data.feed import Batch, Feed, Treatment
-from trainmark.data.files import Cost, Reader
+from trainmark.data.files import Cost, Reader, reading_from
 from trainmark.data.formats import example, tfrecord
 from trainmark.data.loaders.base import Loader
 from trainmark.data.sampler import Run
@@ -96,7 +96,7 @@ class _Records:
         for file, items in self._runs:
             offsets.append(0)
             if items[0]:
-                with feed.naming(store, name_of(file)), Reader(store).open(name_of(file)) as opened:
+                with reading_from(store, name_of(file)), Reader(store).open(name_of(file)) as opened:
                     offsets[-1] = tfrecord.locate(opened, items[0])
         table = (
             [os.fsencode(store.where(name_of(file))) for file, _ in self._runs],

@@ -19,6 +19,18 @@ _SYNC_EVERY_BYTES = 1 << 30
 _DEEPEST_FOLDER = 16
 
 
+def sync_path(path: Path) -> None:
+    """Of a file or a folder. Some file systems cannot sync a folder, which is no error."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
 class _Source:
     __slots__ = ("fd", "size")
 
@@ -75,14 +87,7 @@ class Local(Store):
 
     def sync_folder(self, folder: str) -> None:
         for path in (self.folder / folder, self.folder):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have none to sync
-                    raise
-            finally:
-                os.close(descriptor)
+            sync_path(path)
 
     def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:
         """A draft's name shows that it is ours."""

@@ -1,5 +1,6 @@
 """`trainmark.validate`, `trainmark.run` and `trainmark.io`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,10 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.core.workload.reading import read_workload
+from trainmark.report.saving import save_report
 from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
+from trainmark.suite.runner import Runner
 from trainmark.suite.workload import plan_workload
 
 PathLike = str | os.PathLike[str]
@@ -22,15 +25,17 @@ def validate(
     out: PathLike | None = None,
     overwrite: bool = False,
     config: PathLike | None = None,
+    report: bool = True,
     **settings: Any,
 ) -> Result:
     """Run the scorecard, as `trainmark validate` does.
 
     `settings` are those of the command, with `ranks`, `device` and `timeout`. A section is a dict, as in
     `inject={"sync_delay": "20ms"}`. Bad input raises UsageError. A run that fails does not raise: it
-    returns a result whose `status` is `failed`, with what finished and the `errors`.
+    returns a result whose `status` is `failed`, with what finished and the `errors`. With
+    `report=False` the run's folder gets no `report.html`.
     """
-    return _execute(None, settings, quick, out, overwrite, config)
+    return _execute(None, settings, quick, out, overwrite, config, report)
 
 
 def run(
@@ -39,12 +44,13 @@ def run(
     out: PathLike | None = None,
     overwrite: bool = False,
     config: PathLike | None = None,
+    report: bool = True,
     **settings: Any,
 ) -> Result:
     """Run the named benchmarks, as `trainmark run` does. The other arguments are those of `validate`."""
     if not all(isinstance(name, str) for name in benchmarks):
         raise UsageError('give each benchmark as its own argument, as in run("scaling", "memory")')
-    return _execute(benchmarks, settings, quick, out, overwrite, config)
+    return _execute(benchmarks, settings, quick, out, overwrite, config, report)
 
 
 def io(
@@ -56,6 +62,7 @@ def io(
     out: PathLike | None = None,
     overwrite: bool = False,
     config: PathLike | None = None,
+    report: bool = True,
     **settings: Any,
 ) -> Result:
     """Run a preset or a workload file, as `trainmark io` does. The other arguments are those of `validate`.
@@ -72,7 +79,8 @@ def io(
     from trainmark.suite.loading import WorkloadRun
     from trainmark.suite.search import Search
 
-    return (Search if find_max else WorkloadRun)(request, None if out is None else Path(out), overwrite).run()
+    kind = Search if find_max else WorkloadRun
+    return _finish(kind(request, None if out is None else Path(out), overwrite), report)
 
 
 def _execute(
@@ -82,6 +90,17 @@ def _execute(
     out: PathLike | None,
     overwrite: bool,
     config: PathLike | None,
+    report: bool,
 ) -> Result:
     plan = read_request(names, keys.flatten(settings), None if config is None else Path(config), quick=quick)
-    return Execution(plan, None if out is None else Path(out), overwrite).run()
+    return _finish(Execution(plan, None if out is None else Path(out), overwrite), report)
+
+
+def _finish(runner: Runner, report: bool) -> Result:
+    """An interrupted run gets its report too."""
+    try:
+        return runner.run()
+    finally:
+        if report and runner.result:
+            # Not `warnings.warn`, which a filter can turn into an error that would cost the result.
+            save_report(runner.result, logging.getLogger("trainmark").warning)

@@ -1,0 +1,143 @@
+"""Merging, diagnosing, saving and reporting a run of 4,096 ranks on 512 hosts, from synthetic samples.
+
+Only the ranks' answers are made up. The benchmarks' drivers, the ledger and the folder are the real ones.
+"""
+
+import io
+import random
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+
+import trainmark
+from trainmark.analysis.hosts import Readings
+from trainmark.analysis.links import Timed
+from trainmark.analysis.timeline import Stretch
+from trainmark.benchmarks import gradient_sync, memory, pairs, preflight, scaling, sustained
+from trainmark.benchmarks.turns import Turns
+from trainmark.cluster.running import Cluster
+from trainmark.cluster.seat import Attendant
+from trainmark.cluster.site import Site
+from trainmark.report import html, terminal
+from trainmark.suite.execution import Execution
+from trainmark.suite.plan import read_request
+from trainmark.training.audit import Audit
+from trainmark.training.recipe import Recipe
+
+RANKS, ON_A_HOST, SLOW_RANK, SLOW_HOST = 4096, 8, 2345, 100
+MOST_S, MOST_BYTES = 60, 2 << 30
+generator = random.Random(0)
+making_s = 0.0
+
+
+def times(seconds, count):
+    return [seconds * (1 + 0.02 * generator.random()) for _ in range(count)]
+
+
+class Seats(Site):
+    launcher, size = "Slurm", RANKS
+
+    def __init__(self):
+        super().__init__()
+        own = self.attendant.describe()
+        names = (f"node{number}" for number in range(RANKS // ON_A_HOST))
+        hosts = (replace(own, host=own.host.model_copy(update={"name": name}), kernel=name) for name in names)
+        self._seats = [seat for seat in hosts for _ in range(ON_A_HOST)]
+
+    def seats(self, ranks):
+        return self._seats[:ranks]
+
+    def prepare(self, libraries):
+        pass
+
+    def attended(self, ranks):
+        return range(ranks)
+
+    def ask(self, ranks, method, *args):
+        answers = {Attendant.cpu_times: (0.0, [0.0]), Attendant.call: 1 << 40}
+        return [
+            made(minute_of_counters) if method is Attendant.stop_monitor else answers.get(method)
+            for _ in ranks
+        ]
+
+
+def made(function, *args):
+    global making_s
+    start = time.perf_counter()
+    value = function(*args)
+    making_s += time.perf_counter() - start
+    return value
+
+
+def minute_of_counters():
+    names = ["cpu_user", "cpu_nice", "cpu_system", "cpu_iowait", "cpu_steal", "cpu_idle", "memory_used"]
+    series = {(name, "fraction", ""): times(0.1, 60) for name in names}
+    series |= {(f"network_{way}_bandwidth", "bytes/s", "eth0"): times(1e9, 60) for way in ("receive", "send")}
+    return Readings(0.0, series=series | {("sample_time", "seconds", ""): list(range(1, 61))})
+
+
+def answer(rank, function, args):
+    own_s = 0.25 if rank == SLOW_RANK else 0.2
+    if function is scaling.time_blocks:
+        return [
+            Stretch(times(own_s if each.size == 1 else 0.26, each.steps), 10.0 * index)
+            if rank in each.members
+            else None
+            for index, each in enumerate(args[1])
+        ], {size: [] for size in args[0].settings.ranks}
+    if function is gradient_sync.measure:
+        steps = [times(each, 100) for each in (0.26, own_s, 0.001, 0.02)]
+        return gradient_sync.Measured(
+            Turns(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=[]), []
+        )
+    if function is memory.measure:
+        return 1 << 30, None, []
+    if function is sustained.endure:
+        return sustained.Endured(
+            [Stretch(times(0.26, 4), 1.1 * each) for each in range(60)], 0, times(own_s, 5), []
+        )
+    if function is pairs.play:
+        others = [args[0].partner(rank, turn) for turn in args[0].turns] if rank % ON_A_HOST == 0 else []
+        return {
+            (rank, other): Timed(
+                times(0.04 if SLOW_HOST * ON_A_HOST in (rank, other) else 0.01, 20), times(2e-5, 20)
+            )
+            for other in others
+            if other is not None
+        }
+    return preflight.Survey(Recipe(args[0]), 1 << 50, [], {}, 1)
+
+
+def watch_memory(peaks):
+    while True:
+        peaks.append(psutil.Process().memory_info().rss)
+        time.sleep(0.05)
+
+
+Cluster.run = lambda _, function, *args, ranks: [made(answer, rank, function, args) for rank in range(ranks)]
+threading.Thread(target=watch_memory, args=(resident := [],), daemon=True).start()
+names = ["scaling", "gradient-sync", "memory", "sustained", "links"]
+with tempfile.TemporaryDirectory() as folder:
+    start = time.perf_counter()
+    plan = read_request(names, {"device": "emulated"}, None, quick=False)
+    result = Execution(plan, Path(folder), False, site=Seats()).run()
+    Console(file=io.StringIO()).print(terminal.render(result, 200))
+    drawing = time.perf_counter()
+    html.write(result, Path(folder, "report.html"))
+    print(f"{time.perf_counter() - drawing:.2f} s for the report")
+    took_s, grown_bytes = time.perf_counter() - start - making_s, max(resident) - resident[0]
+    sizes = ", ".join(f"{each.name} {each.stat().st_size / 2**20:.2f} MiB" for each in Path(folder).iterdir())
+    found = {(each.kind, *each.hosts, each.ranks[0]) for each in trainmark.load(folder).findings}
+print(f"{took_s:.1f} s and {grown_bytes / 2**20:.0f} MiB for {len(result.metrics):,} metrics; {sizes}")
+print(*(each.message for each in result.findings), *(each.traceback for each in result.errors), sep="\n")
+planted = {
+    ("slow_rank", f"node{SLOW_RANK // ON_A_HOST}", SLOW_RANK),
+    ("slow_host", f"node{SLOW_HOST}", SLOW_HOST * ON_A_HOST),
+}
+sys.exit(bool(result.errors) or found != planted or took_s > MOST_S or grown_bytes > MOST_BYTES)

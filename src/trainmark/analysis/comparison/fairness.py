@@ -1,0 +1,69 @@
+"""How two runs differ in what they ran, and on what."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from trainmark.core import keys
+from trainmark.core.result import Record, Result
+from trainmark.core.units import format_bytes, name_all
+
+# These change no figure. The device is compared as hardware.
+_HARMLESS = ("timeout.", "targets.", "metric.", "skip.", "device.", "output.folder.", "io.output.folder.")
+
+
+class Difference(Record):
+    kind: Literal["setting", "hardware", "software"]
+    name: str
+    baseline: str
+    run: str
+
+
+def differences(baseline: Result, run: Result) -> Iterator[Difference]:
+    """A setting that only one run has belongs to another benchmark or version, and is left out."""
+    before, after = _settings(baseline), _settings(run)
+    for name in before:
+        if name in after and before[name] != after[name]:
+            yield Difference(kind="setting", name=name, baseline=before[name], run=after[name])
+    for kind, facts in (("hardware", _hardware), ("software", _software)):
+        before, after = facts(baseline), facts(run)
+        for name in before | after:
+            if (old := before.get(name, "none")) != (new := after.get(name, "none")):
+                yield Difference(kind=kind, name=name, baseline=old, run=new)
+
+
+def _settings(result: Result) -> dict[str, str]:
+    return {
+        key: keys.show(value)
+        for key, value in keys.dotted(result.settings).items()
+        if not f"{key}.".startswith(_HARMLESS)
+    }
+
+
+def _hardware(result: Result) -> dict[str, str]:
+    """Not the hosts' names, which a scheduler changes from night to night."""
+    hosts = result.system.hosts
+    return {
+        "device": result.system.device,
+        "hosts": str(len(hosts)),
+        "ranks on a host": _kinds(each.ranks for each in hosts),
+        "CPU": _kinds(each.cpu for each in hosts),
+        "cores": _kinds(each.cores for each in hosts),
+        "memory": _kinds(each.memory_bytes and format_bytes(each.memory_bytes) for each in hosts),
+        "GPU": _kinds(gpu.name for each in hosts for gpu in each.gpus),
+        "interface": _kinds(each.interface for each in hosts),
+    }
+
+
+def _software(result: Result) -> dict[str, str]:
+    system = result.system
+    facts = {"backend": system.backend, "launcher": system.launcher or "none"}
+    return (
+        facts
+        | {"platform": _kinds(each.platform for each in system.hosts)}
+        | system.versions
+        | system.environment
+    )
+
+
+def _kinds(values: Iterable[object]) -> str:
+    return name_all(sorted({keys.show(each) for each in values}) or ["none"])

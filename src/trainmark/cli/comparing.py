@@ -1,0 +1,62 @@
+"""What `compare` does."""
+
+import json
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from trainmark.analysis.comparison import noise
+from trainmark.analysis.comparison.verdict import compare
+from trainmark.cli.measuring import FAILED, MET, MISSED, UNDECIDED
+from trainmark.cli.saved import put_out, samples_of
+from trainmark.core.errors import UsageError
+from trainmark.core.folder import load
+from trainmark.core.units import name_all, parse_fraction
+from trainmark.report.comparison import render
+
+_EXITS = {"pass": MET, "regression": MISSED, "unfinished": FAILED, "inconclusive": UNDECIDED}
+_LOG_WIDTH = 120
+
+
+def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, exit_zero: bool) -> int:
+    limit = _threshold(threshold)
+    notes: list[str] = []
+    before, after = _side(baseline, notes), _side(run, notes)
+    comparison = compare(before, after, limit, notes)
+    # Any two runs on one host share its counters.
+    if comparison.verdict != "unfinished" and all(each.benchmark == "hosts" for each in comparison.changes):
+        ran = [name_all(each.result.benchmarks or ["nothing"]) for each in (before, after)]
+        raise UsageError(
+            f"{baseline} ({ran[0]}, {before.result.status}) and {run} ({ran[1]}) share no figure; "
+            "compare runs of the same benchmarks and sizes"
+        )
+    stream = sys.stderr if as_json else sys.stdout
+    console = Console(file=stream, highlight=False, width=None if stream.isatty() else _LOG_WIDTH)
+    with console.capture() as captured:
+        console.print(render(comparison))
+    text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
+    if as_json:
+        sys.stderr.write(text)
+        text = json.dumps(comparison.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
+    put_out([text])
+    code = _EXITS[comparison.verdict]
+    return MET if exit_zero and code != FAILED else code
+
+
+def _threshold(text: str) -> float:
+    try:
+        if 0 <= (fraction := parse_fraction(text)) < 1:
+            return fraction
+    except ValueError:
+        pass
+    raise UsageError(f"--threshold {text} must be a fraction from 0 to below 1, such as 0.05 or 5%")
+
+
+def _side(run: Path, notes: list[str]) -> noise.Side:
+    result = load(run)
+    try:
+        return noise.Side.of(result, noise.gather(samples_of(run)) if noise.needs_samples(result) else {})
+    except UsageError as error:
+        notes.append(f"The noise of epochs and links is unknown: {error}.")
+        return noise.Side.of(result, {})

@@ -1,0 +1,91 @@
+"""What `report` does."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from trainmark.cli.saved import own_folder, put_out, samples_of
+from trainmark.core.errors import UsageError, one_line
+from trainmark.core.folder import REPORT, RESULT, SAMPLES, load, replacing
+from trainmark.core.result import Result, Samples
+from trainmark.report import junit, markdown, tidy, trace
+from trainmark.report.terminal import plain
+
+_TEXTS = {"markdown": markdown.render, "csv": tidy.render, "junit": junit.render}
+_FORMATS = ("html", *_TEXTS, "trace")
+
+
+def export(run: Path, kind: str, out: Path | None) -> None:
+    if kind not in _FORMATS:
+        raise UsageError(f"--format {kind} must be one of {', '.join(_FORMATS)}")
+    result = load(run)
+    if kind == "html":
+        folder = own_folder(run)
+        out = out or (folder / REPORT if folder else run.with_suffix(".html"))
+        with _writing(out, run):
+            from trainmark.report import html
+
+            try:
+                html.write(result if folder else result.model_copy(update={"folder": None}), out)
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{run} is damaged: its figures or settings are not as a run saves them "
+                    f"({one_line(error)}); --format csv shows what it holds"
+                ) from None
+    else:
+        pieces = _trace(run, result) if kind == "trace" else [_TEXTS[kind](result)]
+        if out is None:
+            put_out(pieces)
+        else:
+            with _writing(out, run):
+                _save(pieces, out)
+    if result.status != "complete":
+        _say(f"Note: the run's status is {result.status}, so this holds only what had finished.")
+    if out:
+        _say(f"Saved {out}")
+
+
+def _trace(run: Path, result: Result) -> Iterator[str]:
+    """The samples are read twice, so that damage is found before anything is written."""
+
+    def samples() -> Iterator[Samples]:
+        return filter(trace.is_drawn, samples_of(run))
+
+    whole = 0
+    try:
+        for _ in samples():
+            whole += 1
+    except UsageError as error:
+        if result.status == "complete" or not whole:  # a run that was cut off may have torn its last line
+            raise
+        _say(f"Note: {error}. The trace ends there.")
+    if not whole:
+        _say("Note: the trace is empty. Only scaling, sustained, and io without --find-max save steps.")
+    return trace.render(result, (each for _, each in zip(range(whole), samples(), strict=False)))
+
+
+@contextlib.contextmanager
+def _writing(out: Path, run: Path) -> Iterator[None]:
+    target = Path(os.path.realpath(out))
+    try:
+        if target.is_dir():
+            raise UsageError(f"{out} is a folder; give -o a file")
+        if {out.name.lower(), target.name.lower()} & {RESULT, SAMPLES} or target == run.resolve():
+            raise UsageError(f"-o {out} would replace a run's own file; choose another name")
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _save(pieces: Iterable[str], out: Path) -> None:
+    # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
+    special = out == Path("/dev/stdout") or (out.exists() and not out.is_file())
+    with out.open("a", encoding="utf-8") if special else replacing(Path(os.path.realpath(out))) as file:
+        file.writelines(pieces)
+
+
+def _say(text: str) -> None:
+    Console(stderr=True).print(plain(text, "dim"), soft_wrap=True)

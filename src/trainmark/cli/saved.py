@@ -1,0 +1,33 @@
+"""What `report` and `compare` share: finding a saved run's samples, and writing to standard output."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.folder import RESULT, SAMPLES, read_samples
+from trainmark.core.result import Samples
+
+
+def own_folder(run: Path) -> Path | None:
+    """None for a result that was copied under another name: the samples beside it are not its own."""
+    return run if run.is_dir() else run.parent if run.name == RESULT else None
+
+
+def samples_of(run: Path) -> Iterator[Samples]:
+    if (folder := own_folder(run)) is None:
+        raise UsageError(f"{run} comes without its {SAMPLES}; give the run's folder")
+    yield from read_samples(folder)
+
+
+def put_out(pieces: Iterable[str]) -> None:
+    """As UTF-8, whatever the terminal's encoding, since it is meant for a file or a program."""
+    try:
+        for piece in pieces:
+            sys.stdout.buffer.write(piece.encode())
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would try again
+        if not isinstance(error, BrokenPipeError):  # a reader may go, as after `| head`
+            raise RunError(f"cannot write to standard output: {error.strerror}") from None

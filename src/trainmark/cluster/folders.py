@@ -1,0 +1,61 @@
+"""Folders as each host sees them."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainmark.cluster.member import Member
+from trainmark.cluster.seat import Attendant
+from trainmark.cluster.site import Site
+
+
+def make(site: Site, ranks: int, parent: Path | None, prefix: str) -> tuple[Path, ...]:
+    """A new folder for each host: the one that is made in `parent` if the host sees it, or else its own."""
+    shared = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    try:
+        return tuple(site.on_hosts(ranks, _shared_or_own, shared))
+    except BaseException:
+        shared.rmdir()
+        raise
+
+
+def remove(site: Site, ranks: int, made: Sequence[Path]) -> None:
+    """With the semaphores that are named after them."""
+    site.ask_reachable(site.first_ranks(ranks), Attendant.call, _remove, {*made})
+
+
+def shelf(member: Member, made: Sequence[Path]) -> tuple[Path, int]:
+    """A rank's folder, and its number among those who write there."""
+    folder = made[member.host_index]
+    return folder, member.index if folder == made[0] else member.local_index
+
+
+def blind_hosts(site: Site, ranks: int, path: Path) -> list[str]:
+    """Those that do not see `path`."""
+    seen = site.on_hosts(ranks, _is_there, path)
+    return [host.name for host, sees in zip(site.hosts(ranks), seen, strict=True) if not sees]
+
+
+def sizes(paths: Sequence[Path]) -> list[int | None]:
+    return [path.stat().st_size if _is_there(path) else None for path in paths]
+
+
+def _is_there(path: Path) -> bool:
+    # Opening the folder makes an NFS client check what it has cached of it.
+    with contextlib.suppress(OSError):
+        os.close(os.open(path.parent, os.O_RDONLY))
+    return os.path.exists(path)  # noqa: PTH110 (this never raises)
+
+
+def _shared_or_own(shared: Path) -> Path:
+    return shared if _is_there(shared) else Path(tempfile.mkdtemp(prefix="trainmark-"))
+
+
+def _remove(made: set[Path]) -> None:
+    for folder in made:
+        shutil.rmtree(folder, ignore_errors=True)
+        for semaphore in Path("/dev/shm").glob(f"sem.{folder.name}-*"):
+            semaphore.unlink(missing_ok=True)

@@ -1,0 +1,73 @@
+"""Reading a host's GPUs through NVML, which makes no CUDA context."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from trainmark.analysis.hosts import Sample
+
+# NVML's reasons for lowered clocks. Reaching the power cap is usual under load; the others are faults.
+_POWER_CAP = 0x4
+_SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
+
+
+class Sensors:
+    """A sensor that fails once is dropped, so that no series has a gap."""
+
+    def __init__(self, uuids: Collection[str]) -> None:
+        self._notes: list[str] = []
+        self._sensors: dict[tuple[str, str, str], Callable[[], float]] = {}
+        self._nvml: Any = None
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+            self._nvml = pynvml
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):  # one that this process may not open
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    if str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-") in uuids:
+                        self._add(f"gpu{index}", handle)
+        except Exception as error:
+            self._notes.append(f"the GPUs were not sampled ({error})")
+
+    def _add(self, device: str, handle: object) -> None:
+        nvml = self._nvml
+
+        def either(*names: str) -> Callable[..., int]:
+            """NVML has renamed some calls, and a driver may have only the old name or only the new."""
+
+            def call(*args: object) -> int:
+                try:
+                    return int(getattr(nvml, names[0])(handle, *args))
+                except (AttributeError, nvml.NVMLError):
+                    return int(getattr(nvml, names[1])(handle, *args))
+
+            return call
+
+        heat = either("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+        reasons = either(
+            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+        )
+        sensors: dict[tuple[str, str], Callable[[], float]] = {
+            ("gpu_utilization", "fraction"): lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
+            ("gpu_clock", "Hz"): lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM) * 1e6,
+            ("gpu_temperature", "C"): lambda: heat(nvml.NVML_TEMPERATURE_GPU),
+            ("gpu_throttled", "fraction"): lambda: bool(reasons() & _SLOWDOWNS),
+            ("gpu_power_capped", "fraction"): lambda: bool(reasons() & _POWER_CAP),
+        }
+        self._sensors |= {(*key, device): read for key, read in sensors.items()}
+
+    def read(self) -> Iterator[Sample]:
+        for key, read in list(self._sensors.items()):
+            try:
+                yield Sample(*key, float(read()))
+            except self._nvml.NVMLError as error:
+                del self._sensors[key]
+                self._notes.append(f"{key[0]} could not be read ({error})")
+
+    def close(self) -> list[str]:
+        """Returns what went wrong."""
+        if self._nvml:
+            self._nvml.nvmlShutdown()
+        return list(dict.fromkeys(self._notes))

@@ -1,0 +1,133 @@
+"""A comparison for the terminal: the changes, what makes it unfair, and last the verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from trainmark.analysis.comparison.verdict import Change, Comparison, Outcome
+from trainmark.core.units import format_number, format_value, plural
+from trainmark.report.terminal import plain
+from trainmark.report.wording import show_labels, show_value
+
+_MOST_ROWS = 4
+"""Of one metric, but for its regressions."""
+_MOST_LINES = 20
+_WORDS: dict[Outcome, tuple[str, str]] = {
+    "regression": ("WORSE", "bold red"),
+    "unsure": ("unsure", "yellow"),
+    "improvement": ("better", "green"),
+    "within_threshold": ("ok", ""),
+    "not_judged": ("", ""),
+}
+_VERDICTS = {
+    "pass": ("NO REGRESSION", "bold green"),
+    "regression": ("REGRESSION", "bold red"),
+    "inconclusive": ("INCONCLUSIVE", "bold yellow"),
+    "unfinished": ("RUN UNFINISHED", "bold red"),
+}
+
+
+def render(comparison: Comparison) -> RenderableType:
+    parts: list[RenderableType] = []
+    # What matters most comes last, where a terminal and a job's log leave the reader.
+    for title, judged in (("Changed, not judged", False), ("Judged", True)):
+        changes = [each for each in comparison.changes if bool(each.better) == judged]
+        if (table := _table(title, changes, _MOST_ROWS if judged else 1)).row_count:
+            parts += [table, Text()]
+    return Group(*parts, *_remarks(comparison), *_bottom_lines(comparison))
+
+
+def _table(title: str, changes: list[Change], most: int) -> Table:
+    figures = (
+        Column(each, justify="right", no_wrap=True) for each in ("Baseline", "Run", "Change", "Interval")
+    )
+    table = Table(
+        Column(title, overflow="fold"),
+        *figures,
+        Column(no_wrap=True),
+        box=None,
+        pad_edge=False,
+        padding=(0, 1, 0, 0),
+        header_style="bold underline",
+    )
+    by_metric = defaultdict(list)
+    for each in changes:
+        by_metric[each.benchmark, each.name].append(each)
+    for (benchmark, name), own in by_metric.items():
+        if not any(each.better or each.change for each in own):
+            continue
+        worse = sum(each.verdict == "regression" for each in own)
+        ranked = sorted(range(len(own)), key=lambda index: _urgency(own[index]))
+        shown = sorted(ranked[: max(most, min(worse, _MOST_LINES))])
+        part = f" ({len(shown)} of {len(own):,})" * (len(shown) < len(own))
+        heading = plain(f"{benchmark} {name}{part}", "bold")
+        if len(own) == 1 and len(own[0].labels) <= 1:
+            table.add_row(heading + plain(f" {show_labels(own[0].labels)}", "not bold"), *_cells(own[0]))
+            continue
+        table.add_row(heading)
+        for index in shown:
+            table.add_row(plain(f"  {show_labels(own[index].labels)}"), *_cells(own[index]))
+    return table
+
+
+def _urgency(change: Change) -> tuple[bool, float]:
+    worse_by = {"lower": change.change, "higher": -change.change, None: abs(change.change)}[change.better]
+    return change.verdict != "regression", -worse_by
+
+
+def _cells(change: Change) -> Iterator[Text]:
+    for value in (change.baseline, change.run):
+        yield plain(show_value(value, change.unit, change.benchmark).replace(" samples/s", "/s"))
+    yield plain(_amount(change, change.change))
+    if change.interval:
+        yield plain(" to ".join(_amount(change, each) for each in change.interval))
+    else:
+        yield plain("noise unknown" if change.verdict == "unsure" else "none", "dim")
+    yield plain(*_WORDS[change.verdict])
+
+
+def _amount(change: Change, value: float) -> str:
+    if change.relative:
+        return f"{value:+.1%}" if value < 9 else f"x{format_number(value + 1)}" if value < 999 else "any"
+    if change.unit == "fraction":
+        return f"{value * 100:+.1f} pt"
+    return "+" * (value >= 0) + format_value(value, change.unit)
+
+
+def _remarks(comparison: Comparison) -> Iterator[RenderableType]:
+    lines = [
+        (
+            "Changed:" if each.kind == "software" else "UNFAIR:",
+            f"{each.name} was {each.baseline}, and is {each.run}.",
+        )
+        for each in comparison.differences
+    ]
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for group in (lines, [("Note:", each) for each in comparison.notes]):
+        for label, text in group[:_MOST_LINES]:
+            table.add_row(label, plain(text))
+        if len(group) > _MOST_LINES:
+            table.add_row("", f"{len(group) - _MOST_LINES:,} more, which --json gives.")
+    if table.row_count:
+        yield from (table, Text())
+
+
+def _bottom_lines(comparison: Comparison) -> Iterator[Text]:
+    counts = Counter(each.verdict for each in comparison.changes)
+    told = [f"{counts[key]:,} {word.lower()}" for key, (word, _) in _WORDS.items() if word and counts[key]]
+    told += [f"{counts['not_judged']:,} not judged"] * bool(counts["not_judged"])
+    if told:
+        limit = f"{comparison.threshold * 100:g}%"
+        yield plain(
+            f"{plural(counts.total(), 'shared figure')}, at a threshold of {limit}: {', '.join(told)}."
+        )
+    if counts["unsure"]:
+        yield plain("Unsure: the noise is unknown, or could hide a change beyond the threshold.", "dim")
+    line = plain(*_VERDICTS[comparison.verdict])
+    if unfair := sum(each.kind != "software" for each in comparison.differences):
+        line.append(f"  Unfair: {plural(unfair, 'difference')} in settings or hardware.", "not bold yellow")
+    yield line
+    yield from map(plain, comparison.reasons)

@@ -1,0 +1,93 @@
+"""Where a value lies on an axis, and the round numbers that mark it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from trainmark.core.units import format_bytes
+
+_BINARY = [(1024.0**power, name) for power, name in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))]
+_SHORTENED = [(0.0, 1.0, ""), (1e4, 1e3, "k"), (1e6, 1e6, "M"), (1e9, 1e9, "G")]
+"""From where an axis counts in a larger number, which, and its letter."""
+_MULTIPLES = {
+    "seconds": [(1e-6, "µs"), (1e-3, "ms"), (1.0, "s")],
+    "bytes": _BINARY,
+    "bytes/s": [(size, f"{name}/s") for size, name in _BINARY],
+    "link": [(1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s")],
+    "fraction": [(0.01, "%")],
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: Sequence[tuple[float, str]]
+    logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        """0 at the low end, and 1 at the high end."""
+        if self.logarithmic:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+def linear(values: Iterable[float], unit: str, title: str = "") -> Axis:
+    """It always holds zero, so that a small difference looks small."""
+    every = [0.0, *values]
+    size, name = _multiple(max(map(abs, every)), unit)
+    low, high = min(every) / size, max(every) / size
+    step = _round_step((high - low or 1.0) / 5)
+    first = math.floor(low / step + 1e-9)
+    last = max(math.ceil(high / step - 1e-9), first + 1)
+    _, factor, suffix = max(each for each in _SHORTENED if each[0] <= max(-first, last) * step)
+    ticks = [
+        (each * step * size, f"{each * step / factor:,.6g}{suffix * bool(each)}")
+        for each in range(first, last + 1)
+    ]
+    return Axis(f"{title} ({name})" if title else name, ticks[0][0], ticks[-1][0], ticks)
+
+
+def doublings(values: Iterable[float], title: str, show: Callable[[float], str] = "{:,.0f}".format) -> Axis:
+    """A logarithmic axis that is marked at the values themselves."""
+    every = sorted(set(values))
+    margin = max(every[-1] / every[0], 2) ** 0.04
+    axis = Axis(f"{title}, logarithmic", every[0] / margin, every[-1] * margin, [], logarithmic=True)
+    return _marked(axis, every, show)
+
+
+def marked_at(values: Sequence[float], title: str) -> Axis:
+    """A linear axis from zero that is marked at the values, which ascend."""
+    return _marked(Axis(title, 0, values[-1], []), values, "{:,.0f}".format)
+
+
+def sizes(values: Iterable[float], title: str) -> Axis:
+    return doublings(values, title, format_bytes)
+
+
+def counting(first: int, last: int, title: str) -> Axis:
+    """Each whole number has a slot of its own."""
+    step = 2 ** max(0, math.ceil(math.log2((last - first + 1) / (8 if last < 100 else 4))))
+    ticks = [(float(each), f"{each:,}") for each in range(first, last + 1, step)]
+    return Axis(title, first - 0.5, last + 0.5, ticks)
+
+
+def _marked(axis: Axis, values: Sequence[float], show: Callable[[float], str]) -> Axis:
+    """From the top down, as many as have room on a phone."""
+    room = max(len(show(each)) for each in values) / 38 + 0.03
+    kept: list[float] = []
+    for value in reversed(values):
+        if not kept or axis.share(kept[-1]) - axis.share(value) >= room:
+            kept.append(value)
+    return Axis(axis.title, axis.low, axis.high, [(each, show(each)) for each in kept], axis.logarithmic)
+
+
+def _multiple(value: float, unit: str) -> tuple[float, str]:
+    choices = _MULTIPLES.get(unit, [(1.0, unit)])
+    return max((each for each in choices if each[0] <= value), default=choices[0])
+
+
+def _round_step(least: float) -> float:
+    power: float = 10.0 ** math.floor(math.log10(least))
+    return next(power * each for each in (1, 2, 2.5, 5, 10) if power * each >= least * (1 - 1e-9))

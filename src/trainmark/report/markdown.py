@@ -1,0 +1,109 @@
+"""A result as Markdown, for an issue, a pull request or a job's summary."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from trainmark.analysis import hosts
+from trainmark.core import keys
+from trainmark.core.result import Metric, Result
+from trainmark.core.units import format_bytes, format_span, plural
+from trainmark.report import wording
+from trainmark.report.scorecard import TITLES
+
+_MOST_ROWS = 32
+"""Of one metric, and of one list."""
+# An underscore within a word is no markup. The rest would become links, mentions, emoji or formulas.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|&~#@$]|(?<![^\W_])_|_(?![^\W_])|(?<!\d):(?=\S)|:(?=[^\s\d])|(?<=www)\.", re.IGNORECASE
+)
+_LIST_MARK = re.compile(r"^(\d*)([-+.)=])(?=\D|$)")
+
+
+def render(result: Result) -> str:
+    return "\n\n".join(filter(None, _blocks(result))) + "\n"
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(wording.printable(text).split()))
+
+
+def _blocks(result: Result) -> Iterator[str]:
+    word = "DONE" if result.verdict == "skipped" else result.verdict.upper()
+    yield f"# trainmark: {word if result.status == 'complete' else 'RUN ' + result.status.upper()}"
+    yield _list(_facts(result))
+    yield _list(map(wording.show_failure, result.errors), "Errors")
+    yield _table(
+        "Checks",
+        ["Check", "Verdict", "Found"],
+        [
+            [TITLES.get(each.name, each.name), each.verdict.upper(), wording.show_check(each)]
+            for each in result.checks
+        ],
+    )
+    causes = {check.cause for check in result.checks}
+    misses = [
+        " ".join(filter(None, [f"{TITLES.get(each.name, each.name)}:", each.cause, each.advice]))
+        for each in result.checks
+        if each.cause or each.advice
+    ]
+    yield _list(
+        [*misses, *(each.message for each in result.findings if each.message not in causes)], "Findings"
+    )
+    yield _list((f"{rule.verdict.capitalize()}: {rule.message}" for rule in result.rules), "MLPerf's rules")
+    yield _list(result.warnings, "Notes")
+    by_benchmark: dict[str, dict[str, list[Metric]]] = defaultdict(lambda: defaultdict(list))
+    for metric in result.metrics:
+        if metric.benchmark != hosts.BENCHMARK:
+            by_benchmark[metric.benchmark][metric.name].append(metric)
+    for benchmark, by_name in by_benchmark.items():
+        rows = [row for metrics in by_name.values() for row in _rows(metrics)]
+        yield _table(benchmark, ["Metric", "Labels", "Value", "95% interval"], rows)
+    yield "## Settings"
+    yield _text(", ".join(f"{key}={keys.show(value)}" for key, value in keys.dotted(result.settings).items()))
+
+
+def _facts(result: Result) -> Iterator[str]:
+    system = result.system
+    yield f"{wording.compute(result)}."
+    if result.score_parts and {part.name for part in result.score_parts} <= {
+        each.name for each in result.checks
+    }:
+        unmeasured = sum(part.weight for part in result.score_parts if not part.measured)
+        yield f"Score {result.score:.1f} of 100" + f" ({unmeasured:g} not measured)" * bool(unmeasured) + "."
+    when = f", started {result.started:%Y-%m-%d %H:%M %Z}" if result.started else ""
+    took = f", took {format_span(result.elapsed_s)}" if result.elapsed_s else ""
+    yield f"Benchmarks: {', '.join(result.benchmarks)}{when}{took}."
+    sizes = [plural(len(system.hosts), "host"), plural(sum(each.ranks for each in system.hosts), "rank")]
+    if memory_bytes := sum(each.memory_bytes or 0 for each in system.hosts):
+        sizes.append(f"{format_bytes(memory_bytes)} of memory")
+    versions = (f"{name} {version}" for name, version in system.versions.items())
+    yield f"System: {', '.join([*sizes, system.backend, *versions])}."
+
+
+def _rows(metrics: list[Metric]) -> Iterator[list[str]]:
+    kept = sorted(sorted(enumerate(metrics), key=lambda entry: _order_of_keeping(entry[1]))[:_MOST_ROWS])
+    for each in sorted((metric for _, metric in kept), key=lambda metric: len(metric.labels)):
+        value = wording.show_value(each.value, each.unit, each.benchmark)
+        interval = wording.show_interval(each.ci95, each.unit)
+        yield [each.name, wording.show_labels(each.labels), value, interval]
+    if len(metrics) > _MOST_ROWS:
+        yield [metrics[0].name, f"{len(metrics) - _MOST_ROWS:,} more, in the CSV export", "", ""]
+
+
+def _order_of_keeping(metric: Metric) -> tuple[float, ...]:
+    """A figure for the whole before those of its parts; then the largest job, and the largest messages."""
+    sizes = (metric.labels.get(name) for name in ("ranks", "size_bytes"))
+    return len(metric.labels), *(-each if isinstance(each, int | float) else 0 for each in sizes)
+
+
+def _list(items: Iterable[str], title: str = "") -> str:
+    lines = ["- " + _LIST_MARK.sub(r"\1\\\2", _text(each)) for each in items]
+    if len(lines) > _MOST_ROWS:
+        lines[_MOST_ROWS:] = [f"- {len(lines) - _MOST_ROWS:,} more, in result.json."]
+    return "\n".join([f"## {title}\n"] * bool(title and lines) + lines)
+
+
+def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
+    return "\n".join([f"## {_text(title)}\n", *lines]) if rows else ""

@@ -1,0 +1,24 @@
+"""The report that a run leaves in its folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trainmark.core.folder import REPORT
+from trainmark.core.result import Result
+
+
+def save_report(result: Result, complain: Callable[[str], object]) -> Path | None:
+    """Where it lies. Whatever goes wrong is only complained of, since the result is worth more."""
+    if result.folder is None:
+        return None
+    try:
+        from trainmark.report import html
+
+        html.write(result, result.folder / REPORT)
+    except OSError as error:
+        complain(f"The result is saved, but {REPORT} could not be written: {error.strerror}")
+    except Exception as error:
+        complain(f"The result is saved, but {REPORT} could not be drawn: {type(error).__name__}: {error}")
+    else:
+        return result.folder / REPORT
+    return None

@@ -1,0 +1,49 @@
+"""A result as tidy CSV: a row for each metric, and a column for each label."""
+
+import csv
+import io
+
+from trainmark.core.result import Result, Stats
+from trainmark.report.wording import printable
+
+_FIXED = (
+    "benchmark",
+    "name",
+    "unit",
+    "value",
+    "ci95_low",
+    "ci95_high",
+    *Stats.model_fields,
+    "device",
+    "status",
+)
+_FORMULA = ("=", "+", "-", "@")
+
+
+def render(result: Result) -> str:
+    labels = list(dict.fromkeys(label for metric in result.metrics for label in metric.labels))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    # With the prefix a label can neither take a fixed column's name nor begin a formula.
+    writer.writerow([*_FIXED, *(printable(f"label_{each}") for each in labels)])
+    for metric in result.metrics:
+        row = [
+            metric.benchmark,
+            metric.name,
+            metric.unit,
+            metric.value,
+            *(metric.ci95 or (None, None)),
+            *(getattr(metric.stats, field, None) for field in Stats.model_fields),
+            result.system.device,
+            result.status,
+            *map(metric.labels.get, labels),
+        ]
+        writer.writerow(map(_cell, row))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that begins as a formula does, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    return "'" * (value.startswith(("\t", "\n")) or value.lstrip().startswith(_FORMULA)) + printable(value)

@@ -1,0 +1,62 @@
+"""The load balancer: each rank's share of the global batch.
+
+Every rank decides from the same gathered numbers, so all arrive at the same shares.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+from trainmark.analysis import figures, shares
+from trainmark.training import probes
+from trainmark.training.engine import Engine
+
+WINDOW_STEPS = 5
+
+# Below these, a change of shares would only follow the noise.
+_LEAST_SPEED_GAIN = 0.03
+_LEAST_IMBALANCE = 0.02
+_MEMORY_ROUNDS = 3
+
+
+class Balancer:
+    def __init__(self, ranks: int) -> None:
+        self._weights: Sequence[float] = [1.0] * ranks
+        self._rates: list[list[float]] = []
+
+    def sizes(self, total: int) -> list[int]:
+        return shares.split(total, self._weights)
+
+    def adopt(self, sizes: Sequence[int]) -> None:
+        self._weights = list(sizes)
+
+    def follow_speed(self, sizes: Sequence[float], compute_s: Sequence[float]) -> None:
+        """Take note of one step. After each window of steps, the shares follow the ranks' median rates.
+
+        Where a step also has a fixed cost, repeating that leads to equal times all the same.
+        """
+        self._rates.append([size / time_s for size, time_s in zip(sizes, compute_s, strict=True)])
+        if len(self._rates) == WINDOW_STEPS:
+            rates = [statistics.median(own) for own in zip(*self._rates, strict=True)]
+            self._rates.clear()
+            if shares.speed_gain(self._weights, rates) >= _LEAST_SPEED_GAIN:
+                self._weights = rates
+
+    def level_memory(self, engine: Engine, sizes: Sequence[int]) -> None:
+        """Find by trial passes what a sample costs, and move samples while the highest peak falls."""
+        own = engine.peers.rank
+        with probes.leaving_no_trace(engine):
+            engine.run_passes()  # what a first pass allocates for good is no cost of its samples
+            best, peaks = list(sizes), probes.peak_memory(engine)
+            if figures.imbalance(peaks) < _LEAST_IMBALANCE:
+                return
+            bytes_each = shares.sample_bytes(sizes, peaks, probes.peak_memory(engine, 0.5))
+            if bytes_each * max(sizes) < _LEAST_IMBALANCE * max(peaks):
+                return
+            for _ in range(_MEMORY_ROUNDS):
+                if (proposed := shares.level_memory(best, peaks, bytes_each)) == best:
+                    break
+                found = probes.peak_memory(engine, proposed[own] / sizes[own])
+                if max(found) >= max(peaks):
+                    break
+                best, peaks = proposed, found
+                self._weights = best

@@ -1,0 +1,103 @@
+"""The passes and the update of a training step. Every step that trainmark takes or times runs here."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trainmark.core.errors import ResourceError
+from trainmark.core.settings import Settings
+from trainmark.training import torchapi
+from trainmark.training.devices import is_out_of_memory, synchronize
+from trainmark.training.peers import Peers
+from trainmark.training.recipe import DTYPES
+from trainmark.training.strategies import Alone, Replicated, Sharded, Strategy
+
+Loss = Callable[[nn.Module, Any], torch.Tensor]
+
+
+class Piece(NamedTuple):
+    """The samples of one forward and backward pass."""
+
+    batch: Any
+    weight: float
+    """What its loss is multiplied by, so that the ranks' mean gradient is that of the global batch."""
+
+
+@dataclass
+class Engine:
+    module: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    loss: Loss
+    settings: Settings
+    peers: Peers
+    shared: Replicated | Sharded | None
+    remedy: str
+    """What to do when the passes run out of memory."""
+    lag: Callable[[Any], float] | None = None
+    """Injected slowness: the time to add for a batch."""
+    pieces: Sequence[Piece] = field(default_factory=list)
+    """This rank's part of the step."""
+
+    @property
+    def alone(self) -> Strategy:
+        """No collective at all. A sharded model cannot do that."""
+        assert not isinstance(self.shared, Sharded)
+        return Alone(self.module)
+
+    def run_passes(
+        self,
+        strategy: Strategy | None = None,
+        *,
+        weight: float = 1.0,
+        midway: Callable[[], None] | None = None,
+        computed: Callable[[], None] | None = None,
+    ) -> list[torch.Tensor]:
+        """Leave the ranks' mean gradient of `weight` times the loss, and return each piece's loss.
+
+        `midway` is called between forward and backward, and `computed` once this rank has its own gradients
+        and only the wait for the others' is left.
+        """
+        strategy = strategy or self.shared or self.alone
+        device, precision, losses = self.peers.device, self.settings.precision, []
+        self.optimizer.zero_grad()
+        with naming_exhaustion(self.peers.rank, self.peers.device, self.remedy):
+            for number, piece in enumerate(self.pieces, start=1):
+                last = number == len(self.pieces)
+                with strategy.batch(sync=last) as module:
+                    with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
+                        loss = self.loss(module, piece.batch)
+                    if self.lag:
+                        synchronize(device)
+                        time.sleep(self.lag(piece.batch))
+                    if midway:
+                        midway()
+                    scaled = self.scaler.scale(loss * (weight * piece.weight))
+                    if computed and last:
+                        torchapi.after_backward(scaled, computed)
+                    scaled.backward()
+                losses.append(loss.detach())
+        return losses
+
+    def update(self) -> None:
+        remedy = "the optimizer's state does not fit, so use a smaller model"
+        with naming_exhaustion(self.peers.rank, self.peers.device, remedy):
+            self.scaler.unscale_(self.optimizer)  # or a fused optimizer's hooks would see scaled gradients
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+
+
+@contextlib.contextmanager
+def naming_exhaustion(rank: int, device: torch.device, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        where = f"memory on {device}" if isinstance(error, torch.OutOfMemoryError) else "host memory"
+        raise ResourceError(rank, where, remedy) from error

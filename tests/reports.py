@@ -1,0 +1,83 @@
+"""Stored and made-up results of every kind, for the tests of the HTML report."""
+
+import html
+import re
+from pathlib import Path
+
+from support import ROOT
+
+import trainmark
+from trainmark.core.result import Check, Failure, Finding, Host, Metric, Samples
+
+DATA = ROOT / "tests" / "data"
+KINDS = ("validate", "network", "io", "find-max", "rehearsal", "tune")
+RANKS, HOSTS, SLOW_RANK, SLOW_LINK = 4096, 512, 2345, (300, 17)
+
+
+def stored(kind):
+    return trainmark.load(DATA / "result-1.json" if kind == "validate" else DATA / "reports" / kind)
+
+
+def text_of(page):
+    """What a reader sees, with a space between the elements."""
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.partition("<body>")[2])).split())
+
+
+def large(folder=Path("large")):
+    """4,096 ranks on 512 hosts, with one slow rank and one link that is slow in one direction."""
+    folder.mkdir()
+    base, firsts = stored("validate"), range(0, RANKS, RANKS // HOSTS)
+    spread = base.metric("step_time", benchmark="scaling", ranks=2).stats
+
+    def metric(benchmark, name, unit, value, **labels):
+        return Metric(benchmark=benchmark, name=name, unit=unit, value=value, labels=labels, stats=spread)
+
+    metrics = [metric("scaling", "throughput", "samples/s", 300 * 2**n, ranks=2**n) for n in range(13)]
+    for rank in range(RANKS):
+        metrics.append(
+            metric("scaling", "solo_step_time", "seconds", 0.2 + 0.1 * (rank == SLOW_RANK), rank=rank)
+        )
+        metrics.append(metric("memory", "peak_memory", "bytes", 2**30, ranks=RANKS, rank=rank))
+    metrics += [metric("links", f"median_link_{name}", "count", 1) for name in ("bandwidth", "latency")]
+    metrics += [metric("links", "median_link_latency", "seconds", 1, source=rank) for rank in firsts]
+    with (folder / "samples.jsonl").open("w") as file:
+        for source, rank in enumerate(firsts):
+            rates = [1e9 if (source, each) == SLOW_LINK else 1e10 for each in range(HOSTS) if each != source]
+            row = {"name": "link_bandwidth", "unit": "bytes/s", "labels": {"source": rank}, "values": rates}
+            print(Samples(benchmark="links", **row).model_dump_json(), file=file)
+    hosts = [Host(name=f"node{each}.rack.cluster.example", ranks=RANKS // HOSTS) for each in range(HOSTS)]
+    return base.model_copy(
+        update={
+            "benchmarks": ["scaling", "memory", "links"],
+            "metrics": metrics,
+            "findings": [Finding(kind="slow_rank", message=f"Rank {each} is slow.") for each in range(RANKS)],
+            "system": base.system.model_copy(update={"hosts": hosts}),
+            "folder": folder,
+        }
+    )
+
+
+def hostile(text):
+    """A failed run with `text` wherever a user or a plug-in chooses the words."""
+    base = stored("network")
+    hosts = [Host(name=text, ranks=1, cpu=text, interface=text)] * base.system.hosts[0].ranks
+    system = {"hosts": hosts, "environment": {text: text}, "versions": {text: text}, "launcher": text}
+    check = Check(
+        name=text, verdict="fail", value=1, target=2, unit=text, reason=text, cause=text, advice=text
+    )
+    return base.model_copy(
+        update={
+            "status": "failed",
+            "benchmarks": [*base.benchmarks, text],
+            "settings": base.settings | {"model": text, text: {text: text}},
+            "system": base.system.model_copy(update=system),
+            "metrics": [
+                *base.metrics,
+                Metric(benchmark=text, name=text, unit=text, labels={text: text}, value=1),
+            ],
+            "checks": [check],
+            "findings": [Finding(kind=text, message=text + "!")],
+            "warnings": [text],
+            "errors": [Failure(benchmark=text, message=text, traceback=text)],
+        }
+    )

@@ -1,0 +1,239 @@
+"""What follows from a launcher's variables and the hosts' readings, without starting any."""
+
+import itertools
+import random
+import sys
+import types
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+from support import TINY
+
+import trainmark
+from trainmark import UsageError
+from trainmark.analysis import hosts, links
+from trainmark.analysis.links import End, Timed
+from trainmark.benchmarks.scaling import schedule
+from trainmark.cluster import census, launcher, roster
+from trainmark.cluster.monitor import Monitor
+from trainmark.cluster.network import Interface
+from trainmark.cluster.site import Site
+from trainmark.core import keys
+from trainmark.core.result import Gpu, Host
+from trainmark.core.settings import Settings
+from trainmark.report import terminal
+from trainmark.suite.plan import fit_to_launcher, read_request
+from trainmark.suite.system import describe_system
+
+SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
+
+
+def test_the_innermost_launcher_counts():
+    place = launcher.find_place(SLURM | TORCHRUN | {"GROUP_WORLD_SIZE": "2"})
+    assert (place.kind, place.rank, place.size, place.on_one_host) == ("torchrun", 5, 8, False)
+    launcher.refuse_misplaced(place)
+    assert launcher.find_place(SLURM | {"PMI_RANK": "1", "PMI_SIZE": "2"}).kind == "Slurm"
+    assert launcher.find_place({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+
+
+def test_a_torchrun_of_its_own_on_each_node_is_a_split():
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "GROUP_WORLD_SIZE": "1"}
+    with pytest.raises(UsageError, match=r"split: torchrun was started 2 times.*--nnodes 2"):
+        launcher.refuse_misplaced(launcher.find_place(SLURM | TORCHRUN | alone))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],cpu1", "gpu07"), ("r[2,4]n[1-3].x,b", "r2n1.x")]
+)
+def test_the_first_of_slurms_nodes(nodes, first):
+    assert launcher.first_node(nodes) == first
+
+
+def fitted(*words, restarts=2, kind="torchrun"):
+    return fit_to_launcher(
+        read_request(None, keys.parse_assignments(words), None, quick=False), kind, 24, restarts
+    )
+
+
+def test_sizes_and_scenarios_follow_the_launcher():
+    settings = fitted().settings
+    assert settings.ranks == (1, 2, 4, 8, 16, 24) and list(map(str, settings.scenarios)) == ["24:23", "24:0"]
+    assert "--max-restarts" in fitted(restarts=0).skipped["recovery"]
+    assert "Only 4 of the 24" in fitted("ranks=4").warnings[0]
+    with pytest.raises(UsageError, match="needs 32 ranks, and torchrun has started 24"):
+        fitted("ranks=32")
+    with pytest.raises(UsageError, match="--max-restarts 3"):
+        fitted("scenarios=[4:1,4:2,8:0]")
+
+
+class Seated(Site):
+    def __init__(self, seats):
+        super().__init__()
+        self.seats = lambda ranks: seats[:ranks]
+
+
+def seat(name, memory_gib, address):
+    host = Host(name=name, ranks=0, memory_bytes=memory_gib << 30)
+    nets = (Interface("ib0", "10.1.0." + address, 10**11), Interface("eth0", "10.0.0." + address, 10**9))
+    where = {"address": "10.0.0." + address, "supervisor_address": "10.0.0.1"}
+    return replace(Site().seats(1)[0], host=host, kernel=address, interfaces=nets, steering={}, **where)
+
+
+def test_uneven_hosts_add_up_and_one_is_filled_before_the_next():
+    dealt = [seat("a", 64, "1"), seat("b", 128, "2"), seat("a", 64, "1")]
+    order = roster.seating(dealt)
+    assert order == [0, 2, 1]
+    site = Seated(roster.settle([dealt[rank] for rank in order]))
+    assert [site.layout(ranks) for ranks in (1, 2, 3)] == [(1,), (2,), (2, 1)]
+    system = describe_system(site, "emulated", 3, [], [])
+    result = trainmark.Result(status="complete", verdict="skipped", score=0, settings={}, system=system)
+    with (console := Console(width=100)).capture() as capture:
+        console.print(terminal.render(result, 100))
+    assert "2 hosts, 3 ranks, 192 GiB of memory, over eth0" in capture.get()
+    assert any("though ib0 (100 Gbit/s) is up" in each for each in roster.notes_on(site.seats(3), order))
+
+
+def test_hosts_of_one_name_are_told_apart():
+    seats = roster.settle([seat("pod", 1, "1"), seat("pod", 1, "2")])
+    assert [each.host.name for each in seats] == ["pod@10.0.0.1", "pod@10.0.0.2"]
+
+
+def test_solo_steps_take_no_longer_on_more_hosts():
+    blocks = [each for each in schedule(Settings(ranks=5, steps=3), [2, 3]) if each.size == 1]
+    assert [each.members for each in blocks] == [[0, 2], [1, 3], [4]]
+
+
+def test_each_rank_needs_a_gpu_of_its_own():
+    def seen(*identities, visible=2):
+        return [
+            each and (Gpu(index=0, name="H100", memory_bytes=1, uuid=each), visible) for each in identities
+        ]
+
+    assert census.judge(seen(None, None), ["a", "b"], needed=False) == ([], [])
+    gpus, notes = census.judge(seen("x", "y", "z"), ["a", "a", "b"], needed=False)
+    assert len(gpus) == 3 and "GPUs of b have no rank" in notes[0]
+    with pytest.raises(UsageError, match="no GPU was found on b"):
+        census.judge(seen("x", None), ["a", "b"], needed=False)
+    with pytest.raises(UsageError, match="2 ranks on a need a GPU each, and they have 1 GPU"):
+        census.judge(seen("x", "x", visible=1), ["a", "a"], needed=True)
+
+
+@given(st.integers(2, 40))
+def test_every_pair_meets_once_in_rounds_of_disjoint_pairs(ends):
+    met = []
+    for turn in range(links.round_count(ends)):
+        others = {end: other for end in range(ends) if (other := links.partner(end, ends, turn)) is not None}
+        assert all(others[other] == end for end, other in others.items())
+        met += others.items()
+    assert sorted(met) == list(itertools.permutations(range(ends), 2)) and links.round_count(ends) <= ends
+
+
+def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
+    noise = random.Random(0)
+    timed = {
+        pair: Timed(
+            *([each(*pair) * noise.uniform(0.9, 1.6) for _ in range(9)] for each in (transfer_s, latency_s))
+        )
+        for pair in itertools.permutations(range(ends), 2)
+    }
+    found = list(links.findings(timed, 1 << 20, {end: End(f"n{end}", [end], True) for end in range(ends)}))
+    return [(each.kind, *each.hosts) for each in found], list(links.figures(timed, 1 << 20, found))
+
+
+@pytest.mark.parametrize("ends", [3, 4, 9])
+def test_a_bad_machine_is_told_from_a_bad_cable(ends):
+    assert diagnosed(ends)[0] == []
+    assert diagnosed(ends, lambda *pair: 0.03 if 1 in pair else 0.01)[0] == [("slow_host", "n1")]
+    assert diagnosed(ends, lambda *pair: 0.03 if {*pair} == {0, 2} else 0.01)[0] == [
+        ("slow_link", "n0", "n2")
+    ]
+    assert diagnosed(ends, latency_s=lambda *pair: 1e-4 if pair == (2, 1) else 1e-5)[0] == [
+        ("slow_link", "n2", "n1")
+    ]
+
+
+def test_a_slow_uplink_is_one_finding_and_blames_no_machine():
+    found, _ = diagnosed(8, lambda *pair: 0.03 if (pair[0] < 6) != (pair[1] < 6) else 0.01)
+    assert found == [("slow_link", "n6", "n7")]
+
+
+def test_a_note_says_when_most_links_are_slow():
+    pairs = itertools.permutations(range(4), 2)
+    timed = {pair: Timed([0.01 if max(pair) < 2 else 0.1], [1e-5]) for pair in pairs}
+    assert "best link has 100 MB/s, and the usual one only 10 MB/s" in links.unevenness(timed, 10**6)
+    assert links.unevenness(dict.fromkeys(timed, timed[0, 1]), 10**6) is None
+
+
+def test_of_many_hosts_only_the_slow_links_are_metrics():
+    found, observed = diagnosed(70, lambda *pair: 0.03 if {*pair} == {5, 60} or 7 in pair else 0.01)
+    assert found == [("slow_host", "n7"), ("slow_link", "n5", "n60")]
+    rates = [each for each in observed if each.name == "link_bandwidth"]
+    assert [each.labels for each in rates if isinstance(each, trainmark.Metric)] == [
+        {"source": 5, "target": 60},
+        {"source": 60, "target": 5},
+    ]
+    assert sum(len(getattr(each, "values", ())) for each in rates) == 70 * 69
+
+
+def test_links_on_one_host_are_between_its_ranks():
+    result = trainmark.run("links", ranks=3, device="cpu", link_size="64KiB")
+    assert len(result.select("link_bandwidth")) == 6 and result.meets_requirements and not result.findings
+    with pytest.raises(UsageError, match="no link to measure"):
+        trainmark.run("links", ranks=1)
+
+
+@pytest.mark.parametrize("benchmark", ["gradient-sync", "sustained"])
+def test_a_slow_rank_is_named_with_its_host_cause_and_size_in_any_run(benchmark):
+    asked = TINY | {"step_time": "40ms", "inject": {"slow_rank": 1, "slow_by": 2}}
+    result = trainmark.run(benchmark, ranks=2, steps=5, warmup=2, duration="100ms", **asked)
+    [finding] = result.findings
+    assert (finding.ranks, finding.hosts, finding.cause) == ([1], [result.system.hosts[0].name], "compute")
+    assert 1 < finding.slower_by < 2.5
+
+
+def fake_nvml():
+    class NVMLError(Exception):
+        pass
+
+    def unsupported(*_):
+        raise NVMLError("Not Supported")
+
+    return types.SimpleNamespace(
+        NVMLError=NVMLError,
+        NVML_CLOCK_SM=1,
+        NVML_TEMPERATURE_GPU=0,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: 3,
+        nvmlDeviceGetUUID=lambda gpu: f"GPU-{gpu}",
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetUtilizationRates=unsupported,
+        nvmlDeviceGetClockInfo=lambda gpu, _: (1980, 1200)[gpu],
+        nvmlDeviceGetTemperatureV=unsupported,
+        nvmlDeviceGetTemperature=lambda gpu, _: (60, 91)[gpu],
+        nvmlDeviceGetCurrentClocksEventReasons=lambda gpu: (0x4, 0x20)[gpu],
+    )
+
+
+def test_a_throttled_gpu_is_named_and_a_capped_one_is_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml())
+    with Monitor(None, {"0", "1"}) as readings:
+        pass
+    observed = list(hosts.observations({"a": readings}, "sustained"))
+    [finding] = (each for each in observed if isinstance(each, trainmark.Finding))
+    assert "gpu1" in finding.message and "91 C" in finding.message and finding.hosts == ["a"]
+    figures = {each.name: each.value for each in observed if isinstance(each, trainmark.Metric)}
+    assert figures["gpu_clock"] == pytest.approx(1.2e9) and "gpu_utilization" not in figures
+    assert list(hosts.warnings({"a": readings}, {"a": 2})) == [
+        "On a, gpu_utilization could not be read (Not Supported)."
+    ]
+
+
+def test_the_calls_to_nvml_exist():
+    import pynvml
+
+    assert [name for name in vars(fake_nvml()) if not hasattr(pynvml, name)] == []

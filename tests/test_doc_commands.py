@@ -1,0 +1,130 @@
+"""Every trainmark command that the docs show is run, page by page, with settings added that make it small.
+
+A launcher's own words are left off: test_launchers.py runs those. An object store's command is only planned.
+"""
+
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import ROOT, SMALL_MODELS
+from workloads import LLAMA
+
+import trainmark
+from trainmark.cli import dlio
+from trainmark.core import keys
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DLIO = {
+    "dlio_benchmark": dlio.benchmark,
+    "dlio_benchmark_query": dlio.query,
+    "dlio_postprocessor": dlio.postprocessor,
+}
+START = re.compile(r"(?:^| )(trainmark|dlio_\w+|examples/torchrun.sh \S+ \S+|examples/slurm.sbatch) (.*)")
+TRAINING = {
+    "ranks": 2,
+    "device": "emulated",
+    "step_time": "2ms",
+    "tensor_dims": [8, 8],
+    "steps": 2,
+    "warmup": 2,
+    "duration": "50ms",
+    "budget": "60s",
+    "scenarios": "2:1",
+    "max_size": "1M",
+    "link_size": "1K",
+    **keys.flatten(SMALL_MODELS["transformer"] | SMALL_MODELS["cnn"]),
+}
+DATA = {
+    "workflow.generate_data": True,
+    "dataset.data_folder": "data",
+    "dataset.num_files_train": 16,
+    "dataset.num_samples_per_file": 1,
+    "dataset.record_length_bytes": 1024,
+    "dataset.record_length_bytes_stdev": 0,
+    "dataset.record_length_bytes_resize": 0,
+    "model.model_size": 1024,
+    "reader.batch_size": 1,
+    "reader.read_threads": 1,
+    "reader.data_loader": "native",
+    "train.epochs": 1,
+    "train.total_training_steps": 4,
+    "train.computation_time": "1ms",
+    "evaluation.eval_time": "1ms",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+    found = (START.search(line.partition(" #")[0]) for line in lines if not line.startswith(".venv"))
+    return [(each[1], shlex.split(re.split(r" [>|]", each[2])[0])) for each in found if each]
+
+
+def assignments(values, prefix=""):
+    return [f"{prefix}{key}={keys.show(value)}" for key, value in values.items()]
+
+
+def made_small(words):
+    """A count that -n gives would win over a key."""
+    if words[0] == "compare":
+        return [*words, "--exit-zero"]
+    if "--help" in words or "--plan" in words or words[0] not in ("validate", "run", "tune", "io"):
+        return words
+    if words[0] != "io":
+        more = assignments(DATA, "io.") * ("rehearsal" in words)
+        more += ["accumulate=1", "compression=none"] * (words[0] == "tune")
+        return [*words, *assignments(TRAINING), *more, "-n2", "--exit-zero"]
+    if any("s3://" in word for word in words):
+        return [*words, "--plan"]
+    if words[1].startswith("llama"):
+        alone = {"model.parallelism.tensor": 1, "model.parallelism.pipeline": 1}
+        return [*words, *assignments(LLAMA | alone), "-n2"]
+    return [*words, *assignments(DATA), "-n2", "--exit-zero"]
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """What the docs take a reader to have, and their example plug-ins as pip would install them."""
+    Path("my_net.py").write_text((ROOT / "tests" / "own_models.py").read_text() + "\nbuild = plain\n")
+    Path("conf/workload").mkdir(parents=True)
+    for name in ("my_job.yaml", "conf/workload/my_job.yaml"):
+        Path(name).write_text("framework: pytorch\ndataset: {format: npz}\n")
+    (info := tmp_path / "site" / "my_plug_ins-1.dist-info").mkdir(parents=True)
+    page = ROOT / "docs" / "plugins.md"
+    for block in blocks(page, "python"):
+        (info.parent / block.split()[1]).write_text(block)
+    groups = tomllib.loads(blocks(page, "toml")[0])["project"]["entry-points"]
+    lines = (f"[{group}]\n{name} = {where}\n" for group in groups for name, where in groups[group].items())
+    (info / "entry_points.txt").write_text("".join(lines))
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-plug-ins\nVersion: 1\n")
+    monkeypatch.syspath_prepend(info.parent)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.usefixtures("users_files")
+def test_the_commands_of_a_page_run(page, cli_here, monkeypatch, capfd):
+    for folder in {"exports.md": ["runs/tonight"], "README.md": ["baseline", "tonight"]}.get(page.name, ()):
+        trainmark.run("scaling", out=folder, report=page.name != "exports.md", **TRAINING)
+    for name, words in commands(page):
+        if name in DLIO:
+            small = assignments(DATA, "++workload.") * (name == "dlio_benchmark")
+            monkeypatch.setattr(
+                sys, "argv", [name, *small, *words] if "-cd" in words else [name, *words, *small]
+            )
+            with pytest.raises(SystemExit) as ending:
+                DLIO[name]()
+            assert ending.value.code == 0, (words, capfd.readouterr().err)
+        else:
+            done = cli_here(*made_small(words))
+            # What doctor finds depends on the host.
+            assert done.code in ((0, 1) if words == ["doctor"] else (0,)), (words, done.err)
+    for saved in Path().glob("**/result.json"):
+        assert trainmark.load(saved).status == "complete"
+        assert page.name == "dlio.md" or "hydra_log" in saved.parts or saved.with_name("report.html").exists()

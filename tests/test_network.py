@@ -1,0 +1,87 @@
+"""Four hosts whose links are shaped to known rates."""
+
+import itertools
+import json
+import os
+
+import pytest
+from hosts import Hosts
+from support import ROOT, Command, wait_for
+
+import trainmark
+from trainmark.cli import measuring
+
+pytestmark = pytest.mark.alone
+
+RATE = 400e6 / 8
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("network"), 4) as hosts:
+        os.mkfifo(orders := hosts.shared / "orders")
+        script = ROOT / "tests" / "shaped_runs.py"
+        commands = [Command([*words[:-2], script, orders], python=False) for words in hosts.by_hand(range(4))]
+        folders = (hosts.shared / str(number) for number in itertools.count())
+        with open(os.open(orders, os.O_RDWR), "w", buffering=1) as pipe:  # noqa: PTH123
+
+            def run(*names, **settings):
+                pipe.write(
+                    json.dumps([names, {"device": "emulated"} | settings, str(out := next(folders))]) + "\n"
+                )
+                wait_for(lambda: (out / "done").exists() or commands[0].process.poll() is not None)
+                result = trainmark.load(out)
+                assert result.status == "complete", result.errors
+                return result
+
+            yield hosts, run
+        assert [command.finish().code for command in commands] == [0] * 4
+        assert [process for command in commands for process in command.clean_up()] == []
+
+
+@pytest.fixture
+def network(cluster):
+    yield cluster
+    for number in range(4):
+        cluster[0].shape(number, None)
+
+
+def named(result):
+    return [(each.kind, each.hosts, each.cause) for each in result.findings]
+
+
+def test_with_no_throttle_none_is_named(network):
+    result = network[1]("links", link_size="1MiB")
+    pairs = {(each.labels["source"], each.labels["target"]) for each in result.select("link_bandwidth")}
+    assert pairs == set(itertools.permutations(range(4), 2)) and len(result.select("link_latency")) == 12
+    assert named(result) == []
+
+
+def test_bus_bandwidth_is_the_rate_of_a_shaped_link(network):
+    hosts, run = network
+    for number in (0, 1):
+        hosts.shape(number, "200mbit")
+    result = run("collectives", ranks=2, ops="all_reduce", min_size="8MiB", max_size="8MiB", warmup=1)
+    assert 0.85 <= result.metric("bus_bandwidth").value / 25e6 <= 1
+    sent = result.metric("host_send_bandwidth", host="node1", during="collectives").value
+    assert 0.3 < sent / 25e6 < 1.05
+
+
+def test_a_throttled_host_is_named(network, capsys):
+    hosts, run = network
+    hosts.shape(2, "400mbit")
+    result = run("links", link_size="2MiB")
+    assert named(result) == [("slow_host", ["node2"], "communication")] and result.findings[0].ranks == [2]
+    for target in (0, 1, 3):
+        assert 0.7 <= result.metric("link_bandwidth", source=2, target=target).value / RATE <= 1.05
+    measuring.show(result, as_json=False)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Host node2 is slow sending to 3 of 3 peers" in printed and "node0 node1 node2 node3" in printed
+
+
+def test_a_throttled_cable_is_named_also_by_a_run_that_trains(network):
+    hosts, run = network
+    hosts.shape(1, "400mbit", towards=3)
+    result = run("gradient-sync", ranks=4, steps=2, warmup=2, step_time="5ms", tensor_dims=[32, 32])
+    assert named(result) == [("slow_link", ["node1", "node3"], "communication")]
+    assert result.findings[0].slower_by > 1

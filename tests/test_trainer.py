@@ -1,0 +1,296 @@
+"""The public Trainer: its steps, its measurements and its refusals."""
+
+import copy
+import re
+import resource
+import shutil
+import time
+from collections import UserDict
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from support import MODELS, ROOT
+from torch import nn
+from users import batches, error, launch, make, train
+
+import trainmark
+from trainmark import PerformanceError, RecoveryError, ResourceError, Trainer, UsageError
+from trainmark.training.batches import take
+
+
+def plain_torch(steps):
+    model, optimizer = make()
+    losses = []
+    for batch in batches(steps):
+        optimizer.zero_grad()
+        (loss := error(model, batch)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def test_uneven_ranks_that_accumulate_train_as_one_process_does():
+    def work():
+        trainer = Trainer(*make(), loss=error, accumulate=3)
+        own = [slice(0, 2), slice(2, 9), slice(9, None)][trainer.rank]
+        losses = [trainer.step((inputs[own], targets[own])) for inputs, targets in batches(6)]
+        return losses, trainer.metrics, trainer.devices, trainer.share(range(10, 20))
+
+    losses, metrics, devices, indices = zip(*launch(work, ranks=3), strict=True)
+    assert losses[0] == pytest.approx(plain_torch(6), rel=1e-5)
+    assert losses[0] == losses[2] and metrics[0] == metrics[2]
+    assert (metrics[0].steps, metrics[0].samples, metrics[0].loss) == (6, 25, losses[0][-1])
+    assert devices[1] == (torch.device("cpu"),) * 3
+    assert indices == (range(10, 14), range(14, 17), range(17, 20))
+
+
+def test_measuring_leaves_the_training_as_it_was():
+    def work(measures):
+        model, optimizer = make(nn.BatchNorm1d(16), nn.Dropout(0.5))
+        model.register_parameter("rare", nn.Parameter(torch.ones(())))
+        optimizer.add_param_group({"params": [model.rare]})
+
+        def loss(wrapped, batch):  # `rare` has a gradient in some steps only
+            return error(wrapped, batch[:2])
+
+        trainer, seen = Trainer(model, optimizer, loss=loss), []
+        for step, batch in enumerate(batches(4)):
+            with model.register_forward_hook(lambda _, __, out, on=step % 2: out * model.rare if on else out):
+                seen.append(trainer.step(trainer.share(batch)))
+                if measures and step == 1:
+                    assert trainer.measure_scaling_efficiency(1) == 1
+                    assert all(trainer.measure_scaling_efficiency(n, steps=1) > 0 for n in (2, 3))
+                    assert trainer.measure_communication_overhead(steps=1) < 1
+                    assert 0 <= trainer.check_memory_balance() < 1
+            seen.append(float(torch.rand(())))
+        return seen, {name: each.tolist() for name, each in model.state_dict().items()}, trainer.metrics.steps
+
+    assert launch(work, True, ranks=3) == launch(work, False, ranks=3)
+
+
+def test_synchronize_gradients_averages_in_place():
+    def work():
+        trainer = Trainer(*make(), loss=error)
+        whole = torch.full((2, 4), float(trainer.rank))
+        large = torch.full((3,), 60000.0, dtype=torch.float16)
+        trainer.synchronize_gradients(iter([whole[:, ::2], large]))
+        with pytest.raises(UsageError, match="same sizes"):
+            trainer.synchronize_gradients([torch.ones(1 + trainer.rank)])
+        with pytest.raises(UsageError, match="not NoneType"):
+            trainer.synchronize_gradients([None])
+        return whole[1].tolist(), large.tolist()
+
+    assert launch(work, ranks=2) == [([0.5, own, 0.5, own], [60000.0] * 3) for own in (0, 1)]
+
+
+@pytest.mark.alone
+def test_planted_effects_show_in_the_metrics_and_measurements():
+    def work():
+        rank, (model, optimizer) = dist.get_rank(), make()
+        model.register_forward_pre_hook(lambda *_: time.sleep(0.1 if rank == 2 else 0.05))
+        _ballast = torch.ones(2**28 * (rank == 1), dtype=torch.uint8)
+        trainer = Trainer(model, optimizer, loss=error, compression="fp16")
+        for batch in batches(3, samples=24):
+            trainer.step(trainer.share(batch))
+        quick = trainer.metrics
+        found = [trainer.measure_scaling_efficiency(n, steps=3) for n in (2, 3)]
+        found += [trainer.check_memory_balance(), trainer.measure_communication_overhead(steps=3)]
+        # What compresses the gradients calls this, so it stands for a slow network.
+        dist.all_reduce = lambda tensor, *args, send=dist.all_reduce, **options: (
+            Late(send(tensor, *args, **options))
+            if options.get("async_op")
+            else send(tensor, *args, **options)
+        )
+        trainer.step(trainer.share(batch))
+        return quick, trainer.metrics, *found, trainer.measure_communication_overhead(steps=3)
+
+    class Late:
+        def __init__(self, work):
+            self.get_future = lambda: work.get_future().then(lambda _: time.sleep(0.1))
+
+    quick, delayed, two, three, imbalance, overhead, delayed_overhead = launch(work, ranks=3)[0]
+    assert 0.1 < quick.compute_s < 0.14 and quick.sync_s < 0.04 and quick.memory_bytes > 2**28
+    assert quick.samples_per_s == pytest.approx(24 / 0.1, rel=0.3)
+    assert 0.1 < delayed.compute_s < 0.14 and 0.09 < delayed.sync_s < 0.15
+    assert two > 0.75 and three == pytest.approx(0.5, abs=0.1)
+    assert imbalance == pytest.approx(2**28 / quick.memory_bytes, rel=0.1)
+    assert overhead < 0.2 and delayed_overhead == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_missed_requirement_reaches_the_caller_with_its_type():
+    def work():
+        _ballast = torch.ones(2**27 * dist.get_rank(), dtype=torch.uint8)
+        trainer = Trainer(*make(), loss=error)
+        trainer.step(batches(1)[0])
+        trainer.check_memory_balance(at_most=0.05)
+
+    with pytest.raises(PerformanceError, match="must be at most 5%") as missed:
+        launch(work, ranks=2)
+    assert missed.value.name == "memory_imbalance" and missed.value.value > missed.value.target == 0.05
+
+
+def test_out_of_memory_names_the_rank_and_the_setting():
+    def work():
+        model, optimizer = make()
+        model.register_forward_pre_hook(lambda *_: torch.empty(2**60 * dist.get_rank()).grad)
+        Trainer(model, optimizer, loss=error).step(batches(1)[0])
+
+    with pytest.raises(ResourceError, match=r"rank 1 ran out of host memory.*raise accumulate") as failure:
+        launch(work, ranks=2)
+    assert failure.value.rank == 1
+    [error_] = trainmark.run("memory", model=f"{MODELS}:greedy", device="cpu", ranks=2).errors
+    assert "rank 1 ran out of host memory; lower batch_size from 64" in error_.message
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_program_that_is_started_again_goes_on_from_its_checkpoint(resumes, precision):
+    expected = train(8, precision=precision)
+    train(5, checkpoints="saved", checkpoint_every=0, precision=precision)
+    again = train(8, checkpoints="saved", resumes=resumes, precision=precision)
+    assert (again.losses, again.trained) == (expected.losses[4 * resumes :], 4)
+
+
+def test_a_finished_run_gives_back_its_weights():
+    model, optimizer = make()
+    trainer = Trainer(model, optimizer, loss=error, checkpoints="saved")
+    trainer.step(batches(1)[0])
+    trainer.save_checkpoint()
+    again, optimizer = make()
+    assert Trainer(again, optimizer, loss=error, checkpoints="saved").replaying
+    assert torch.equal(again[0].weight, model[0].weight)
+
+
+def test_a_checkpoint_that_cannot_serve_is_refused_and_kept():
+    train(2, checkpoints="saved", checkpoint_every=0)
+    [file] = Path("saved").iterdir()
+    whole = file.read_bytes()
+    model, optimizer = make(nn.Linear(16, 16))
+    with pytest.raises(RecoveryError, match="does not fit this Sequential"):
+        Trainer(model, optimizer, checkpoints="saved", keep=[nn.ReLU()])
+    file.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(RecoveryError, match="damaged"):
+        train(2, checkpoints="saved")
+    assert file.read_bytes() == whole[: len(whole) // 2]
+
+
+def test_a_save_that_fails_leaves_the_last_checkpoint_whole():
+    def work():
+        kept = nn.ReLU()
+        trainer = Trainer(*make(), loss=error, checkpoints="saved", keep=[kept])
+        trainer.save_checkpoint()
+        before = [(file.name, file.read_bytes()) for file in Path("saved").iterdir()]
+        trainer.step(batches(1)[0])
+        kept.state_dict = lambda: {"path": Path()}
+        with pytest.raises(UsageError, match="more than tensors and plain values"):
+            trainer.save_checkpoint()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with pytest.raises(ResourceError, match="ran out of space in saved"):
+            trainer.save_checkpoint()
+        return before == [(file.name, file.read_bytes()) for file in Path("saved").iterdir()]
+
+    assert launch(work, ranks=2) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "use", "message"),
+    [
+        ({"on_failure": "retry"}, None, "on_failure=retry: must be replace, shrink or stop"),
+        ({"accumulate": 0}, None, "accumulate=0"),
+        ({"keep": [1]}, None, "state_dict"),
+        ({"loss": nn.MSELoss()}, None, "called with the model and a batch"),
+        ({"checkpoints": __file__}, None, "cannot be made"),
+        ({"loss": None}, lambda t, batch: t.step(batch[0]), r"one loss .* shape \[25, 1\]"),
+        ({"balance": "speed"}, lambda t, batch: t.step(batch), "share"),
+        ({"on_failure": "shrink"}, lambda t, batch: t.step(batch), "share"),
+        ({}, lambda t, batch: t.step(batch[0][:0]), "without samples"),
+        ({}, lambda t, _: t.step(3), "must hold a tensor"),
+        ({}, lambda t, _: t.share([]), "cannot be shared"),
+        ({}, lambda t, _: t.metrics, "before the first step"),
+        ({}, lambda t, _: t.check_memory_balance(), "take a step first"),
+        ({}, lambda t, _: t.measure_scaling_efficiency(2), "from 1 to the world size"),
+        ({}, lambda t, _: t.simulate_failure(0), "needs trainmark.launch"),
+        ({}, lambda t, _: t.save_checkpoint(), "nowhere to save"),
+    ],
+)
+def test_bad_use_is_explained(options, use, message):
+    with pytest.raises(UsageError, match=message):
+        use(Trainer(*make(), **{"loss": error} | options), batches(1)[0])
+
+
+def test_an_optimizer_of_another_model_is_refused():
+    model, optimizer = make()
+    with pytest.raises(UsageError, match="not the model's"):
+        Trainer(copy.deepcopy(model), optimizer)
+
+
+def test_all_that_is_public_is_documented():
+    named = set(re.findall(r"`(?:trainer\.)?(\w+)", (ROOT / "docs" / "trainer.md").read_text()))
+    public = {
+        *dir(Trainer),
+        *Trainer.__init__.__kwdefaults__,
+        *(f.name for f in fields(trainmark.StepMetrics)),
+    }
+    assert {name for name in public if not name.startswith("_")} - named == set()
+
+
+def test_a_stored_checkpoint_of_format_1_resumes():
+    shutil.copytree(ROOT / "tests" / "data" / "trainer-1", "saved")
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    trainer = Trainer(
+        model, optimizer, loss=lambda model, batch: model(batch).square().mean(), checkpoints="saved"
+    )
+    losses = [trainer.step(torch.ones(4, 2)) for _ in range(4)]
+    assert losses[:3] == pytest.approx([0.04324398, 0.00691903, 0.00624444], rel=1e-4)
+    # Only with the stored momentum does the error go from -0.079 to -0.178.
+    assert losses[3] == pytest.approx(0.0316, rel=0.01)
+
+
+def test_every_part_of_a_batch_is_cut_alike():
+    labels, mask = torch.arange(4), torch.ones(3)
+    batch = (("a", "b", "c", "d"), UserDict(y=labels, mask=mask), np.arange(4))
+    names, fields, numbers = take(batch, slice(2, 4))
+    assert (names, fields["y"].tolist(), numbers.tolist()) == (("c", "d"), [2, 3], [2, 3])
+    assert fields["mask"] is mask and isinstance(fields, UserDict)
+    assert take(batch, torch.tensor([3, 0]))[0] == ["d", "a"]
+
+
+def test_a_loss_that_bypasses_the_wrapper_is_refused():
+    def bypass():
+        model, optimizer = make()
+        Trainer(model, optimizer, loss=lambda _, batch: error(model, batch)).step(batches(1)[0])
+
+    with pytest.raises(trainmark.RankError, match="must call the model that it is handed"):
+        trainmark.launch(bypass, ranks=2, device="cpu")
+
+
+def test_hooks_see_unscaled_gradients_also_in_a_fused_optimizer():
+    norms = []
+    for precision in ("fp32", "fp16"):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+        optimizer.register_step_pre_hook(
+            lambda *_, model=model: norms.append(float(model.weight.grad.norm()))
+        )
+        trainer = Trainer(
+            model, optimizer, loss=lambda model, batch: model(batch).float().mean() / 8, precision=precision
+        )
+        trainer.step(torch.ones(4, 2))
+    assert norms[1] == pytest.approx(norms[0], rel=0.01)
+
+
+def test_a_numpy_rate_is_saved_and_other_batches_in_a_replay_get_a_warning(caplog):
+    for shift, warnings in ((0, 0), (0, 0), (1, 1)):
+        model, optimizer = make()
+        optimizer.param_groups[0]["lr"] = np.float64(0.01)
+        trainer = Trainer(model, optimizer, loss=error, checkpoints="saved")
+        for batch in batches(4)[shift : shift + 2]:
+            trainer.step(batch)
+        trainer.save_checkpoint()
+        assert caplog.text.count("not the one that was trained on") == warnings
