@@ -193,6 +193,33 @@ def test_from_a_script_without_a_main_guard(start):
     assert (done.code, done.out) == (0, "got [20, 20]\n"), done.err
 
 
+SWEEP = """
+import os, pathlib, time, psutil
+from trainmark.cluster.running import Cluster
+from trainmark.cluster.site import Site
+
+def wait(rank):
+    while not pathlib.Path("swept").exists():
+        time.sleep(0.05)
+    return "finished"
+
+with Cluster(False, 120).start(wait, ranks=1) as job:
+    for threads in range(2, 12):
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        Site().prepare(())
+    print(len(psutil.Process().children()))
+    pathlib.Path("swept").touch()
+    print(job.wait(None, None))
+del job
+print(len(psutil.Process().children()))
+"""
+
+
+def test_a_sweep_of_settings_keeps_four_fork_servers_and_the_one_in_use(start):
+    done = start("-c", SWEEP).finish()
+    assert (done.code, done.out.split()) == (0, ["5", "['finished']", "4"]), done.err
+
+
 def test_from_a_notebook():
     manager = pytest.importorskip("jupyter_client.manager")
     kernel = manager.KernelManager(transport="ipc", ip="kernel")

@@ -34,6 +34,7 @@ class Job:
     def __init__(
         self, site: Site, ranks: int, task: Task, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
+        self._site = site  # its fork server lasts only while something holds it
         self._task, self._reap_s = task, _REAP_TIMEOUT_S
         spans_hosts = len(site.layout(ranks)) > 1
         self._hosts = [seat.host.name if spans_hosts else None for seat in site.seats(ranks)]

@@ -1,6 +1,5 @@
 """The supervisor's handle on the fork server."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -8,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 
 from trainmark.cluster.channel import Channel
@@ -22,6 +22,7 @@ TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
 LOADING_LIBRARIES = ("trainmark.benchmarks.loading.epochs",)
 # Read when a process starts or torch is imported, so a change needs a new server.
 _STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
+_KEPT_SERVERS = 4  # each holds up to 600 MiB that a later run could use
 _EXIT_WAIT_S = 5.0
 _LOCK = threading.Lock()
 
@@ -32,14 +33,13 @@ def rank_environment() -> dict[str, str]:
 
 
 class Spawner:
-    """Starts a fork server, without waiting for it."""
+    """Starts a fork server, without waiting for it. The server ends with this object, or at exit."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
         self.libraries = libraries
         self.control, theirs = socket.socketpair()
-        self._owner = os.getpid()
         with theirs:
-            words = [str(theirs.fileno()), str(self._owner), " ".join(libraries), *map(str, sys.path)]
+            words = [str(theirs.fileno()), str(os.getpid()), " ".join(libraries), *map(str, sys.path)]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *words],
                 env=rank_environment(),
@@ -48,7 +48,7 @@ class Spawner:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone, which ends the ranks in order
             )
-        atexit.register(self.close)
+        weakref.finalize(self, _end, self._process, self.control, os.getpid())
 
     @property
     def alive(self) -> bool:
@@ -85,20 +85,21 @@ class Spawner:
         except psutil.Error:
             return 0.0
 
-    def close(self) -> None:
-        if os.getpid() != self._owner:
-            return
-        self.control.close()
-        self._process.terminate()
-        try:
-            self._process.wait(_EXIT_WAIT_S)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+
+def _end(server: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    control.close()
+    server.terminate()
+    try:
+        server.wait(_EXIT_WAIT_S)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()
 
 
 def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:
-    """This process's fork server for `libraries`. It lasts until exit, so only one job waits for imports."""
+    """This process's fork server for `libraries`. The last few are kept, so later jobs need not wait."""
     with _LOCK:
         if not _spawner(*_identity(), libraries).alive:
             _spawner.cache_clear()
@@ -121,7 +122,7 @@ def _unclaimed(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[Spawner]
     return []
 
 
-@functools.cache
+@functools.lru_cache(maxsize=_KEPT_SERVERS)
 def _spawner(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> Spawner:
     if early := _unclaimed(pid, startup):
         (spawner := early.pop()).extend(libraries)
