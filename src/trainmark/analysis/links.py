@@ -73,11 +73,16 @@ def figures(
             yield Samples(name=name, unit=unit, labels={"source": source}, values=row)
             yield _spread(f"median_{name}", unit, {"source": source}, row)
             for target, value in zip(others, row, strict=True):
-                if in_full or (min(source, target), max(source, target)) in named:
+                if in_full or _link(source, target) in named:
                     labels: Labels = {"source": source, "target": target}
                     raw_s = links[source, target].latencies_s
                     spread = stats.describe(raw_s) if unit == "seconds" else None
                     yield Metric(name=name, unit=unit, labels=labels, value=value, stats=spread)
+
+
+def _link(one: int, other: int) -> Pair:
+    """The same for both directions."""
+    return min(one, other), max(one, other)
 
 
 def _spread(name: str, unit: str, labels: Labels, values: Sequence[float]) -> Metric:
@@ -123,11 +128,8 @@ def _cut_off(peers: Mapping[int, set[int]], slow: set[Pair], culprits: set[int])
         group, edge = set(), [unseen.pop()]
         while edge:
             group.add(rank := edge.pop())
-            edge += (
-                near := [
-                    each for each in peers[rank] & unseen if (min(rank, each), max(rank, each)) not in slow
-                ]
-            )
+            near = [each for each in peers[rank] & unseen if _link(rank, each) not in slow]
+            edge += near
             unseen -= {*near}
         groups.append(group)
     smaller = sorted(groups, key=lambda group: (-len(group), min(group)))[1:]
@@ -173,11 +175,11 @@ def findings(links: Mapping[Pair, Timed], size_bytes: int, ends: Mapping[int, En
                 message=f"{who} is slow {way} {count} of {len(peers[rank])} peers: {lag.detail}. "
                 "Check its adapter, its port on the switch and its settings.",
             )
-    left = {(min(pair), max(pair)) for pair in slow if not culprits & {*pair}}
+    left = {_link(*pair) for pair in slow if not culprits & {*pair}}
     for group in _cut_off(peers, left, culprits):
         crossing = {pair for pair in left if len(group & {*pair}) == 1}
         left -= crossing
-        lags = sorted(lag for pair, lag in slow.items() if (min(pair), max(pair)) in crossing)
+        lags = sorted(lag for pair, lag in slow.items() if _link(*pair) in crossing)
         lag, members = lags[len(lags) // 2], [ends[rank] for rank in sorted(group)]
         yield Finding(
             kind="slow_link",

@@ -14,6 +14,7 @@ from trainmark.benchmarks.sweep import build_trainer
 from trainmark.cluster.census import describe_gpu
 from trainmark.cluster.rank import Rank
 from trainmark.cluster.running import Cluster
+from trainmark.cluster.site import in_equal_shares
 from trainmark.core.errors import UsageError, one_line
 from trainmark.core.jobs import WITHOUT_MODEL
 from trainmark.core.result import Gpu
@@ -49,7 +50,7 @@ def _survey_or_refusal(
 ) -> Survey | UsageError:
     rank.progress("inspecting the model")
     gpus, versions = [], {}
-    spare_bytes = min(free_bytes * settings.largest_job // count for free_bytes, count in free)
+    spare_bytes = in_equal_shares(free)
     if settings.device == "cuda":
         count = min(settings.largest_job, torch.cuda.device_count())
         gpus = [describe_gpu(index) for index in range(count)]

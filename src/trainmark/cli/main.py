@@ -89,9 +89,8 @@ def _settings(words: list[str], **options: str | None) -> dict[str, object]:
 
 def _join_timeout(option: str | None, words: list[str], config: Path | None) -> Callable[[], object]:
     def read() -> object:
-        stated = (
-            keys.read_config(config) if config and config.is_file() else {}
-        )  # a pipe can be read only once
+        # A pipe can be read only once.
+        stated = keys.read_config(config) if config and config.is_file() else {}
         return (stated | _settings(words, timeout=option)).get("timeout")
 
     return read

@@ -112,8 +112,7 @@ class Site:
         return list(zip(self.on_hosts(ranks, host.available_memory_bytes), self.layout(ranks), strict=True))
 
     def available_bytes(self, ranks: int) -> int:
-        """The most that `ranks` ranks can hold in equal shares, which the tightest host decides."""
-        return min(free_bytes * ranks // count for free_bytes, count in self.free_memory(ranks))
+        return in_equal_shares(self.free_memory(ranks))
 
     def has_lost_a_process(self) -> bool:
         """Of those that a launcher started."""
@@ -178,6 +177,12 @@ class Site:
     @functools.cached_property
     def _own_seat(self) -> Seat:
         return self.attendant.describe()
+
+
+def in_equal_shares(free: Sequence[tuple[int, int]]) -> int:
+    """The most that all ranks can hold of `Site.free_memory`, which the tightest host decides."""
+    ranks = sum(count for _, count in free)
+    return min(free_bytes * ranks // count for free_bytes, count in free)
 
 
 def _interface_variables(seat: Seat) -> dict[str, str]:

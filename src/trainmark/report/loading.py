@@ -16,6 +16,10 @@ _PHASES = {"train": "Training", "eval": "Evaluation"}
 _DONE: dict[object, str] = {"save": "Saved", "load": "Loaded"}
 
 
+def is_workload(result: Result) -> bool:
+    return bool({RUN, PLAN} & {*result.benchmarks}) and "workload" in result.settings
+
+
 def _value(metric: Metric) -> str:
     return format_value(metric.value, metric.unit)
 

@@ -29,8 +29,7 @@ def _text(text: str) -> str:
 
 
 def _blocks(result: Result) -> Iterator[str]:
-    word = "DONE" if result.verdict == "skipped" else result.verdict.upper()
-    yield f"# trainmark: {word if result.status == 'complete' else 'RUN ' + result.status.upper()}"
+    yield f"# trainmark: {wording.verdict(result)}"
     yield _list(_facts(result))
     yield _list(map(wording.show_failure, result.errors), "Errors")
     yield _table(
@@ -66,11 +65,8 @@ def _blocks(result: Result) -> Iterator[str]:
 def _facts(result: Result) -> Iterator[str]:
     system = result.system
     yield f"{wording.compute(result)}."
-    if result.score_parts and {part.name for part in result.score_parts} <= {
-        each.name for each in result.checks
-    }:
-        unmeasured = sum(part.weight for part in result.score_parts if not part.measured)
-        yield f"Score {result.score:.1f} of 100" + f" ({unmeasured:g} not measured)" * bool(unmeasured) + "."
+    if score := wording.score(result):
+        yield "".join(score) + "."
     when = f", started {result.started:%Y-%m-%d %H:%M %Z}" if result.started else ""
     took = f", took {format_span(result.elapsed_s)}" if result.elapsed_s else ""
     yield f"Benchmarks: {', '.join(result.benchmarks)}{when}{took}."

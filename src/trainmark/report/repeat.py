@@ -25,8 +25,7 @@ Values = dict[str, Any]
 def command(result: Result) -> tuple[str, list[str]]:
     """The line for a shell, and what else it takes to repeat the run."""
     remarks: list[str] = []
-    is_workload = bool({loading.RUN, loading.PLAN} & {*result.benchmarks})
-    words, values = (_workload if is_workload else _training)(result, remarks)
+    words, values = (_workload if loading.is_workload(result) else _training)(result, remarks)
     line = shlex.join(["trainmark", *words, *(f"{key}={typed(value)}" for key, value in values.items())])
     if launcher := result.system.launcher:
         hosts = result.system.hosts

@@ -19,6 +19,7 @@ TITLES = {
     "eval_accelerator_utilization": "Evaluation",
     "max_accelerators": "Accelerators fed",
 }
+_UTILIZATIONS = ("accelerator_utilization", "eval_accelerator_utilization")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def show_value(metric: Metric) -> str:
     return format_value(metric.value, metric.unit)
 
 
-def show_target(check: Check) -> str:
+def show_target(check: Check, at_least: str = ">=") -> str:
     if check.target is None:
         return ""
     limit = (
@@ -40,6 +41,8 @@ def show_target(check: Check) -> str:
         if check.unit == "fraction"
         else format_value(check.target, check.unit or "count")
     )
+    if check.name in _UTILIZATIONS:
+        return f"{at_least} {limit}"
     return {"scaling_efficiency": "> "}.get(check.name, "< " if check.name in TITLES else "") + limit
 
 

@@ -11,11 +11,9 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainmark.analysis import hosts
-from trainmark.core.jobs import SCORECARD, WITHOUT_MODEL
 from trainmark.core.result import Check, Result
 from trainmark.core.units import format_bytes, format_value, name_all, plural
-from trainmark.report import collectives, links, loading, rehearsal, scorecard, tuning
+from trainmark.report import collectives, links, loading, rehearsal, scorecard, tuning, wording
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
 _MOST_FINDINGS = 20
@@ -32,7 +30,7 @@ def error_line(message: str) -> Text:
 
 
 def render(result: Result, width: int) -> RenderableType:
-    if {loading.RUN, loading.PLAN} & {*result.benchmarks} and "workload" in result.settings:
+    if loading.is_workload(result):
         return Group(*_workload(result), *_notes(result))
     parts = [
         heading(result),
@@ -52,7 +50,7 @@ def render_errors(result: Result) -> Iterator[Text]:
     """Benchmarks that failed in the same way share one traceback."""
     shown = set()
     for error in result.errors:
-        yield error_line(f"{error.benchmark}: {error.message}" if error.benchmark else error.message)
+        yield error_line(wording.show_failure(error))
         if error.traceback and error.message not in shown:
             yield plain(error.traceback.rstrip(), "dim")
         shown.add(error.message)
@@ -64,11 +62,7 @@ def _workload(result: Result) -> Iterator[RenderableType]:
     yield Text.assemble(kind, plain(", " + loading.heading(result)))
     yield from _hosts(result)
     for titles, *rows in loading.tables(result):
-        table = Table(box=None, pad_edge=False, header_style="bold underline", show_header=any(titles))
-        for index, title in enumerate(titles):
-            table.add_column(title, justify="right" if index else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*map(plain, row), style="bold" if row[0] == "All" else "")
+        table = _table([titles, *rows], total="All")
         yield Padding(
             table, (int(any(titles) and (not planned or titles[1] == "Checkpoints")), 0, 0, 0), expand=False
         )
@@ -96,7 +90,7 @@ def heading(result: Result) -> Text:
     device = {"emulated": "EMULATED compute", "cpu": "CPU", "cuda": gpus[0] if gpus else "CUDA"}[
         system.device
     ]
-    if _has_no_model(result):
+    if not wording.has_model(result):
         return plain(f"{device if system.device == 'cuda' else 'CPU'}, {system.backend}", "bold")
     facts = [
         system.backend,
@@ -108,10 +102,6 @@ def heading(result: Result) -> Text:
         facts.append(f"{sent[0].value:,.0f} gradient bytes")
     style = "bold yellow" if system.device == "emulated" else "bold"
     return Text.assemble(plain(device, style), plain(", " + ", ".join(facts)))
-
-
-def _has_no_model(result: Result) -> bool:
-    return bool(result.benchmarks) and {*result.benchmarks} <= {*WITHOUT_MODEL}
 
 
 def _hosts(result: Result) -> Iterator[Text]:
@@ -127,13 +117,13 @@ def _hosts(result: Result) -> Iterator[Text]:
         yield plain(", ".join(facts))
 
 
-def _table(rows: list[list[str]]) -> Table:
-    """The first row is the headings, and the first column the names."""
-    table = Table(box=None, pad_edge=False, header_style="bold underline")
+def _table(rows: list[list[str]], total: str | None = None) -> Table:
+    """The first row is the headings, and the first column the names. The row named `total` is bold."""
+    table = Table(box=None, pad_edge=False, header_style="bold underline", show_header=any(rows[0]))
     for index, title in enumerate(rows[0]):
         table.add_column(plain(title), justify="right" if index else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*map(plain, row))
+        table.add_row(*map(plain, row), style="bold" if row[0] == total else "")
     return table
 
 
@@ -204,35 +194,25 @@ def _tuning(result: Result) -> Iterator[RenderableType]:
 
 
 def _plug_in_metrics(result: Result) -> Iterator[Table]:
-    for benchmark in dict.fromkeys(
-        m.benchmark
-        for m in result.metrics
-        if m.benchmark
-        not in (*SCORECARD, *WITHOUT_MODEL, hosts.BENCHMARK, tuning.BENCHMARK, rehearsal.BENCHMARK)
-    ):
+    for benchmark, metrics in wording.plug_in_metrics(result).items():
         table = Table(Column(plain(benchmark)), "", Column(justify="right"), box=None, pad_edge=False)
-        for metric in result.metrics:
-            if metric.benchmark == benchmark:
-                labels = " ".join(f"{key}={value}" for key, value in metric.labels.items())
-                table.add_row(plain(metric.name), plain(labels), plain(scorecard.show_value(metric)))
+        for metric in metrics:
+            cells = metric.name, wording.show_labels(metric.labels), scorecard.show_value(metric)
+            table.add_row(*map(plain, cells))
         yield table
 
 
 def _verdict(result: Result) -> Text:
-    word = result.verdict.upper() if result.verdict != "skipped" else "DONE"
-    style = _STYLES[result.verdict]
-    if result.status != "complete":
-        word, style = f"RUN {result.status.upper()}", _STYLES["fail"]
-    return Text.assemble((word, style))
+    style = _STYLES[result.verdict if result.status == "complete" else "fail"]
+    return Text.assemble((wording.verdict(result), style))
 
 
 def _bottom_line(result: Result) -> Text:
     line = _verdict(result)
-    if {part.name for part in result.score_parts} <= {check.name for check in result.checks}:
-        line.append(f"  Score {result.score:.1f} of 100", "bold")
-        if unmeasured := sum(part.weight for part in result.score_parts if not part.measured):
-            line.append(f" ({unmeasured:g} not measured)")
-    if result.system.device != "cuda" and _has_no_model(result):
+    if score := wording.score(result):
+        points, lack = score
+        line.append(f"  {points}", "bold").append(lack)
+    if result.system.device != "cuda" and not wording.has_model(result):
         line.append("  Between CPUs: no claim about GPUs or their links.", "yellow")
     elif result.system.device == "emulated":
         line.append("  Emulated: no claim about GPUs or their links.", "yellow")

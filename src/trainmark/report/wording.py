@@ -1,14 +1,24 @@
-"""Phrases that the exports share."""
+"""What the terminal, the page and the exports say alike."""
 
 import re
 
-from trainmark.core.jobs import WITHOUT_MODEL
-from trainmark.core.result import Check, Failure, Labels, Result
+from trainmark.analysis import hosts
+from trainmark.core.jobs import SCORECARD, WITHOUT_MODEL
+from trainmark.core.result import Check, Failure, Labels, Metric, Result
 from trainmark.core.units import format_link_rate, format_value
-from trainmark.report import scorecard
+from trainmark.report import loading, rehearsal, scorecard, tuning
 
 # What XML forbids, and what could steer a terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_DRAWN = (
+    *SCORECARD,
+    *WITHOUT_MODEL,
+    hosts.BENCHMARK,
+    tuning.BENCHMARK,
+    rehearsal.BENCHMARK,
+    loading.RUN,
+    loading.PLAN,
+)
 
 
 def printable(text: str) -> str:
@@ -18,6 +28,34 @@ def printable(text: str) -> str:
 def show_value(value: float, unit: str, benchmark: str) -> str:
     is_network = unit == "bytes/s" and benchmark in WITHOUT_MODEL
     return format_link_rate(value) if is_network else format_value(value, unit)
+
+
+def has_model(result: Result) -> bool:
+    return not (result.benchmarks and {*result.benchmarks} <= {*WITHOUT_MODEL})
+
+
+def plug_in_metrics(result: Result) -> dict[str, list[Metric]]:
+    """By benchmark."""
+    found: dict[str, list[Metric]] = {}
+    for metric in result.metrics:
+        if metric.benchmark not in _DRAWN:
+            found.setdefault(metric.benchmark, []).append(metric)
+    return found
+
+
+def verdict(result: Result) -> str:
+    if result.status != "complete":
+        return f"RUN {result.status.upper()}"
+    return "DONE" if result.verdict == "skipped" else result.verdict.upper()
+
+
+def score(result: Result) -> tuple[str, str] | None:
+    """The score and what it lacks, if the run was asked for all its parts."""
+    parts = result.score_parts
+    if not (parts and {part.name for part in parts} <= {check.name for check in result.checks}):
+        return None
+    unmeasured = sum(part.weight for part in parts if not part.measured)
+    return f"Score {result.score:.1f} of 100", f" ({unmeasured:g} not measured)" if unmeasured else ""
 
 
 def compute(result: Result) -> str:
@@ -35,12 +73,6 @@ def show_interval(ci95: tuple[float, float] | None, unit: str) -> str:
     return " to ".join(format_value(each, unit) for each in ci95 or ())
 
 
-def show_target(check: Check) -> str:
-    target = scorecard.show_target(check)
-    # The scorecard's targets are upper limits but for one, and a workload's is a lower limit.
-    return target.replace("< ", ">= ") if check.name.endswith("accelerator_utilization") else target
-
-
 def show_check(check: Check) -> str:
     unit = check.unit or "count"
     words = [
@@ -48,7 +80,7 @@ def show_check(check: Check) -> str:
         f"(95% interval {show_interval(check.ci95, unit)})" if check.ci95 else "",
         check.reason,
     ]
-    target = show_target(check)
+    target = scorecard.show_target(check)
     return "; ".join(filter(None, [" ".join(filter(None, words)), target and f"target {target}"]))
 
 

@@ -17,6 +17,7 @@ from trainmark.core.result import Check, Interval, Labels, Metric, Record, Resul
 from trainmark.core.units import name_all, plural
 
 Outcome = Literal["regression", "improvement", "within_threshold", "unsure", "not_judged"]
+Overall = Literal["pass", "regression", "inconclusive", "unfinished"]
 
 _FALSE_ALARMS = 0.05
 _FAR_WORSE = 2.0
@@ -41,7 +42,7 @@ class Change(Record):
 
 class Comparison(Record):
     schema_version: Literal[1] = Field(default=1, alias="schema")
-    verdict: Literal["pass", "regression", "inconclusive", "unfinished"]
+    verdict: Overall
     reasons: list[str]
     """Why the verdict is not `pass`."""
     threshold: float
@@ -82,15 +83,15 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
     if same_device and not any(rule and (error or rule.noise == "exact") for *_, rule, _, error in found):
         doubts.append("No shared figure has both a known direction and a known noise, so none could fail.")
     unfinished = [_unfinished("run", new)] * (new.status != "complete")
+    # The gravest first.
+    reasons: dict[Overall, list[str]] = {
+        "unfinished": unfinished,
+        "regression": regressions,
+        "inconclusive": doubts,
+    }
     return Comparison(
-        verdict="unfinished"
-        if unfinished
-        else "regression"
-        if regressions
-        else "inconclusive"
-        if doubts
-        else "pass",
-        reasons=[*unfinished, *regressions, *doubts],
+        verdict=next((verdict for verdict, own in reasons.items() if own), "pass"),
+        reasons=[reason for own in reasons.values() for reason in own],
         threshold=threshold,
         changes=changes,
         differences=list(differences(old, new)),

@@ -86,6 +86,7 @@ def refuse_unshared(site: Site, ranks: int, folder: Path, key: str) -> None:
     """Each rank writes a part, and any may read it."""
     if len(site.layout(ranks)) == 1:
         return
+    # Not `nearest_existing`: a relative path must stay so, since each host has its own working folder.
     parent = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=parent, prefix=".trainmark-") as probe:
         if blind := folders.blind_hosts(site, ranks, parent / Path(probe.name).name):

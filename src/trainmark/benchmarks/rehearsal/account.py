@@ -56,14 +56,11 @@ class Account:
                 self._keep([each for each in by_rank if isinstance(each, Stint)])
 
     def lose(self, signalled_at: float) -> None:
-        if len(self.restarts_s) < len(
-            self._struck_at
-        ):  # struck again before all had said that they were back
+        # It may be struck again before all have said that they are back.
+        if len(self.restarts_s) < len(self._struck_at):
             self._end_restart(signalled_at)
-        self._started_at, self._reached_at = (
-            self._started_at or signalled_at,
-            self._reached_at or signalled_at,
-        )
+        self._started_at = self._started_at or signalled_at
+        self._reached_at = self._reached_at or signalled_at
         self._arriving.clear()
         self.spent_s["redo"] += max(0.0, signalled_at - self._reached_at)
         self._reached_at = max(self._reached_at, signalled_at)

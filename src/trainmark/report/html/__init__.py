@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainmark.core.folder import REPORT_START, replacing
 from trainmark.core.result import Result
+from trainmark.report import loading, wording
 from trainmark.report.html import charts, network, record, series, storage, training, verdict
 from trainmark.report.html.markup import Content, Html, note, section, tag
 
@@ -21,7 +22,7 @@ def write(result: Result, path: Path) -> None:
 
 
 def render(result: Result) -> str:
-    emulated = result.system.device == "emulated" and verdict.has_model(result)
+    emulated = result.system.device == "emulated" and wording.has_model(result)
     title = f"{verdict.word(result)}{' (emulated)' * emulated}: trainmark {', '.join(result.benchmarks)}"
     head = tag(
         "head",
@@ -51,7 +52,7 @@ def _parts(result: Result, emulated: bool) -> Iterator[Content]:
     yield section("Links", network.heat_maps(result, samples), flag=on_cpus)
     yield section("Ranks", training.ranks(result, samples), flag=flag)
     yield section("Recovery", training.recovery(result), flag=flag)
-    if verdict.is_workload(result):
+    if loading.is_workload(result):
         yield section("Storage", storage.workload(result), flag=flag)
         yield section("Disks", storage.disks(result, samples))
         yield section("MLPerf Storage's rules, as far as one run shows them", verdict.rules(result))

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 
 from trainmark.analysis import hosts
 from trainmark.core import keys
-from trainmark.core.jobs import SCORECARD, WITHOUT_MODEL
 from trainmark.core.result import Host, Metric, Result
 from trainmark.core.units import format_bytes, format_value, name_all, plural
-from trainmark.report import loading, rehearsal, repeat, scorecard, tuning
+from trainmark.report import repeat, scorecard, wording
 from trainmark.report.html.markup import Content, Html, folded, note, section, table, tag
 
-_DRAWN = (*SCORECARD, *WITHOUT_MODEL, hosts.BENCHMARK, tuning.BENCHMARK, rehearsal.BENCHMARK)
 _COUNTERS = {
     "host_cpu_busy": "CPUs busy",
     "host_memory_used": "Memory used",
@@ -26,17 +24,13 @@ _COUNTERS = {
 
 
 def plug_ins(result: Result) -> Iterator[Html | None]:
-    by_benchmark: dict[str, list[Metric]] = defaultdict(list)
-    for metric in result.metrics:
-        if metric.benchmark not in (*_DRAWN, loading.RUN, loading.PLAN):
-            by_benchmark[metric.benchmark].append(metric)
-    for benchmark, metrics in by_benchmark.items():
+    for benchmark, metrics in wording.plug_in_metrics(result).items():
         rows = [
             [
                 each.name,
-                " ".join(f"{key}={value}" for key, value in each.labels.items()),
+                wording.show_labels(each.labels),
                 scorecard.show_value(each),
-                " to ".join(format_value(end, each.unit) for end in each.ci95 or ()),
+                wording.show_interval(each.ci95, each.unit),
             ]
             for each in metrics
         ]

@@ -2,28 +2,17 @@
 
 from collections.abc import Iterator
 
-from trainmark.core.jobs import WITHOUT_MODEL
 from trainmark.core.result import Check, Result
 from trainmark.core.units import format_span, format_value, plural
-from trainmark.report import loading, scorecard, terminal
+from trainmark.report import loading, scorecard, terminal, wording
 from trainmark.report.html.markup import Content, Html, folded, left_out, note, section, table, tag
 
 _MOST_REMARKS = 20
 _SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?", "skipped": "·"}
 
 
-def is_workload(result: Result) -> bool:
-    return bool({loading.RUN, loading.PLAN} & {*result.benchmarks}) and "workload" in result.settings
-
-
-def has_model(result: Result) -> bool:
-    return not (result.benchmarks and {*result.benchmarks} <= {*WITHOUT_MODEL})
-
-
 def word(result: Result) -> str:
-    if result.status != "complete":
-        return "RUN UNFINISHED" if result.status == "running" else f"RUN {result.status.upper()}"
-    return "DONE" if result.verdict == "skipped" else result.verdict.upper()
+    return "RUN UNFINISHED" if result.status == "running" else wording.verdict(result)
 
 
 def banner(result: Result) -> Html:
@@ -31,7 +20,7 @@ def banner(result: Result) -> Html:
     facts = [plural(len(result.system.hosts), "host")]
     facts += [f"{result.started:%Y-%m-%d %H:%M %Z}".strip()] if result.started else []
     facts += [f"took {format_span(result.elapsed_s)}"] if result.elapsed_s else []
-    setup = loading.heading(result) if is_workload(result) else terminal.heading(result).plain
+    setup = loading.heading(result) if loading.is_workload(result) else terminal.heading(result).plain
     return tag(
         f"header.{kind}",
         tag("p.brand", tag("b", "trainmark"), " ", ", ".join(result.benchmarks)),
@@ -43,9 +32,8 @@ def banner(result: Result) -> Html:
 
 
 def _headline(result: Result) -> str:
-    if result.score_parts and {part.name for part in result.score_parts} <= {c.name for c in result.checks}:
-        unmeasured = sum(part.weight for part in result.score_parts if not part.measured)
-        return f"Score {result.score:.1f} of 100" + f" ({unmeasured:g} not measured)" * bool(unmeasured)
+    if score := wording.score(result):
+        return "".join(score)
     for check in result.checks:
         if check.name == "max_accelerators" and check.value is not None:
             return f"Feeds {plural(check.value, 'accelerator')} {check.reason}".rstrip()
@@ -63,7 +51,7 @@ def _scope(result: Result) -> Html | None:
 
 
 def _caveat(result: Result) -> Html | None:
-    if result.system.device != "cuda" and not has_model(result):
+    if result.system.device != "cuda" and not wording.has_model(result):
         return tag("p.caveat", tag("b", "Between CPUs."), " This is no claim about GPUs or their links.")
     if result.system.device != "emulated":
         return None
@@ -127,7 +115,7 @@ def _remarks(texts: list[str]) -> Content:
 
 
 def card(result: Result) -> Content:
-    if is_workload(result) or not (rows := scorecard.rows(result)):
+    if loading.is_workload(result) or not (rows := scorecard.rows(result)):
         return None
     sizes = sorted({size for row in rows for size in row.cells}, reverse=True)
     # The verdict and the largest size come first, since a phone shows only the first columns.
@@ -157,10 +145,6 @@ def _value(check: Check) -> str:
 
 
 def _target(check: Check) -> str:
-    target = scorecard.show_target(check)
-    if check.name.endswith("accelerator_utilization"):
-        target = target.replace("<", "≥")
-    if not check.ci95:
-        return f"target {target}"
-    low, high = (format_value(each, check.unit or "count") for each in check.ci95)
-    return f"target {target}\n95% interval:\n{low} to {high}"
+    target = f"target {scorecard.show_target(check, at_least='≥')}"
+    interval = wording.show_interval(check.ci95, check.unit or "count")
+    return f"{target}\n95% interval:\n{interval}" if interval else target
