@@ -14,6 +14,7 @@ def crash(context):
     yield Metric(name="second", unit="count", value=float("nan"))
 
 crashing = Benchmark(summary="Crashes", run=crash)
+one = Benchmark(summary="One figure", run=lambda context: [Metric(name="answer", unit="count", value=42)])
 wrong = Benchmark(summary="Yields a number", run=lambda context: [3])
 """
 
@@ -31,7 +32,7 @@ def installed(tmp_path, monkeypatch):
     )
     (site / "extras-1.0.dist-info" / "entry_points.txt").write_text(
         "[trainmark.benchmarks]\nbarrier = barrier_bench:benchmark\nbroken = absent:benchmark\n"
-        "crashing = flawed:crashing\nwrong = flawed:wrong\nscaling = flawed:wrong\n"
+        "crashing = flawed:crashing\nwrong = flawed:wrong\nscaling = flawed:wrong\nio = flawed:one\n"
     )
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
@@ -45,6 +46,13 @@ def test_the_example_runs_with_its_own_setting(cli):
     assert result.settings["barrier"] == {"repeat": 7}
     assert result.metric("barrier_time", benchmark="barrier", ranks=2).value > 0
     assert Path("r/samples.jsonl").read_text().splitlines()[0].partition('"values"')[2].count(",") == 6
+
+
+def test_a_plug_in_named_io_is_not_taken_for_a_workload(cli_here):
+    done = cli_here("run", "io", "-n", "1", "--device", "cpu", "-o", "r")
+    assert done.code == 0 and re.search("answer +42", done.out), done.err
+    page = Path("r/report.html").read_text(encoding="utf-8")
+    assert ">answer<" in page and "trainmark run io -n 1" in page
 
 
 def test_list_shows_plug_ins_and_survives_broken_ones(cli):

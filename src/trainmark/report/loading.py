@@ -17,7 +17,8 @@ _DONE: dict[object, str] = {"save": "Saved", "load": "Loaded"}
 
 
 def is_workload(result: Result) -> bool:
-    return bool({RUN, PLAN} & {*result.benchmarks}) and "workload" in result.settings
+    """A plug-in may have the same name, but its run's settings have no data set."""
+    return result.benchmarks in ([RUN], [PLAN]) and "dataset" in result.settings
 
 
 def _value(metric: Metric) -> str:

@@ -10,15 +10,7 @@ from trainmark.report import loading, rehearsal, scorecard, tuning
 
 # What XML forbids, and what could steer a terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_DRAWN = (
-    *SCORECARD,
-    *WITHOUT_MODEL,
-    hosts.BENCHMARK,
-    tuning.BENCHMARK,
-    rehearsal.BENCHMARK,
-    loading.RUN,
-    loading.PLAN,
-)
+_DRAWN = (*SCORECARD, *WITHOUT_MODEL, hosts.BENCHMARK, tuning.BENCHMARK, rehearsal.BENCHMARK)
 
 
 def printable(text: str) -> str:
@@ -37,7 +29,7 @@ def has_model(result: Result) -> bool:
 def plug_in_metrics(result: Result) -> dict[str, list[Metric]]:
     """By benchmark."""
     found: dict[str, list[Metric]] = {}
-    for metric in result.metrics:
+    for metric in () if loading.is_workload(result) else result.metrics:
         if metric.benchmark not in _DRAWN:
             found.setdefault(metric.benchmark, []).append(metric)
     return found
