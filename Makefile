@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: run test lint
+.PHONY: run test lint snapshots
 
 run: .venv/installed
 	$(BIN)/trainmark validate --quick --exit-zero
@@ -17,6 +17,9 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+snapshots: .venv/installed-test
+	TRAINMARK_RENEW_SNAPSHOTS=1 $(BIN)/python -m pytest tests/test_snapshots.py
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainmark needs Python 3.11 or later; try make PYTHON=python3.11")'
