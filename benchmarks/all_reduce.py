@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import trainmark
 
-RANKS, ROUNDS, CALLS, MOST_DIFFERENCE = 2, 101, 30, 0.05
+RANKS, ROUNDS, CALLS, MAX_DIFFERENCE = 2, 101, 30, 0.05
 SIZES = (1 << 20, 4 << 20, 16 << 20)
 
 
@@ -62,4 +62,4 @@ for index, size in enumerate(SIZES):
         f"{size >> 20} MiB: bare {bare_s * 1e3:.2f} ms, ours {differences[-1]:+.1%} "
         f"({ratios[ROUNDS // 2 - reach]:+.1%} to {ratios[ROUNDS // 2 + reach]:+.1%})"
     )
-sys.exit(max(map(abs, differences)) > MOST_DIFFERENCE)
+sys.exit(max(map(abs, differences)) > MAX_DIFFERENCE)

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-RANKS, PAIRS, LEAST_RATIO = 8, 5, 2.5
+RANKS, PAIRS, MIN_RATIO = 8, 5, 2.5
 JOB = str(Path(__file__).with_name("one_step.py"))
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 COMMANDS = {
@@ -30,5 +30,5 @@ for pair in range(PAIRS):
     times_s = {name: wall_s(COMMANDS[name]) for name in sorted(COMMANDS, reverse=pair % 2)}
     ratios.append(times_s["torchrun"] / times_s["trainmark"])
     print(f"trainmark {times_s['trainmark']:.1f} s, torchrun {times_s['torchrun']:.1f} s: {ratios[-1]:.2f}x")
-print(f"median {statistics.median(ratios):.2f}x; the target is {LEAST_RATIO}x")
-sys.exit(statistics.median(ratios) < LEAST_RATIO)
+print(f"median {statistics.median(ratios):.2f}x; the target is {MIN_RATIO}x")
+sys.exit(statistics.median(ratios) < MIN_RATIO)

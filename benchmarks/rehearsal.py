@@ -6,7 +6,7 @@ import tempfile
 
 import trainmark
 
-SEEDS, MOST_POINTS = range(8), 0.05
+SEEDS, MAX_POINTS = range(8), 0.05
 JOB = {"ranks": 2, "device": "emulated", "step_time": "100ms", "duration": "20s"}
 
 measured, projected, long_run, misses = [], [], [], []
@@ -26,4 +26,4 @@ for seed in SEEDS:
     )
 means = [statistics.fmean(each) for each in (measured, projected, long_run)]
 print("Mean goodput {:.1%}; projected {:.1%} at the failures met, and {:.1%} at the mtbf".format(*means))
-sys.exit(any(misses) or max(abs(each - means[0]) for each in means) > MOST_POINTS)
+sys.exit(any(misses) or max(abs(each - means[0]) for each in means) > MAX_POINTS)

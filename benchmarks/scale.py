@@ -17,21 +17,25 @@ from rich.console import Console
 
 import trainmark
 from trainmark.analysis.hosts import Readings
-from trainmark.analysis.links import Timed
-from trainmark.analysis.timeline import Stretch
-from trainmark.benchmarks import gradient_sync, memory, pairs, preflight, scaling, sustained
-from trainmark.benchmarks.turns import Turns
-from trainmark.cluster.running import Cluster
-from trainmark.cluster.seat import Attendant
-from trainmark.cluster.site import Site
+from trainmark.benchmarks.common import link_timing, model_probe
+from trainmark.benchmarks.common.link_analysis import Timed
+from trainmark.benchmarks.common.paired_steps import Turns
+from trainmark.benchmarks.common.timeline import StepSeries
+from trainmark.benchmarks.gradient_sync import measure as gradient_sync
+from trainmark.benchmarks.memory import measure as memory
+from trainmark.benchmarks.scaling import measure as scaling
+from trainmark.benchmarks.sustained import measure as sustained
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.node_agent import NodeAgent
 from trainmark.report import html, terminal
 from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
 from trainmark.training.audit import Audit
-from trainmark.training.recipe import Recipe
+from trainmark.training.models.spec import TrainingSpec
 
 RANKS, ON_A_HOST, SLOW_RANK, SLOW_HOST = 4096, 8, 2345, 100
-MOST_S, MOST_BYTES = 60, 2 << 30
+MAX_S, MAX_BYTES = 60, 2 << 30
 generator = random.Random(0)
 making_s = 0.0
 
@@ -40,29 +44,29 @@ def times(seconds, count):
     return [seconds * (1 + 0.02 * generator.random()) for _ in range(count)]
 
 
-class Seats(Site):
+class Seats(Cluster):
     launcher, size = "Slurm", RANKS
 
     def __init__(self):
         super().__init__()
-        own = self.attendant.describe()
+        own = self.agent.describe()
         names = (f"node{number}" for number in range(RANKS // ON_A_HOST))
         hosts = (replace(own, host=own.host.model_copy(update={"name": name}), kernel=name) for name in names)
-        self._seats = [seat for seat in hosts for _ in range(ON_A_HOST)]
+        self._slots = [slot for slot in hosts for _ in range(ON_A_HOST)]
 
-    def seats(self, ranks):
-        return self._seats[:ranks]
+    def slots(self, ranks):
+        return self._slots[:ranks]
 
     def prepare(self, libraries):
         pass
 
-    def attended(self, ranks):
+    def agent_ranks(self, ranks):
         return range(ranks)
 
     def ask(self, ranks, method, *args):
-        answers = {Attendant.cpu_times: (0.0, [0.0]), Attendant.call: 1 << 40}
+        answers = {NodeAgent.cpu_times: (0.0, [0.0]), NodeAgent.call: 1 << 40}
         return [
-            made(minute_of_counters) if method is Attendant.stop_monitor else answers.get(method)
+            made(minute_of_counters) if method is NodeAgent.stop_monitor else answers.get(method)
             for _ in ranks
         ]
 
@@ -86,7 +90,7 @@ def answer(rank, function, args):
     own_s = 0.25 if rank == SLOW_RANK else 0.2
     if function is scaling.time_blocks:
         return [
-            Stretch(times(own_s if each.size == 1 else 0.26, each.steps), 10.0 * index)
+            StepSeries(times(own_s if each.size == 1 else 0.26, each.steps), 10.0 * index)
             if rank in each.members
             else None
             for index, each in enumerate(args[1])
@@ -100,9 +104,9 @@ def answer(rank, function, args):
         return 1 << 30, None, []
     if function is sustained.endure:
         return sustained.Endured(
-            [Stretch(times(0.26, 4), 1.1 * each) for each in range(60)], 0, times(own_s, 5), []
+            [StepSeries(times(0.26, 4), 1.1 * each) for each in range(60)], 0, times(own_s, 5), []
         )
-    if function is pairs.play:
+    if function is link_timing.play:
         others = [args[0].partner(rank, turn) for turn in args[0].turns] if rank % ON_A_HOST == 0 else []
         return {
             (rank, other): Timed(
@@ -111,7 +115,7 @@ def answer(rank, function, args):
             for other in others
             if other is not None
         }
-    return preflight.Survey(Recipe(args[0]), 1 << 50, [], {}, 1)
+    return model_probe.ModelProbe(TrainingSpec(args[0]), 1 << 50, [], {}, 1)
 
 
 def watch_memory(peaks):
@@ -120,13 +124,15 @@ def watch_memory(peaks):
         time.sleep(0.05)
 
 
-Cluster.run = lambda _, function, *args, ranks: [made(answer, rank, function, args) for rank in range(ranks)]
+JobExecutor.run = lambda _, function, *args, ranks: [
+    made(answer, rank, function, args) for rank in range(ranks)
+]
 threading.Thread(target=watch_memory, args=(resident := [],), daemon=True).start()
 names = ["scaling", "gradient-sync", "memory", "sustained", "links"]
 with tempfile.TemporaryDirectory() as folder:
     start = time.perf_counter()
     plan = read_request(names, {"device": "emulated"}, None, quick=False)
-    result = Execution(plan, Path(folder), False, site=Seats()).run()
+    result = Execution(plan, Path(folder), False, cluster=Seats()).run()
     Console(file=io.StringIO()).print(terminal.render(result, 200))
     drawing = time.perf_counter()
     html.write(result, Path(folder, "report.html"))
@@ -140,4 +146,4 @@ planted = {
     ("slow_rank", f"node{SLOW_RANK // ON_A_HOST}", SLOW_RANK),
     ("slow_host", f"node{SLOW_HOST}", SLOW_HOST * ON_A_HOST),
 }
-sys.exit(bool(result.errors) or found != planted or took_s > MOST_S or grown_bytes > MOST_BYTES)
+sys.exit(bool(result.errors) or found != planted or took_s > MAX_S or grown_bytes > MAX_BYTES)

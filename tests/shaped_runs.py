@@ -10,10 +10,12 @@ from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
 
 
-def serve(site):
+def serve(cluster):
     with Path(sys.argv[1]).open() as orders:
         for names, settings, out in map(json.loads, orders):
-            Execution(read_request(names, settings, None, quick=False), Path(out), False, site=site).run()
+            Execution(
+                read_request(names, settings, None, quick=False), Path(out), False, cluster=cluster
+            ).run()
             Path(out, "done").touch()
     return 0
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainmark.analysis import diagnosis, figures, stats, verdicts
+from trainmark.analysis import diagnosis, formulas, stats, verdicts
 from trainmark.analysis.targets import TARGETS, score_part
 from trainmark.core.result import Check, Metric
 from trainmark.core.settings import Settings
@@ -63,8 +63,8 @@ def test_the_intervals_of_the_ratios_hold_the_true_ratio():
     for _ in range(1000):
         solo_s = [[generator.gauss(1, 0.01) for _ in range(13)] for _ in range(8)]
         step_s = [generator.gauss(1.25, 0.02) for _ in range(100)]
-        alone = figures.throughput(64, figures.baseline_step(solo_s))
-        low, high = figures.scaling_efficiency(figures.throughput(512, stats.mean(step_s)), alone, 8).ci95
+        alone = formulas.throughput(64, formulas.baseline_step(solo_s))
+        low, high = formulas.scaling_efficiency(formulas.throughput(512, stats.mean(step_s)), alone, 8).ci95
         efficiency_hits += low < 0.8 < high
         low, high = stats.paired_ratio([each - generator.gauss(1, 0.01) for each in step_s], step_s).ci95
         overhead_hits += low < 0.2 < high
@@ -72,30 +72,30 @@ def test_the_intervals_of_the_ratios_hold_the_true_ratio():
 
 
 def test_throughput_is_total_over_total():
-    assert figures.throughput(1, stats.mean([1.0, 3.0])).value == 0.5
+    assert formulas.throughput(1, stats.mean([1.0, 3.0])).value == 0.5
 
 
 def test_a_late_rank_is_counted_once():
-    assert figures.job_step_times([[1, 2, 1], [1, 1, 2]]) == [1, 2, 1]
+    assert formulas.job_step_times([[1, 2, 1], [1, 1, 2]]) == [1, 2, 1]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_rank_is_named_and_does_not_lower_the_baseline(ranks, slow):
     solo_s = [[1.25 if rank == slow else 1.0] * 4 for rank in range(ranks)]
-    assert figures.slow_ranks(solo_s) == {slow: 0.25}
-    assert figures.baseline_step(solo_s).value == 1.0
+    assert formulas.slow_ranks(solo_s) == {slow: 0.25}
+    assert formulas.baseline_step(solo_s).value == 1.0
 
 
 def test_noise_is_not_a_slow_rank():
-    assert figures.slow_ranks([[1.0, 1.0, 1.0, 9.0], [1.0] * 4]) == {}
-    assert figures.slow_ranks([[0.9, 1.1, 1.2, 1.3], [0.8, 1.0, 1.1, 1.3]]) == {}
+    assert formulas.slow_ranks([[1.0, 1.0, 1.0, 9.0], [1.0] * 4]) == {}
+    assert formulas.slow_ranks([[0.9, 1.1, 1.2, 1.3], [0.8, 1.0, 1.1, 1.3]]) == {}
 
 
 def test_imbalance_and_drift():
-    assert figures.imbalance([75, 100, 80]) == 0.25
-    assert figures.drift([1, 1, 5, 5, 2, 2]).value == -0.5
-    assert figures.drift([1, 1]) is None
+    assert formulas.imbalance([75, 100, 80]) == 0.25
+    assert formulas.drift([1, 1, 5, 5, 2, 2]).value == -0.5
+    assert formulas.drift([1, 1]) is None
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from users import batches, error, launch, make
 
 import trainmark
 from trainmark.analysis import shares
-from trainmark.benchmarks.preflight import survey
-from trainmark.benchmarks.sweep import build_trainer
-from trainmark.cluster.running import Cluster
+from trainmark.benchmarks.common.model_probe import survey
+from trainmark.benchmarks.common.training import build_trainer
+from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
 
@@ -96,19 +96,19 @@ def test_memory_that_does_not_grow_with_the_batch_is_left_alone():
 
 @pytest.mark.parametrize("model", ["tensors", "mlp"])
 def test_the_benchmarks_make_the_same_update_balanced_and_with_fewer_ranks(model):
-    def change(rank, recipe):
-        trainer = build_trainer(rank, recipe, dist.group.WORLD, planned_ranks=3)
+    def change(rank, spec):
+        trainer = build_trainer(rank, spec, dist.group.WORLD, planned_ranks=3)
         assert isinstance(trainer, trainmark.Trainer)
-        start = torch.nn.utils.parameters_to_vector(trainer.workload.module.parameters()).detach()
+        start = torch.nn.utils.parameters_to_vector(trainer.model.module.parameters()).detach()
         for _ in range(3):
             trainer.step()
-        end = torch.nn.utils.parameters_to_vector(trainer.workload.module.parameters()).detach()
+        end = torch.nn.utils.parameters_to_vector(trainer.model.module.parameters()).detach()
         return end - start, trainer.batch_sizes
 
     def run(ranks, **more):
         settings = Settings(ranks=3, device="cpu", model=model, batch_size=7, **SMALL_MODELS[model], **more)
-        cluster = Cluster(False, 120)
-        return cluster.run(change, survey(cluster, settings, ()).recipe, ranks=ranks)[0]
+        executor = JobExecutor(False, 120)
+        return executor.run(change, survey(executor, settings, ()).spec, ranks=ranks)[0]
 
     expected, _ = run(3)
     fewer, balanced = run(2), run(3, balance="speed", inject={"slow_rank": 0, "slow_by": 50})

@@ -19,8 +19,8 @@ from workloads import OBSERVED, checkpoint, checkpoint_settings, files_in, needs
 import trainmark
 from trainmark import UsageError
 from trainmark.core import keys
-from trainmark.core.workload.reading import read_workload
-from trainmark.core.workload.shards import Layout
+from trainmark.workload.reading import read_workload
+from trainmark.workload.shards import Layout
 
 FIRST = Path("saved/global_epoch1_step1")
 DTYPES = {

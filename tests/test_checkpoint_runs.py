@@ -23,12 +23,12 @@ from workloads import (
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.loading import saving
-from trainmark.benchmarks.loading.driver import Driver
-from trainmark.cluster.running import Cluster
-from trainmark.cluster.site import Site
+from trainmark.benchmarks.storage import saving
+from trainmark.benchmarks.storage.driver import Driver
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.task import Placement
-from trainmark.core.workload.reading import read_workload
+from trainmark.workload.reading import read_workload
 
 GIB = 1 << 30
 PACED = {"storage__storage_type": "paced", "reads": 0}
@@ -194,8 +194,8 @@ def test_the_rank_shift_reads_the_next_hosts_files():
     request = read_workload(
         "llama_7b", checkpoint_settings(blob=64, ranks=2, checkpoint__recovery_rank_shift=True)
     )
-    job = Driver(request, Site(), print).checkpoints.job
-    read = Cluster(False, 60).run(on_two_hosts, job, ranks=2)
+    job = Driver(request, Cluster(), print).checkpoints.job
+    read = JobExecutor(False, 60).run(on_two_hosts, job, ranks=2)
     assert read == [{"model_states-1.pt"}, {"model_states-0.pt"}]
 
 

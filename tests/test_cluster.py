@@ -14,13 +14,15 @@ from support import TINY
 
 import trainmark
 from trainmark import UsageError
-from trainmark.analysis import hosts, links
-from trainmark.analysis.links import End, Timed
-from trainmark.benchmarks.scaling import schedule
-from trainmark.cluster import census, launcher, roster
-from trainmark.cluster.monitor import Monitor
-from trainmark.cluster.network import Interface
-from trainmark.cluster.site import Site
+from trainmark.analysis import hosts
+from trainmark.benchmarks.common import link_analysis
+from trainmark.benchmarks.common.link_analysis import End, Timed
+from trainmark.benchmarks.scaling.measure import schedule
+from trainmark.cluster import gpu_discovery
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.host.monitor import Monitor
+from trainmark.cluster.host.network import Interface
+from trainmark.cluster.launchers import environment, membership
 from trainmark.core import keys
 from trainmark.core.result import Gpu, Host
 from trainmark.core.settings import Settings
@@ -33,24 +35,24 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_W
 
 
 def test_the_innermost_launcher_counts():
-    place = launcher.find_place(SLURM | TORCHRUN | {"GROUP_WORLD_SIZE": "2"})
+    place = environment.find_launch_env(SLURM | TORCHRUN | {"GROUP_WORLD_SIZE": "2"})
     assert (place.kind, place.rank, place.size, place.on_one_host) == ("torchrun", 5, 8, False)
-    launcher.refuse_misplaced(place)
-    assert launcher.find_place(SLURM | {"PMI_RANK": "1", "PMI_SIZE": "2"}).kind == "Slurm"
-    assert launcher.find_place({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+    environment.refuse_misplaced(place)
+    assert environment.find_launch_env(SLURM | {"PMI_RANK": "1", "PMI_SIZE": "2"}).kind == "Slurm"
+    assert environment.find_launch_env({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
 
 
 def test_a_torchrun_of_its_own_on_each_node_is_a_split():
     alone = {"RANK": "0", "WORLD_SIZE": "1", "GROUP_WORLD_SIZE": "1"}
     with pytest.raises(UsageError, match=r"split: torchrun was started 2 times.*--nnodes 2"):
-        launcher.refuse_misplaced(launcher.find_place(SLURM | TORCHRUN | alone))
+        environment.refuse_misplaced(environment.find_launch_env(SLURM | TORCHRUN | alone))
 
 
 @pytest.mark.parametrize(
     ("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],cpu1", "gpu07"), ("r[2,4]n[1-3].x,b", "r2n1.x")]
 )
 def test_the_first_of_slurms_nodes(nodes, first):
-    assert launcher.first_node(nodes) == first
+    assert environment.first_node(nodes) == first
 
 
 def fitted(*words, restarts=2, kind="torchrun"):
@@ -70,36 +72,40 @@ def test_sizes_and_scenarios_follow_the_launcher():
         fitted("scenarios=[4:1,4:2,8:0]")
 
 
-class Seated(Site):
-    def __init__(self, seats):
+class Seated(Cluster):
+    def __init__(self, slots):
         super().__init__()
-        self.seats = lambda ranks: seats[:ranks]
+        self.slots = lambda ranks: slots[:ranks]
 
 
-def seat(name, memory_gib, address):
+def slot(name, memory_gib, address):
     host = Host(name=name, ranks=0, memory_bytes=memory_gib << 30)
     nets = (Interface("ib0", "10.1.0." + address, 10**11), Interface("eth0", "10.0.0." + address, 10**9))
     where = {"address": "10.0.0." + address, "supervisor_address": "10.0.0.1"}
-    return replace(Site().seats(1)[0], host=host, kernel=address, interfaces=nets, steering={}, **where)
+    return replace(
+        Cluster().slots(1)[0], host=host, kernel=address, interfaces=nets, tuning_variables={}, **where
+    )
 
 
 def test_uneven_hosts_add_up_and_one_is_filled_before_the_next():
-    dealt = [seat("a", 64, "1"), seat("b", 128, "2"), seat("a", 64, "1")]
-    order = roster.seating(dealt)
+    dealt = [slot("a", 64, "1"), slot("b", 128, "2"), slot("a", 64, "1")]
+    order = membership.rank_to_host(dealt)
     assert order == [0, 2, 1]
-    site = Seated(roster.settle([dealt[rank] for rank in order]))
-    assert [site.layout(ranks) for ranks in (1, 2, 3)] == [(1,), (2,), (2, 1)]
-    system = describe_system(site, "emulated", 3, [], [])
+    cluster = Seated(membership.settle([dealt[rank] for rank in order]))
+    assert [cluster.layout(ranks) for ranks in (1, 2, 3)] == [(1,), (2,), (2, 1)]
+    system = describe_system(cluster, "emulated", 3, [], [])
     result = trainmark.Result(status="complete", verdict="skipped", score=0, settings={}, system=system)
     with (console := Console(width=100)).capture() as capture:
         console.print(terminal.render(result, 100))
     assert "2 hosts, 3 ranks, 192 GiB of memory, over eth0" in capture.get()
-    assert any("though ib0 (100 Gbit/s) is up" in each for each in roster.notes_on(site.seats(3), order))
+    assert any(
+        "though ib0 (100 Gbit/s) is up" in each for each in membership.notes_on(cluster.slots(3), order)
+    )
 
 
 def test_hosts_of_one_name_are_told_apart():
-    seats = roster.settle([seat("pod", 1, "1"), seat("pod", 1, "2")])
-    assert [each.host.name for each in seats] == ["pod@10.0.0.1", "pod@10.0.0.2"]
+    slots = membership.settle([slot("pod", 1, "1"), slot("pod", 1, "2")])
+    assert [each.host.name for each in slots] == ["pod@10.0.0.1", "pod@10.0.0.2"]
 
 
 def test_solo_steps_take_no_longer_on_more_hosts():
@@ -113,23 +119,28 @@ def test_each_rank_needs_a_gpu_of_its_own():
             each and (Gpu(index=0, name="H100", memory_bytes=1, uuid=each), visible) for each in identities
         ]
 
-    assert census.judge(seen(None, None), ["a", "b"], needed=False) == ([], [])
-    gpus, notes = census.judge(seen("x", "y", "z"), ["a", "a", "b"], needed=False)
+    assert gpu_discovery.judge(seen(None, None), ["a", "b"], needed=False) == ([], [])
+    gpus, notes = gpu_discovery.judge(seen("x", "y", "z"), ["a", "a", "b"], needed=False)
     assert len(gpus) == 3 and "GPUs of b have no rank" in notes[0]
     with pytest.raises(UsageError, match="no GPU was found on b"):
-        census.judge(seen("x", None), ["a", "b"], needed=False)
+        gpu_discovery.judge(seen("x", None), ["a", "b"], needed=False)
     with pytest.raises(UsageError, match="2 ranks on a need a GPU each, and they have 1 GPU"):
-        census.judge(seen("x", "x", visible=1), ["a", "a"], needed=True)
+        gpu_discovery.judge(seen("x", "x", visible=1), ["a", "a"], needed=True)
 
 
 @given(st.integers(2, 40))
 def test_every_pair_meets_once_in_rounds_of_disjoint_pairs(ends):
     met = []
-    for turn in range(links.round_count(ends)):
-        others = {end: other for end in range(ends) if (other := links.partner(end, ends, turn)) is not None}
+    for turn in range(link_analysis.round_count(ends)):
+        others = {
+            end: other for end in range(ends) if (other := link_analysis.partner(end, ends, turn)) is not None
+        }
         assert all(others[other] == end for end, other in others.items())
         met += others.items()
-    assert sorted(met) == list(itertools.permutations(range(ends), 2)) and links.round_count(ends) <= ends
+    assert (
+        sorted(met) == list(itertools.permutations(range(ends), 2))
+        and link_analysis.round_count(ends) <= ends
+    )
 
 
 def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
@@ -140,8 +151,10 @@ def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
         )
         for pair in itertools.permutations(range(ends), 2)
     }
-    found = list(links.findings(timed, 1 << 20, {end: End(f"n{end}", [end], True) for end in range(ends)}))
-    return [(each.kind, *each.hosts) for each in found], list(links.figures(timed, 1 << 20, found))
+    found = list(
+        link_analysis.findings(timed, 1 << 20, {end: End(f"n{end}", [end], True) for end in range(ends)})
+    )
+    return [(each.kind, *each.hosts) for each in found], list(link_analysis.figures(timed, 1 << 20, found))
 
 
 @pytest.mark.parametrize("ends", [3, 4, 9])
@@ -164,8 +177,8 @@ def test_a_slow_uplink_is_one_finding_and_blames_no_machine():
 def test_a_note_says_when_most_links_are_slow():
     pairs = itertools.permutations(range(4), 2)
     timed = {pair: Timed([0.01 if max(pair) < 2 else 0.1], [1e-5]) for pair in pairs}
-    assert "best link has 100 MB/s, and the usual one only 10 MB/s" in links.unevenness(timed, 10**6)
-    assert links.unevenness(dict.fromkeys(timed, timed[0, 1]), 10**6) is None
+    assert "best link has 100 MB/s, and the usual one only 10 MB/s" in link_analysis.unevenness(timed, 10**6)
+    assert link_analysis.unevenness(dict.fromkeys(timed, timed[0, 1]), 10**6) is None
 
 
 def test_of_many_hosts_only_the_slow_links_are_metrics():

@@ -5,9 +5,9 @@ import torch.distributed as dist
 
 import trainmark
 from trainmark import UsageError
-from trainmark.analysis.collectives import figures, fit
-from trainmark.benchmarks import collectives
-from trainmark.cluster.running import Cluster
+from trainmark.benchmarks.collectives import measure as collectives
+from trainmark.benchmarks.collectives.metrics import figures, fit
+from trainmark.cluster.executor import JobExecutor
 from trainmark.core.messages import OPERATIONS
 from trainmark.core.settings import Settings
 
@@ -84,12 +84,12 @@ def test_every_data_type_is_exact_and_a_call_that_moves_nothing_is_caught():
             setattr(dist, name, real)
         return wrong
 
-    by_rank = Cluster(False, 60).run(sweep, ranks=3)
+    by_rank = JobExecutor(False, 60).run(sweep, ranks=3)
     assert [operation for operation in CALLS if not any(wrong[operation] for wrong in by_rank)] == []
 
 
 def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
-    real_run = Cluster.run
+    real_run = JobExecutor.run
 
     def with_a_bad_link(rank, function, *args):
         real = dist.broadcast
@@ -102,7 +102,7 @@ def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
         return function(rank, *args)
 
     monkeypatch.setattr(
-        Cluster, "run", lambda self, *args, ranks: real_run(self, with_a_bad_link, *args, ranks=ranks)
+        JobExecutor, "run", lambda self, *args, ranks: real_run(self, with_a_bad_link, *args, ranks=ranks)
     )
     result = trainmark.run("collectives", ranks=2, ops="broadcast", max_size=32, **FEW)
     assert (

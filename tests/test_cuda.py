@@ -7,7 +7,7 @@ from reference import update_error
 from support import BRIEF, SMALL_MODELS
 
 import trainmark
-from trainmark.cluster.running import Cluster
+from trainmark.cluster.executor import JobExecutor
 
 one_gpu = pytest.mark.cuda
 two_gpus = pytest.mark.cuda(gpus=2)
@@ -41,7 +41,7 @@ def test_timing_waits_for_the_device():
         end.synchronize()
         return took_s, start.elapsed_time(end) / 1e3
 
-    [(took_s, device_s)] = Cluster(cuda=True, timeout_s=120).run(work, ranks=1)
+    [(took_s, device_s)] = JobExecutor(cuda=True, timeout_s=120).run(work, ranks=1)
     assert 0.99 * device_s < took_s < 1.5 * device_s
 
 

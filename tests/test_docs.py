@@ -7,8 +7,8 @@ import trainmark
 import trainmark.plugin
 from trainmark.core import keys
 from trainmark.core.settings import Settings
-from trainmark.core.workload.names import TIME_KEYS
-from trainmark.core.workload.schema import Workload
+from trainmark.workload.names import TIME_KEYS
+from trainmark.workload.schema import Workload
 
 
 def test_every_setting_is_documented():

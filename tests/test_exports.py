@@ -12,8 +12,8 @@ from saved_runs import STORED, figure, save
 from support import ROOT, TINY
 
 import trainmark
-from trainmark.analysis import timeline
-from trainmark.analysis.timeline import Stretch
+from trainmark.benchmarks.common import timeline
+from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.core.result import Check, Failure, Samples
 
 HOSTILE = "=a|b *c* _d_ `e` [f](http://g) <img src=x> &amp; ~~h~~ \\ www.i.com"
@@ -114,7 +114,9 @@ def test_junit_is_red_for_all_that_did_not_pass(cli_here):
 
 
 def test_the_trace_draws_steps_where_they_were_and_leaves_the_gaps(cli_here):
-    samples = steps_of({(2, 0): [Stretch([1, 2], 103), Stretch([1], 106)], (2, 1): [Stretch([2.5], 103)]})
+    samples = steps_of(
+        {(2, 0): [StepSeries([1, 2], 103), StepSeries([1], 106)], (2, 1): [StepSeries([2.5], 103)]}
+    )
     labels = {"phase": "train", "epoch": 1, "rank": 0}
     for name, values in (("step_time", [1, 2]), ("batch_wait", [0.5, 0.25]), ("read_latency", [9])):
         samples.append(Samples(benchmark="io", name=name, unit="seconds", labels=labels, values=values))
@@ -128,7 +130,7 @@ def test_the_trace_draws_steps_where_they_were_and_leaves_the_gaps(cli_here):
 
 
 def test_the_steps_of_4096_ranks_are_bounded_and_the_trace_says_so(cli_here):
-    samples = steps_of({(4096, rank): [Stretch([0.2] * 300, 99)] for rank in range(4096)})
+    samples = steps_of({(4096, rank): [StepSeries([0.2] * 300, 99)] for rank in range(4096)})
     assert (len(samples), {len(each.values) for each in samples}) == (2 * 4096, {48})
     [(_, thread)] = slices(cli_here("report", save("r", samples[-2:]), "--format", "trace").out)
     assert thread == "rank 4095 (first 48 of 300 steps)"
@@ -155,7 +157,7 @@ def test_a_real_run_traces_every_ranks_measured_steps(cli_here):
 
 def test_a_trace_needs_whole_samples_unless_the_run_was_cut_off(cli_here):
     def traced(status):
-        save("r", steps_of({(1, 0): [Stretch([1], 1)]}), status=status)
+        save("r", steps_of({(1, 0): [StepSeries([1], 1)]}), status=status)
         with Path("r/samples.jsonl").open("a") as file:
             file.write('{"benchm')
         return cli_here("report", "r", "--format", "trace")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import trainmark
-from trainmark.training import hf
-from trainmark.training.workload import to_loss
+from trainmark.training.models import hf
+from trainmark.training.models.build import to_loss
 
 transformers = pytest.importorskip("transformers")
 

@@ -15,12 +15,12 @@ from workloads import STORED, generate, ids_read, raw, run, settings, train_file
 
 import trainmark
 from trainmark.analysis import stats
-from trainmark.analysis.bottleneck import Evidence, judge
-from trainmark.analysis.loading import Span, Tally
 from trainmark.analysis.timings import Timings
-from trainmark.core.workload.phases import phases_of
-from trainmark.core.workload.reading import read_workload
+from trainmark.benchmarks.storage.bottleneck import Evidence, judge
+from trainmark.benchmarks.storage.epoch_stats import EpochStats, Span
 from trainmark.data import pagecache
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import read_workload
 
 MIB = 2**20
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -251,7 +251,7 @@ def test_causes_are_told_apart(changes, verdict, kind):
         "paged_bytes": 99,
         "missed_bytes": 99,
     }
-    span = Span.of_epoch([Tally(**tally | changes)], Timings(), Timings())
+    span = Span.of_epoch([EpochStats(**tally | changes)], Timings(), Timings())
     check, finding = judge(Evidence(workload, phases_of(workload)[0], span, cores=2))
     assert (check.verdict, finding and finding.kind) == (verdict, kind)
 

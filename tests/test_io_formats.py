@@ -20,17 +20,17 @@ from PIL import Image
 from support import ROOT
 from workloads import IMAGES, STORED, attempt, files_in, generate, ids_read, run, settings, train_files, value
 
-from trainmark.core.workload.phases import phases_of
-from trainmark.core.workload.reading import read_workload
 from trainmark.data.catalog import FORMATS
 from trainmark.data.content import Content
+from trainmark.data.dataset.inventory import Files
 from trainmark.data.feed import Feed
 from trainmark.data.files import Reader, Scan
 from trainmark.data.formats.tfrecord import write_records
-from trainmark.data.inventory import Files
 from trainmark.data.sampler import Order, permuted
 from trainmark.data.series import series_of
 from trainmark.data.stores.local import Local
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import read_workload
 
 
 def workload(**given):

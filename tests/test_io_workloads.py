@@ -12,8 +12,8 @@ from workloads import DLIO, attempt, needs_dlio, run, value
 import trainmark
 from trainmark import UsageError
 from trainmark.core import keys
-from trainmark.core.workload.reading import presets, read_workload
 from trainmark.core.yamlfile import read_yaml
+from trainmark.workload.reading import presets, read_workload
 
 PUBLISHED = sorted([*DLIO.glob("workloads/*.yaml"), *DLIO.glob("mlperf/workload/*.yaml")])
 CLEAN = """\

@@ -15,7 +15,7 @@ from support import wait_for
 
 import trainmark
 from trainmark import RankError, UsageError
-from trainmark.cluster.running import Cluster
+from trainmark.cluster.executor import JobExecutor
 
 
 def launch(*args, **options):
@@ -195,18 +195,18 @@ def test_from_a_script_without_a_main_guard(start):
 
 SWEEP = """
 import os, pathlib, time, psutil
-from trainmark.cluster.running import Cluster
-from trainmark.cluster.site import Site
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.base import Cluster
 
 def wait(rank):
     while not pathlib.Path("swept").exists():
         time.sleep(0.05)
     return "finished"
 
-with Cluster(False, 120).start(wait, ranks=1) as job:
+with JobExecutor(False, 120).start(wait, ranks=1) as job:
     for threads in range(2, 12):
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        Site().prepare(())
+        Cluster().prepare(())
     print(len(psutil.Process().children()))
     pathlib.Path("swept").touch()
     print(job.wait(None, None))
@@ -278,5 +278,5 @@ def test_no_rank_leaves_the_step_barrier_before_the_last_has_come(ranks):
             marks.append((came, time.monotonic()))
         return marks
 
-    for marks in zip(*Cluster(False, 60).run(step, ranks=ranks), strict=True):
+    for marks in zip(*JobExecutor(False, 60).run(step, ranks=ranks), strict=True):
         assert max(came for came, _ in marks) <= min(left for _, left in marks)

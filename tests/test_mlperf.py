@@ -7,8 +7,8 @@ from workloads import DLIO, OBSERVED, checkpoint_settings, generate, needs_dlio,
 
 import trainmark
 from trainmark import Metric, UsageError
-from trainmark.analysis import mlperf
-from trainmark.core.workload.reading import read_workload
+from trainmark.benchmarks.storage import mlperf
+from trainmark.workload.reading import read_workload
 
 
 def verdicts(rules):

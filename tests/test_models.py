@@ -8,10 +8,10 @@ from support import BRIEF, MODELS, SMALL_MODELS
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.preflight import survey
-from trainmark.cluster.running import Cluster
+from trainmark.benchmarks.common.model_probe import survey
+from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
-from trainmark.training import networks
+from trainmark.training.models import networks
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -142,7 +142,7 @@ def test_fsdp_is_refused_when_the_ranks_cannot_each_build_the_model():
         device="emulated", strategy="fsdp", ranks=64, tensor_dims=[rows, 1024], tensor_count=1
     )
     with pytest.raises(UsageError, match="at 64 ranks"):
-        survey(Cluster(cuda=False, timeout_s=120), settings, ["memory"])
+        survey(JobExecutor(cuda=False, timeout_s=120), settings, ["memory"])
 
 
 @pytest.mark.idle

@@ -7,7 +7,7 @@ import pytest
 from support import MODELS, TINY
 
 import trainmark
-from trainmark.benchmarks.scaling import schedule
+from trainmark.benchmarks.scaling.measure import schedule
 from trainmark.core.settings import Settings
 
 MIB = 2**20
@@ -178,7 +178,7 @@ def test_other_work_is_noticed_and_makes_a_miss_inconclusive(start):
 @pytest.mark.idle
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_scaling_is_the_same_when_memory_holds_only_one_size_at_a_time(monkeypatch, strategy):
-    monkeypatch.setattr("trainmark.benchmarks.scaling._room_for_all_sizes", lambda _: False)
+    monkeypatch.setattr("trainmark.benchmarks.scaling.measure._room_for_all_sizes", lambda _: False)
     inject = {"slow_rank": 2, "slow_by": 1}
     result = trainmark.run(
         "scaling",

@@ -12,15 +12,15 @@ from workloads import settings as workload_settings
 
 import trainmark
 from trainmark import UsageError
-from trainmark.analysis.goodput import PARTS, Costs, Stint, split
 from trainmark.benchmarks.rehearsal import staging
-from trainmark.benchmarks.rehearsal.account import Account
-from trainmark.benchmarks.rehearsal.life import Entered
-from trainmark.benchmarks.rehearsal.place import Place
-from trainmark.cluster.site import Site
+from trainmark.benchmarks.rehearsal.attempt import Entered
+from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
+from trainmark.benchmarks.rehearsal.cursor import DataCursor
+from trainmark.benchmarks.rehearsal.goodput import PARTS, CheckpointInterval, Costs, split
+from trainmark.benchmarks.rehearsal.workload import read_rehearsed
+from trainmark.cluster.base import Cluster
 from trainmark.core.settings import Settings
-from trainmark.core.workload.reading import read_workload
-from trainmark.core.workload.rehearsed import read_rehearsed
+from trainmark.workload.reading import read_workload
 
 JOB = TINY | {"ranks": 2, "step_time": "50ms", "warmup": 2, "duration": "2s", "checkpoint_every": "0.5s"}
 
@@ -73,7 +73,7 @@ def test_a_step_computes_on_as_much_as_it_reads(given, read, compute_s):
     settings = Settings(workload="default", ranks=2, device="emulated", **given)
     rehearsed = read_rehearsed(settings, given, {})
     assert rehearsed.reading.workload.reader.batch_size == read
-    assert rehearsed.training(settings).paced_step_s(2) == pytest.approx(compute_s)
+    assert rehearsed.training(settings).fixed_step_s(2) == pytest.approx(compute_s)
 
 
 def test_it_checkpoints_where_folders_cannot_be_synced():
@@ -176,10 +176,10 @@ def test_a_hung_rank_is_recovered_from_and_the_command_marks_its_projections(cli
 def test_any_step_is_found_again(given):
     asked = workload_settings(**{"files": 14, "batch": 2, "shuffle": "seed"} | given)
     trainmark.io("default", **asked | {"workflow.generate_data": True, "workflow.train": False})
-    feed = staging.checked_dataset(read_workload("default", asked), Site(), print).feeds(0)[0]
+    feed = staging.checked_dataset(read_workload("default", asked), Cluster(), print).feeds(0)[0]
 
     def batches(first, count):
-        place = Place(replace(feed), first, lambda: None)
+        place = DataCursor(replace(feed), first, lambda: None)
         return [place.take().ids for _ in range(count)]
 
     whole = batches(0, 21)
@@ -189,14 +189,14 @@ def test_any_step_is_found_again(given):
 
 
 def test_other_samples_after_a_restart_fail_the_check():
-    account = Account(2)
+    account = TimeBreakdown(2)
     for rank, ids in ((0, [1]), (1, [2]), (0, [1]), (1, [3])):
         account.take(rank, Entered(5, ids))
     assert (account._check().verdict, account._check().reason) == ("fail", "on rank 1")
 
 
 def test_waiting_for_another_ranks_data_is_not_communication():
-    starved = Stint(0, 0.0, 1.0, waits_s=[0.5], computes_s=[0.4], syncs_s=[0.1])
+    starved = CheckpointInterval(0, 0.0, 1.0, waits_s=[0.5], computes_s=[0.4], syncs_s=[0.1])
     parts = split([starved, replace(starved, waits_s=[0.0], syncs_s=[0.6])])
     assert (parts["data"], parts["communication"], parts["other"]) == pytest.approx((0.5, 0.1, 0))
 

@@ -13,8 +13,8 @@ from support import ROOT
 from users import launch, train
 
 from trainmark import RankError, RecoveryError
-from trainmark.cluster.restarts import _without_device
-from trainmark.cluster.running import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.launch import _without_device
 
 
 def restarts():
@@ -113,9 +113,9 @@ def test_an_exception_is_not_tried_again(caplog):
 
 
 def test_shrinking_leaves_out_the_lost_ranks_gpu(monkeypatch):
-    cluster = Cluster(cuda=True, timeout_s=1)
+    executor = JobExecutor(cuda=True, timeout_s=1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
-    assert _without_device(_without_device(cluster, 1, 4), 1, 3).variables == {"CUDA_VISIBLE_DEVICES": "4,7"}
+    assert _without_device(_without_device(executor, 1, 4), 1, 3).variables == {"CUDA_VISIBLE_DEVICES": "4,7"}
 
 
 UNDER_TORCHRUN = """

@@ -12,10 +12,9 @@ from support import ROOT, TINY, TINY_WORDS
 from typer.testing import CliRunner
 
 import trainmark
-from trainmark.analysis import tuning
-from trainmark.benchmarks import tune
-from trainmark.benchmarks.context import Context
-from trainmark.benchmarks.turns import Turns
+from trainmark.benchmarks.base import Context
+from trainmark.benchmarks.common.paired_steps import Turns
+from trainmark.benchmarks.tune import choices, measure
 from trainmark.cli.main import app
 from trainmark.report import terminal
 from trainmark.report.tuning import advice
@@ -49,16 +48,16 @@ def known(monkeypatch):
     clock, runs, noise = SimpleNamespace(now=0.0), [], random.Random(0)
 
     def run_tune(wait_s, **given):
-        def run(_context, _function, recipe, paired, phase, ranks):
-            settings = recipe.settings
-            runs.append((phase.partition(",")[0], tuning.Choice.of(settings)))
+        def run(_context, _function, spec, paired, phase, ranks):
+            settings = spec.settings
+            runs.append((phase.partition(",")[0], choices.Choice.of(settings)))
             local_s = [0.2 * settings.accumulate] * settings.steps
             step_s = [each + wait_s(settings, phase) + noise.uniform(0, 0.001) for each in local_s]
             clock.now += 1 + 2 * step_s[0] + sum(step_s) + (sum(local_s) + local_s[0]) * paired
             return [Turns(step_s, local_s * paired, [0.0] * settings.steps)] * ranks
 
         monkeypatch.setattr(Context, "run", run)
-        monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: clock.now))
+        monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: clock.now))
         model = {"device": "emulated", "ranks": 2, "tensor_count": 8, "tensor_dims": [512, 512]}
         return trainmark.run("tune", **model | given), runs, clock.now
 
@@ -148,8 +147,8 @@ def test_a_budget_that_is_too_short_says_what_is_needed(known):
 
 
 def test_bucket_sizes_that_would_cut_the_gradients_alike_are_tried_once():
-    choices = tuning.bucket_choices(tuning.Choice(None, "none", 1), [4 * MIB] * 2)
-    assert [choice.bucket_size for choice in choices] == [MIB, 8 * MIB]
+    found = choices.bucket_choices(choices.Choice(None, "none", 1), [4 * MIB] * 2)
+    assert [choice.bucket_size for choice in found] == [MIB, 8 * MIB]
 
 
 def test_one_rank_is_refused():

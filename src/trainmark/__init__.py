@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trainmark.api import io, run, validate
-    from trainmark.cluster.running import launch
+    from trainmark.cluster.executor import launch
     from trainmark.core.errors import (
         PerformanceError,
         RankError,
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     )
     from trainmark.core.folder import load
     from trainmark.core.result import Check, Finding, Metric, Result
-    from trainmark.training.journal import StepMetrics
-    from trainmark.training.trainer import Trainer
+    from trainmark.training.trainer.replay_log import StepMetrics
+    from trainmark.training.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the fork server and the ranks load only what they need.
-_HOMES = ("core.errors", "core.result", "core.folder", "cluster.running", "api", "training.trainer")
+_HOMES = ("core.errors", "core.result", "core.folder", "cluster.executor", "api", "training.trainer.trainer")
 
 
 def __getattr__(name: str) -> object:

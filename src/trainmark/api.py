@@ -9,12 +9,12 @@ from typing import Any
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.core.workload.reading import read_workload
 from trainmark.report.saving import save_report
 from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
 from trainmark.suite.runner import Runner
 from trainmark.suite.workload import plan_workload
+from trainmark.workload.reading import read_workload
 
 PathLike = str | os.PathLike[str]
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from trainmark.benchmarks.context import Benchmark, Context
+from trainmark.benchmarks.base import Benchmark, Context
 from trainmark.core.result import Check, Finding, Metric, Samples
 from trainmark.data.content import Content
 from trainmark.data.feed import Batch, Feed
@@ -11,7 +11,7 @@ from trainmark.data.loaders.base import Loader
 from trainmark.data.stores.base import Source, Store
 
 if TYPE_CHECKING:
-    from trainmark.cluster.rank import Rank
+    from trainmark.cluster.worker.rank import Rank
 
 __all__ = [
     "Batch",
@@ -34,6 +34,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name != "Rank":
         raise AttributeError(f"module 'trainmark.plugin' has no attribute {name!r}")
-    from trainmark.cluster.rank import Rank  # it imports torch, which a format does not need
+    from trainmark.cluster.worker.rank import Rank  # it imports torch, which a format does not need
 
     return Rank

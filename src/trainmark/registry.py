@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
 
-from trainmark.benchmarks.context import Benchmark, Context, Observation
+from trainmark.benchmarks.base import Benchmark, Context, Observation
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.settings import Settings
 
@@ -24,7 +24,8 @@ BUILT_IN = {
 
 
 def module_name(built_in: str) -> str:
-    return f"trainmark.benchmarks.{built_in.replace('-', '_')}"
+    name = built_in.replace("-", "_")
+    return f"trainmark.benchmarks.{name}.measure"
 
 
 def plug_ins() -> dict[str, EntryPoint]:

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 # Batch norm cannot train on one sample.
-_LEAST_SHARE = 2
+_MIN_SHARE = 2
 
 
 def split(total: int, weights: Sequence[float]) -> list[int]:
@@ -14,7 +14,7 @@ def split(total: int, weights: Sequence[float]) -> list[int]:
 
     A total too small for that gives each at least one.
     """
-    least = min(_LEAST_SHARE, total // len(weights))
+    least = min(_MIN_SHARE, total // len(weights))
     whole = math.fsum(weights)
     ideal = [total * weight / whole for weight in weights]
     sizes = [max(least, math.floor(each)) for each in ideal]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from trainmark.core.result import Interval, Stats
 
-_MOST_BATCHES = 10
+_MAX_BATCHES = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def mean(values: Sequence[float]) -> Estimate:
 
     A slow step tends to follow a slow step, so an interval from single steps would be too narrow.
     """
-    means = [statistics.fmean(batch) for batch in split(values, _MOST_BATCHES)]
+    means = [statistics.fmean(batch) for batch in split(values, _MAX_BATCHES)]
     if len(means) < 2:
         return Estimate(statistics.fmean(values))
     return Estimate(
@@ -59,7 +59,7 @@ def paired_ratio(parts: Sequence[float], wholes: Sequence[float]) -> Estimate:
 
 def standard_error(margin: float, count: int) -> tuple[float, int]:
     """What lies behind the margin that `mean` gives for `count` values, and its degrees of freedom."""
-    freedom = max(1, min(count, _MOST_BATCHES) - 1)
+    freedom = max(1, min(count, _MAX_BATCHES) - 1)
     return margin / student(0.95, freedom), freedom
 
 

@@ -25,11 +25,11 @@ class Conditions:
     """Cores' worth of work that was not ours."""
     threads: int = 1
     """Compute threads of each rank."""
-    seats: int | None = None
+    slots: int | None = None
     """The most ranks on this host, if a job may span several."""
 
     def here(self, ranks: int) -> int:
-        return min(ranks, self.seats or ranks)
+        return min(ranks, self.slots or ranks)
 
     def disturbed(self, ranks: int) -> bool:
         wanted = min(self.here(ranks) * self.threads, self.cores)

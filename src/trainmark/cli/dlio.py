@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainmark import __version__
 from trainmark.cli.launched import lead_or_follow
-from trainmark.cluster.launcher import find_place
+from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 
 if TYPE_CHECKING:
-    from trainmark.cluster.site import Site
-    from trainmark.compat.dlio.composition import Job
+    from trainmark.cluster.base import Cluster
+    from trainmark.compat.dlio.composition import DlioJob
 
 _FAILED = 1
 _QUIETER = {"error": ("OUTPUT", "WARNING"), "critical": ("OUTPUT", "WARNING", "ERROR")}
@@ -77,10 +77,10 @@ def _show(level: str, message: str) -> None:
 
 
 def _under_any_launcher() -> int:
-    return lead_or_follow(lambda site: _run((site and site.size) or 1, site), _guarded)
+    return lead_or_follow(lambda cluster: _run((cluster and cluster.size) or 1, cluster), _guarded)
 
 
-def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
+def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]":
     """Prints the configuration and exits, if that is what was asked."""
     parser = _Parser(description=summary, epilog=_GRAMMAR, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="*", help="see below; they must stand together")
@@ -103,14 +103,14 @@ def _read_job(ranks: int, summary: str) -> "tuple[Job, Callable[[str], str]]":
     return job, redact
 
 
-def _run(ranks: int, site: "Site | None") -> int:
+def _run(ranks: int, cluster: "Cluster | None") -> int:
     job, redact = _read_job(ranks, "Run a DLIO workload.")
     from trainmark.cli.signals import interruptions
     from trainmark.compat.dlio.outputs import Outputs
     from trainmark.suite.loading import WorkloadRun
 
     outputs = Outputs(job, _show, redact)
-    run = WorkloadRun(job.request, job.output_folder, True, observer=outputs, site=site)
+    run = WorkloadRun(job.request, job.output_folder, True, observer=outputs, cluster=cluster)
     with interruptions() as received:
         try:
             run.run()
@@ -129,7 +129,7 @@ def _run(ranks: int, site: "Site | None") -> int:
 
 
 def _query() -> int:
-    place = find_place(os.environ)
+    place = find_launch_env(os.environ)
     if place and place.rank:
         return 0
     job, redact = _read_job(place.size if place else 1, "Print the value of ++workload.workflow.query=KEY.")

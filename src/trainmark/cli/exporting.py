@@ -11,10 +11,10 @@ from trainmark.cli.saved import own_folder, put_out, samples_of
 from trainmark.core.errors import UsageError, one_line
 from trainmark.core.folder import REPORT, RESULT, SAMPLES, load, replacing
 from trainmark.core.result import Result, Samples
-from trainmark.report import junit, markdown, tidy, trace
+from trainmark.report import csv, junit, markdown, trace
 from trainmark.report.terminal import plain
 
-_TEXTS = {"markdown": markdown.render, "csv": tidy.render, "junit": junit.render}
+_TEXTS = {"markdown": markdown.render, "csv": csv.render, "junit": junit.render}
 _FORMATS = ("html", *_TEXTS, "trace")
 
 

@@ -28,8 +28,8 @@ def describe_training() -> list[str]:
 
 
 def describe_workload() -> list[str]:
-    from trainmark.core.workload.names import TIME_KEYS
-    from trainmark.core.workload.schema import Workload
+    from trainmark.workload.names import TIME_KEYS
+    from trainmark.workload.schema import Workload
 
     lines = []
     for key, field in keys.fields(Workload):

@@ -7,9 +7,9 @@ from rich.text import Text
 from trainmark import registry
 from trainmark.cli.helptext import describe_settings
 from trainmark.core.errors import UsageError
-from trainmark.core.workload.reading import presets
 from trainmark.data.catalog import FORMATS, LOADERS, STORES
 from trainmark.report.terminal import plain
+from trainmark.workload.reading import presets
 
 
 def print_list() -> None:

@@ -23,7 +23,7 @@ from trainmark.report.terminal import error_line
 from trainmark.suite.runner import Progress, Runner
 
 if TYPE_CHECKING:
-    from trainmark.cluster.site import Site
+    from trainmark.cluster.base import Cluster
 
 app = typer.Typer(
     add_completion=False,
@@ -113,7 +113,7 @@ def _measuring_command(*, scorecard: bool, only: str | None = None) -> Callable[
         names = [] if scorecard or only else [word for word in context.args if "=" not in word]
         words = [word for word in context.args if word not in names]
 
-        def lead(site: "Site | None") -> int:
+        def lead(cluster: "Cluster | None") -> int:
             from trainmark.suite.execution import Execution
             from trainmark.suite.plan import read_request
 
@@ -122,7 +122,7 @@ def _measuring_command(*, scorecard: bool, only: str | None = None) -> Callable[
                 plan = read_request(
                     None if scorecard else [only] if only else names, values, config, quick=quick
                 )
-            make = functools.partial(Execution, plan, out, overwrite, site=site)
+            make = functools.partial(Execution, plan, out, overwrite, cluster=cluster)
             return measuring.measure(
                 make, list(plan.benchmarks), as_json=as_json, exit_zero=exit_zero, report=not no_report
             )
@@ -173,12 +173,16 @@ def run_workload(
     exit_zero: ExitZero = False,
 ) -> None:
     """Generate data, train on it and checkpoint, to see whether the storage keeps up."""
-    from trainmark.core.workload.reading import read_workload
     from trainmark.suite.workload import plan_workload
+    from trainmark.workload.reading import read_workload
 
-    def command(site: "Site | None") -> int:
+    def command(cluster: "Cluster | None") -> int:
         values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
-        launched = {"ranks": site.size, "hosts": len(site.layout(site.size))} if site and site.size else {}
+        launched = (
+            {"ranks": cluster.size, "hosts": len(cluster.layout(cluster.size))}
+            if cluster and cluster.size
+            else {}
+        )
         request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
         if plan and find_max:
             raise UsageError("--plan and --find-max exclude each other; give one")
@@ -188,16 +192,16 @@ def run_workload(
             measuring.show(result, as_json)
             return measuring.MET
         if (
-            site
-            and site.size
-            and request.workload.ranks not in range(1 if find_max else site.size, site.size + 1)
+            cluster
+            and cluster.size
+            and request.workload.ranks not in range(1 if find_max else cluster.size, cluster.size + 1)
         ):
-            raise UsageError(f"the launcher has fixed the ranks at {site.size}; leave out -n")
+            raise UsageError(f"the launcher has fixed the ranks at {cluster.size}; leave out -n")
         from trainmark.suite.loading import WorkloadRun
         from trainmark.suite.search import Search
 
         def make(progress: Progress) -> Runner:
-            return (Search if find_max else WorkloadRun)(request, out, overwrite, progress, site=site)
+            return (Search if find_max else WorkloadRun)(request, out, overwrite, progress, cluster=cluster)
 
         return measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero, report=not no_report)
 

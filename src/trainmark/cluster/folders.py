@@ -7,36 +7,36 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainmark.cluster.member import Member
-from trainmark.cluster.seat import Attendant
-from trainmark.cluster.site import Site
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.node_agent import NodeAgent
+from trainmark.cluster.worker.base import Worker
 
 
-def make(site: Site, ranks: int, parent: Path | None, prefix: str) -> tuple[Path, ...]:
+def make(cluster: Cluster, ranks: int, parent: Path | None, prefix: str) -> tuple[Path, ...]:
     """A new folder for each host: the one that is made in `parent` if the host sees it, or else its own."""
     shared = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
-        return tuple(site.on_hosts(ranks, _shared_or_own, shared))
+        return tuple(cluster.on_hosts(ranks, _shared_or_own, shared))
     except BaseException:
         shared.rmdir()
         raise
 
 
-def remove(site: Site, ranks: int, made: Sequence[Path]) -> None:
+def remove(cluster: Cluster, ranks: int, made: Sequence[Path]) -> None:
     """With the semaphores that are named after them."""
-    site.ask_reachable(site.first_ranks(ranks), Attendant.call, _remove, {*made})
+    cluster.ask_reachable(cluster.first_ranks(ranks), NodeAgent.call, _remove, {*made})
 
 
-def shelf(member: Member, made: Sequence[Path]) -> tuple[Path, int]:
+def shelf(worker: Worker, made: Sequence[Path]) -> tuple[Path, int]:
     """A rank's folder, and its number among those who write there."""
-    folder = made[member.host_index]
-    return folder, member.index if folder == made[0] else member.local_index
+    folder = made[worker.host_index]
+    return folder, worker.index if folder == made[0] else worker.local_index
 
 
-def blind_hosts(site: Site, ranks: int, path: Path) -> list[str]:
+def hosts_without(cluster: Cluster, ranks: int, path: Path) -> list[str]:
     """Those that do not see `path`."""
-    seen = site.on_hosts(ranks, _is_there, path)
-    return [host.name for host, sees in zip(site.hosts(ranks), seen, strict=True) if not sees]
+    seen = cluster.on_hosts(ranks, _is_there, path)
+    return [host.name for host, sees in zip(cluster.hosts(ranks), seen, strict=True) if not sees]
 
 
 def sizes(paths: Sequence[Path]) -> list[int | None]:

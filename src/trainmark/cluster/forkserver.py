@@ -112,7 +112,7 @@ class _Server:
                 os.dup2(fd, target)
                 os.close(fd)
             os.set_inheritable(channel_fd, False)
-            worker = importlib.import_module("trainmark.cluster.worker")
+            worker = importlib.import_module("trainmark.cluster.worker.main")
             worker.serve(Channel(socket.socket(fileno=channel_fd)), server)
         except BaseException:
             traceback.print_exc()
@@ -137,6 +137,6 @@ def _import(modules: Iterable[str]) -> None:
 
 
 def main(control_fd: int, parent: int, libraries: list[str]) -> NoReturn:
-    _import((*libraries, "trainmark.cluster.worker"))
+    _import((*libraries, "trainmark.cluster.worker.main"))
     _Server(socket.socket(fileno=control_fd), parent).serve()
     os._exit(0)  # tearing torch down takes a second, and there is nothing to save

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from trainmark.cluster.blame import Watch, find_death, find_error, find_silence
+from trainmark.cluster.base import Cluster, Link
 from trainmark.cluster.channel import Heartbeat, Reported, Returned
+from trainmark.cluster.failure_detection import Watch, find_death, find_error, find_silence
 from trainmark.cluster.forkserver import Exited
-from trainmark.cluster.network import LOOPBACK
-from trainmark.cluster.site import Link, Site
+from trainmark.cluster.host.network import LOOPBACK
 from trainmark.cluster.task import Task
 from trainmark.core.errors import RankError, RunError
 
@@ -32,12 +32,12 @@ class Job:
     """Use it as a context manager: on the way out, no process of the job is left."""
 
     def __init__(
-        self, site: Site, ranks: int, task: Task, preload: Sequence[str], output_fds: tuple[int, int]
+        self, cluster: Cluster, ranks: int, task: Task, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
-        self._site = site  # its fork server lasts only while something holds it
+        self._cluster = cluster  # its fork server lasts only while something holds it
         self._task, self._reap_s = task, _REAP_TIMEOUT_S
-        spans_hosts = len(site.layout(ranks)) > 1
-        self._hosts = [seat.host.name if spans_hosts else None for seat in site.seats(ranks)]
+        spans_hosts = len(cluster.layout(ranks)) > 1
+        self._hosts = [slot.host.name if spans_hosts else None for slot in cluster.slots(ranks)]
         self._links: list[Link] = []
         self._watches: list[Watch] = []
         self._reports: list[tuple[int, object]] = []
@@ -48,9 +48,9 @@ class Job:
             port = self._stack.enter_context(_store(address, task.timeout_s)) if task.group else 0
             self._selector = self._stack.enter_context(selectors.DefaultSelector())
             self._stack.callback(self._reap)
-            for link in site.fork(ranks, preload, output_fds):
+            for link in cluster.fork(ranks, preload, output_fds):
                 self._links.append(link)
-            for rank, own_task in enumerate(site.assign(task, ranks, port)):
+            for rank, own_task in enumerate(cluster.assign(task, ranks, port)):
                 self._start(rank, own_task)
         except BaseException as error:
             self._stack.close()

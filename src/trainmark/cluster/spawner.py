@@ -16,10 +16,10 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; from trainmark.cluster.forkserver import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
 )
-GROUP_LIBRARIES = ("trainmark.cluster.rank",)
+GROUP_LIBRARIES = ("trainmark.cluster.worker.rank",)
 # The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
 TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
-LOADING_LIBRARIES = ("trainmark.benchmarks.loading.epochs",)
+LOADING_LIBRARIES = ("trainmark.benchmarks.storage.epochs",)
 # Read when a process starts or torch is imported, so a change needs a new server.
 _STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
 _KEPT_SERVERS = 4  # each holds up to 600 MiB that a later run could use
@@ -32,7 +32,7 @@ def rank_environment() -> dict[str, str]:
     return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
 
 
-class Spawner:
+class ForkServer:
     """Starts a fork server, without waiting for it. The server ends with this object, or at exit."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
@@ -98,7 +98,7 @@ def _end(server: subprocess.Popen[bytes], control: socket.socket, owner: int) ->
         server.wait()
 
 
-def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:
+def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> ForkServer:
     """This process's fork server for `libraries`. The last few are kept, so later jobs need not wait."""
     with _LOCK:
         if not _spawner(*_identity(), libraries).alive:
@@ -108,7 +108,7 @@ def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> Spawner:
 
 def start_early(libraries: tuple[str, ...]) -> None:
     """Start a server with what is surely needed. It becomes the first that is asked for."""
-    _unclaimed(*_identity()).append(Spawner(libraries))
+    _unclaimed(*_identity()).append(ForkServer(libraries))
 
 
 def _identity() -> tuple[int, frozenset[tuple[str, str]]]:
@@ -118,13 +118,13 @@ def _identity() -> tuple[int, frozenset[tuple[str, str]]]:
 
 
 @functools.cache
-def _unclaimed(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[Spawner]:
+def _unclaimed(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[ForkServer]:
     return []
 
 
 @functools.lru_cache(maxsize=_KEPT_SERVERS)
-def _spawner(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> Spawner:
+def _spawner(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> ForkServer:
     if early := _unclaimed(pid, startup):
         (spawner := early.pop()).extend(libraries)
         return spawner
-    return Spawner(libraries)
+    return ForkServer(libraries)

@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from trainmark.core.errors import UsageError, nearest
-from trainmark.core.workload.names import TIME_KEYS
 from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
+from trainmark.workload.names import TIME_KEYS
 
 Model = TypeVar("Model", bound=BaseModel)
 

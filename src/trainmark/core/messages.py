@@ -20,7 +20,7 @@ Operation = Literal[
 DataType = Literal["fp32", "fp16", "bf16", "fp64", "int8", "uint8", "int32", "int64"]
 
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
-MOST_SIZES = 10_000
+MAX_SIZES = 10_000
 
 _SHARED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 _SHARE_MULTIPLE_BYTES = 16

@@ -19,7 +19,7 @@ from trainmark.core.fields import (
     Section,
 )
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Device, RankCount, Timeout
-from trainmark.core.messages import MOST_SIZES, OPERATIONS, DataType, Operation, operation_named, real_size
+from trainmark.core.messages import MAX_SIZES, OPERATIONS, DataType, Operation, operation_named, real_size
 from trainmark.core.units import parse_count, parse_seconds
 
 BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
@@ -278,8 +278,8 @@ class Settings(Section):
             )
         if self.min_size > self.max_size:
             raise ValueError(f"min_size={self.min_size} must be at most max_size={self.max_size}")
-        if self.size_step and (self.max_size - self.min_size) // self.size_step >= MOST_SIZES:
-            raise ValueError(f"size_step={self.size_step} makes over {MOST_SIZES:,} sizes; raise it")
+        if self.size_step and (self.max_size - self.min_size) // self.size_step >= MAX_SIZES:
+            raise ValueError(f"size_step={self.size_step} makes over {MAX_SIZES:,} sizes; raise it")
         return self
 
     @property
@@ -315,7 +315,7 @@ class Settings(Section):
         """Paced compute for one of a rank's batches."""
         return self.step_time * self.rank_batch(ranks) / self.batch_size
 
-    def paced_step_s(self, ranks: int) -> float:
+    def fixed_step_s(self, ranks: int) -> float:
         """Paced compute for a step of the slowest of `ranks` ranks."""
         slowness = max(self.inject.slowness(rank) for rank in range(ranks))
         return self.batch_s(ranks) * self.accumulate * (1 + slowness)

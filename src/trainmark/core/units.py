@@ -28,7 +28,7 @@ WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "in
 """The bytes of an element of each data type."""
 TORCH_NAMES = {name: name.replace("fp", "float").replace("bf", "bfloat") for name in WIDTHS}
 _A_SIZE = "a size such as 4096, 4MB or 4MiB"
-_MOST_NAMED = 16
+_MAX_NAMED = 16
 
 
 def _quantity(value: object, units: Mapping[str, Decimal], expected: str) -> Decimal:
@@ -126,8 +126,8 @@ def plural(count: float, noun: str) -> str:
 def name_all(things: Sequence[object]) -> str:
     """`a`, or `a, b and c`. A long list is cut short."""
     names = list(map(str, things))
-    if len(names) > _MOST_NAMED + 1:
-        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
+    if len(names) > _MAX_NAMED + 1:
+        names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED:,} more"]
     *others, last = names
     return f"{', '.join(others)} and {last}" if others else last
 

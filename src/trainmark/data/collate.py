@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trainmark.core.workload.schema import Workload
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
+from trainmark.workload.schema import Workload
 
 Allocate = Callable[[int, int], Array]
 """Gives this many bytes, to be the buffer of this number from now on."""

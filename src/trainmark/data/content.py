@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trainmark.data.noise import WORD, Array, Noise
+from trainmark.data.random_bytes import WORD, Array, RandomBytes
 from trainmark.data.series import Series
 
 CHUNK_BYTES = 1 << 20
@@ -25,7 +25,7 @@ class Content:
         self.number = series.first_number + index
         self.sample_bytes = math.prod(self.shape) * self.dtype.itemsize
         key = hashlib.sha256(f"{series.seed}:{series.namer()(index)}".encode()).digest()
-        self._noise = Noise(int.from_bytes(key))
+        self._noise = RandomBytes(int.from_bytes(key))
         self._on_made = on_made
 
     def samples(self) -> Iterator[Array]:

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainmark.core.errors import DataError
-from trainmark.core.workload.phases import Phase
-from trainmark.core.workload.schema import Workload
 from trainmark.data.collate import Allocate, Collator
 from trainmark.data.content import Content
-from trainmark.data.files import PAGE_BYTES, Cost, File, Reader, unreadable
+from trainmark.data.dataset.inventory import Files
+from trainmark.data.files import PAGE_BYTES, File, Reader, ReadStats, unreadable
 from trainmark.data.formats.base import Format
-from trainmark.data.inventory import Files
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 from trainmark.data.sampler import Order, Run, derive_seed
 from trainmark.data.stores.base import Store
+from trainmark.workload.phases import Phase
+from trainmark.workload.schema import Workload
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Batch:
     ids: list[int]
     data: Any = None
     """The samples' bytes back to back, in the loader's own kind of array; None if nothing was decoded."""
-    cost: Cost = field(default_factory=Cost)
+    cost: ReadStats = field(default_factory=ReadStats)
     failure: str | None = None
     """Why the stream ends here. It travels as a value, since libraries reword a worker's exceptions."""
 
@@ -131,7 +131,7 @@ class Feed:
         start = perf_counter()
         reader = Reader(self.open_store(), self.workload.reader.transfer_size, memory)
         source = records(reader) if records else self._read(reader, self.runs(epoch, index))
-        if (treatment := Treatment(self, epoch, index)).needed:
+        if (treatment := Preprocessor(self, epoch, index)).needed:
             source = (treatment.apply(number, sample, reader.cost) for number, sample in source)
         seed = self.order(epoch).sample_seed
         buffered = self.format_type.access == "sequential" and self.phase.samples_per_file > 1 and not records
@@ -145,7 +145,7 @@ class Feed:
                 ids, data = collator.collate(source)
                 if left == 1:
                     next(source, None)  # closes the files
-                cost, reader.cost = reader.cost, Cost()
+                cost, reader.cost = reader.cost, ReadStats()
                 cost.retries = (reader.store.retries or 0) - retries
                 retries += cost.retries
                 cost.ended = perf_counter()
@@ -214,7 +214,7 @@ class Feed:
                 raise unreadable(reader.store, name_of(index), error) from None
 
 
-class Treatment:
+class Preprocessor:
     """What is done to each sample once it is read: verifying, and the sleep that stands for preprocessing."""
 
     def __init__(self, feed: Feed, epoch: int, index: int) -> None:
@@ -228,7 +228,7 @@ class Treatment:
         )
         self.needed = self._verifies or self._sleeps
 
-    def apply(self, number: int, sample: Array | None, cost: Cost) -> Record:
+    def apply(self, number: int, sample: Array | None, cost: ReadStats) -> Record:
         start = perf_counter()
         if self._verifies:
             self._verify(number, sample)

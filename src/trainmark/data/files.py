@@ -20,7 +20,7 @@ PAGE_BYTES = 4096
 
 
 @dataclass(slots=True)
-class Cost:
+class ReadStats:
     """What reading some samples took."""
 
     bytes_read: int = 0
@@ -39,7 +39,7 @@ class Cost:
     latencies_s: list[float] = field(default_factory=list)
     """Of each read, with the opening of the file in its first."""
 
-    def add(self, other: "Cost") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.bytes_read += other.bytes_read
         self.slack_bytes += other.slack_bytes
         self.stored_bytes += other.stored_bytes
@@ -91,7 +91,7 @@ class Reader:
     ) -> None:
         self.store = store
         self.transfer_bytes = transfer_bytes
-        self.cost = Cost()
+        self.cost = ReadStats()
         self._buffer = memory or memoryview(b"")
 
     def buffer(self, size: int) -> memoryview:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 
 Run = tuple[int, Sequence[int]]
 """A file, and the samples that are read from it in a row."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ConfigDict
 
-from trainmark.core.workload.phases import Split
-from trainmark.core.workload.schema import Workload
-from trainmark.core.workload.values import ITEM_BYTES, ElementType, Total
+from trainmark.workload.phases import Split
+from trainmark.workload.schema import Workload
+from trainmark.workload.values import ITEM_BYTES, ElementType, Total
 
 _DLIO_SHAPE_SEED = 10
 

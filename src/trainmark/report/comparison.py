@@ -12,9 +12,9 @@ from trainmark.core.units import format_number, format_value, plural
 from trainmark.report.terminal import plain
 from trainmark.report.wording import show_labels, show_value
 
-_MOST_ROWS = 4
+_MAX_ROWS = 4
 """Of one metric, but for its regressions."""
-_MOST_LINES = 20
+_MAX_LINES = 20
 _WORDS: dict[Outcome, tuple[str, str]] = {
     "regression": ("WORSE", "bold red"),
     "unsure": ("unsure", "yellow"),
@@ -35,7 +35,7 @@ def render(comparison: Comparison) -> RenderableType:
     # What matters most comes last, where a terminal and a job's log leave the reader.
     for title, judged in (("Changed, not judged", False), ("Judged", True)):
         changes = [each for each in comparison.changes if bool(each.better) == judged]
-        if (table := _table(title, changes, _MOST_ROWS if judged else 1)).row_count:
+        if (table := _table(title, changes, _MAX_ROWS if judged else 1)).row_count:
             parts += [table, Text()]
     return Group(*parts, *_remarks(comparison), *_bottom_lines(comparison))
 
@@ -61,7 +61,7 @@ def _table(title: str, changes: list[Change], most: int) -> Table:
             continue
         worse = sum(each.verdict == "regression" for each in own)
         ranked = sorted(range(len(own)), key=lambda index: _urgency(own[index]))
-        shown = sorted(ranked[: max(most, min(worse, _MOST_LINES))])
+        shown = sorted(ranked[: max(most, min(worse, _MAX_LINES))])
         part = f" ({len(shown)} of {len(own):,})" * (len(shown) < len(own))
         heading = plain(f"{benchmark} {name}{part}", "bold")
         if len(own) == 1 and len(own[0].labels) <= 1:
@@ -107,10 +107,10 @@ def _remarks(comparison: Comparison) -> Iterator[RenderableType]:
     ]
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for group in (lines, [("Note:", each) for each in comparison.notes]):
-        for label, text in group[:_MOST_LINES]:
+        for label, text in group[:_MAX_LINES]:
             table.add_row(label, plain(text))
-        if len(group) > _MOST_LINES:
-            table.add_row("", f"{len(group) - _MOST_LINES:,} more, which --json gives.")
+        if len(group) > _MAX_LINES:
+            table.add_row("", f"{len(group) - _MAX_LINES:,} more, which --json gives.")
     if table.row_count:
         yield from (table, Text())
 

@@ -7,7 +7,7 @@ from trainmark.core.units import format_link_rate, format_seconds, plural
 
 BENCHMARK = "links"
 
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
 
 def table(result: Result) -> list[list[str]]:
@@ -16,7 +16,7 @@ def table(result: Result) -> list[list[str]]:
         (each.labels["source"], each.labels["target"]): each.value for each in result.select("link_bandwidth")
     }
     ends = [each.labels["source"] for each in result.select("median_link_latency") if each.labels]
-    if not rates or len(ends) > _MOST_COLUMNS:
+    if not rates or len(ends) > _MAX_COLUMNS:
         return []
     names = end_names(result)
     unit, scale = ("GB/s", 1e9) if max(rates.values()) >= 1e9 else ("MB/s", 1e6)

@@ -11,7 +11,7 @@ RUN, PLAN = "io", "io-plan"
 Table = list[list[str]]
 """Rows of cells; the first row is the heading."""
 
-_MOST_EPOCHS = 12
+_MAX_EPOCHS = 12
 _PHASES = {"train": "Training", "eval": "Evaluation"}
 _DONE: dict[object, str] = {"save": "Saved", "load": "Loaded"}
 
@@ -158,8 +158,8 @@ def _epochs(result: Result) -> Iterator[Table]:
         ):
             continue
         shown: list[object] = [*epochs, None] if len(epochs) > 1 else [*epochs]
-        if len(epochs) > _MOST_EPOCHS:
-            shown[_MOST_EPOCHS // 2 : -_MOST_EPOCHS // 2] = ["..."]
+        if len(epochs) > _MAX_EPOCHS:
+            shown[_MAX_EPOCHS // 2 : -_MAX_EPOCHS // 2] = ["..."]
         columns = [each for each in _BY_EPOCH if result.select(each[1], phase=phase)]
         if "eval_" * (phase == "eval") + "accelerator_utilization" not in judged:
             columns.pop()  # without compute, utilization means nothing

@@ -11,7 +11,7 @@ from trainmark.core.units import format_bytes, format_span, plural
 from trainmark.report import wording
 from trainmark.report.scorecard import TITLES
 
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 """Of one metric, and of one list."""
 # An underscore within a word is no markup. The rest would become links, mentions, emoji or formulas.
 _MARKUP = re.compile(
@@ -78,13 +78,13 @@ def _facts(result: Result) -> Iterator[str]:
 
 
 def _rows(metrics: list[Metric]) -> Iterator[list[str]]:
-    kept = sorted(sorted(enumerate(metrics), key=lambda entry: _order_of_keeping(entry[1]))[:_MOST_ROWS])
+    kept = sorted(sorted(enumerate(metrics), key=lambda entry: _order_of_keeping(entry[1]))[:_MAX_ROWS])
     for each in sorted((metric for _, metric in kept), key=lambda metric: len(metric.labels)):
         value = wording.show_value(each.value, each.unit, each.benchmark)
         interval = wording.show_interval(each.ci95, each.unit)
         yield [each.name, wording.show_labels(each.labels), value, interval]
-    if len(metrics) > _MOST_ROWS:
-        yield [metrics[0].name, f"{len(metrics) - _MOST_ROWS:,} more, in the CSV export", "", ""]
+    if len(metrics) > _MAX_ROWS:
+        yield [metrics[0].name, f"{len(metrics) - _MAX_ROWS:,} more, in the CSV export", "", ""]
 
 
 def _order_of_keeping(metric: Metric) -> tuple[float, ...]:
@@ -95,8 +95,8 @@ def _order_of_keeping(metric: Metric) -> tuple[float, ...]:
 
 def _list(items: Iterable[str], title: str = "") -> str:
     lines = ["- " + _LIST_MARK.sub(r"\1\\\2", _text(each)) for each in items]
-    if len(lines) > _MOST_ROWS:
-        lines[_MOST_ROWS:] = [f"- {len(lines) - _MOST_ROWS:,} more, in result.json."]
+    if len(lines) > _MAX_ROWS:
+        lines[_MAX_ROWS:] = [f"- {len(lines) - _MAX_ROWS:,} more, in result.json."]
     return "\n".join([f"## {title}\n"] * bool(title and lines) + lines)
 
 

@@ -17,7 +17,7 @@ from trainmark.core.units import plural
 from trainmark.report import loading, rehearsal, tuning
 
 _BARE = re.compile(r"[\w.+-]+")
-_MOST_ROUNDS = 3
+_MAX_ROUNDS = 3
 
 Values = dict[str, Any]
 
@@ -79,8 +79,8 @@ def _training(result: Result, remarks: list[str]) -> tuple[list[str], Values]:
 
 
 def _rehearsed(result: Result, values: Values, remarks: list[str]) -> Values:
+    from trainmark.benchmarks.rehearsal.workload import PREFIX, read_rehearsed
     from trainmark.core.settings import Settings
-    from trainmark.core.workload.rehearsed import PREFIX, read_rehearsed
 
     stored: Values = result.settings
     settings = Settings.model_validate({key: stored[key] for key in Settings.model_fields if key in stored})
@@ -98,7 +98,7 @@ def _rehearsed(result: Result, values: Values, remarks: list[str]) -> Values:
 
 
 def _workload(result: Result, remarks: list[str]) -> tuple[list[str], Values]:
-    from trainmark.core.workload.reading import read_workload
+    from trainmark.workload.reading import read_workload
 
     stored: Values = result.settings
     source = str(stored["workload"]) if _can_read(str(stored["workload"]), remarks) else "default"
@@ -120,7 +120,7 @@ def _workload(result: Result, remarks: list[str]) -> tuple[list[str], Values]:
 
 
 def _can_read(source: str, remarks: list[str]) -> bool:
-    from trainmark.core.workload.reading import read_workload
+    from trainmark.workload.reading import read_workload
 
     try:
         if Path(source).is_file() or not Path(source).exists():  # a pipe has been read, and would block
@@ -135,7 +135,7 @@ def _can_read(source: str, remarks: list[str]) -> bool:
 def _changes(stored: Values, build: Callable[[Values], Any]) -> Values:
     """The keys that make `build` give the stored workload. One key can move another's default."""
     wanted, changes = dotted(stored), Values()
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         try:
             built = dotted(build(keys.flatten(changes)).model_dump(mode="json"))
         except UsageError:  # a redacted value need not be a valid one

@@ -16,7 +16,7 @@ from trainmark.core.units import format_bytes, format_value, name_all, plural
 from trainmark.report import collectives, links, loading, rehearsal, scorecard, tuning, wording
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
-_MOST_FINDINGS = 20
+_MAX_FINDINGS = 20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -225,8 +225,8 @@ def _notes(result: Result) -> Iterator[RenderableType]:
             yield from _miss(check)
     causes = {check.cause for check in result.checks if check.verdict != "pass"}
     remarks = [("Found", finding.message) for finding in result.findings if finding.message not in causes]
-    if len(remarks) > _MOST_FINDINGS:
-        remarks[_MOST_FINDINGS:] = [("Found", f"{len(remarks) - _MOST_FINDINGS:,} more, in result.json.")]
+    if len(remarks) > _MAX_FINDINGS:
+        remarks[_MAX_FINDINGS:] = [("Found", f"{len(remarks) - _MAX_FINDINGS:,} more, in result.json.")]
     remarks += [("Note", warning) for warning in result.warnings]
     if remarks:
         yield Text()

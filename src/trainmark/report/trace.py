@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from trainmark.analysis.timeline import STARTS, TIMES
+from trainmark.benchmarks.common.timeline import STARTS, TIMES
 from trainmark.core.result import Result, Samples
 from trainmark.core.units import plural
 from trainmark.report import wording

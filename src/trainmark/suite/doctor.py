@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 import psutil
 
 from trainmark import __version__
-from trainmark.cluster import host
-from trainmark.cluster.running import Cluster
-from trainmark.cluster.site import Site
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.host import facts
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.core.errors import TrainmarkError, first_line
 from trainmark.core.units import format_bytes, plural
@@ -29,13 +29,13 @@ _EXTRAS = {
     "dali": ("nvidia.dali", "the DALI loaders"),
 }
 _SHARED_MEMORY = "/dev/shm"
-_LEAST_SHARED_BYTES = 1 << 30
-_LEAST_FILES, _AMPLE_FILES = 1024, 4096
-_LEAST_THREADS = 1024
+_MIN_SHARED_BYTES = 1 << 30
+_MIN_FILES, _AMPLE_FILES = 1024, 4096
+_MIN_THREADS = 1024
 _TRIAL_TIMEOUT_S = 30.0
 
 
-class Sign(NamedTuple):
+class Diagnostic(NamedTuple):
     subject: str
     state: Literal["ok", "note", "problem"]
     """A note limits what can be measured; a problem will make runs fail."""
@@ -43,27 +43,29 @@ class Sign(NamedTuple):
     remedy: str = ""
 
 
-def examine() -> Iterator[Sign]:
-    yield Sign("versions", "ok", f"trainmark {__version__}, Python {platform.python_version()}")
+def examine() -> Iterator[Diagnostic]:
+    yield Diagnostic("versions", "ok", f"trainmark {__version__}, Python {platform.python_version()}")
     yield from _torch()
     for extra, (library, use) in _EXTRAS.items():
         if is_installed(library):
-            yield Sign(f"extra {extra}", "ok", "installed")
+            yield Diagnostic(f"extra {extra}", "ok", "installed")
         else:
             remedy = f"pip install '.[{extra}]' in trainmark's folder"
-            yield Sign(f"extra {extra}", "note", f"{library} is missing, and is needed for {use}", remedy)
+            yield Diagnostic(
+                f"extra {extra}", "note", f"{library} is missing, and is needed for {use}", remedy
+            )
     yield from _interfaces()
     yield from _limits()
     yield _shared_memory()
 
 
-def _torch() -> Iterator[Sign]:
+def _torch() -> Iterator[Diagnostic]:
     try:
-        (site := Site()).prepare(GROUP_LIBRARIES)  # it imports torch while this process does
+        (cluster := Cluster()).prepare(GROUP_LIBRARIES)  # it imports torch while this process does
         import torch
         import torch.distributed as dist
     except Exception as error:
-        yield Sign(
+        yield Diagnostic(
             "torch",
             "problem",
             f"it cannot be loaded: {error}",
@@ -72,32 +74,34 @@ def _torch() -> Iterator[Sign]:
         return
     gpus = torch.cuda.device_count()
     if gpus:
-        yield Sign("devices", "ok", f"{plural(gpus, 'GPU')}, {plural(host.cores(), 'core')}")
+        yield Diagnostic("devices", "ok", f"{plural(gpus, 'GPU')}, {plural(facts.cores(), 'core')}")
     elif Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         message = f"the host has NVIDIA's driver, and torch {torch.__version__} finds no GPU"
-        yield Sign("devices", "problem", message, "Install a build of torch for this driver's CUDA")
+        yield Diagnostic("devices", "problem", message, "Install a build of torch for this driver's CUDA")
     else:
-        yield Sign("devices", "note", f"no GPU, so compute is emulated; {plural(host.cores(), 'core')}")
+        yield Diagnostic(
+            "devices", "note", f"no GPU, so compute is emulated; {plural(facts.cores(), 'core')}"
+        )
     needed = ("gloo", "nccl") if gpus else ("gloo",)
     if missing := [name for name in needed if not (dist.is_available() and dist.is_backend_available(name))]:
         message = f"torch {torch.__version__} lacks {' and '.join(missing)}"
-        yield Sign("backends", "problem", message, "Install an official build of torch")
+        yield Diagnostic("backends", "problem", message, "Install an official build of torch")
         return
     ranks = min(2, gpus or 2)
     try:  # joining includes an all-reduce
-        Cluster(bool(gpus), _TRIAL_TIMEOUT_S, site=site).run(lambda _: None, ranks=ranks)
+        JobExecutor(bool(gpus), _TRIAL_TIMEOUT_S, cluster=cluster).run(lambda _: None, ranks=ranks)
     except TrainmarkError as error:
         remedy = "See to the limits below, and let the firewall pass loopback"
-        yield Sign("backends", "problem", first_line(error), remedy)
+        yield Diagnostic("backends", "problem", first_line(error), remedy)
     else:
-        yield Sign(
+        yield Diagnostic(
             "backends",
             "ok",
             f"{plural(ranks, 'rank')} joined over {needed[-1]}, in torch {torch.__version__}",
         )
 
 
-def _interfaces() -> Iterator[Sign]:
+def _interfaces() -> Iterator[Diagnostic]:
     addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
     usable = {
         name: state
@@ -106,49 +110,51 @@ def _interfaces() -> Iterator[Sign]:
         and any(each.family in (socket.AF_INET, socket.AF_INET6) for each in addresses.get(name, ()))
     }
     if not {"lo", "lo0"} & usable.keys():
-        yield Sign(
+        yield Diagnostic(
             "interfaces", "problem", "loopback is down, and the ranks talk over it", "ip link set lo up"
         )
         return
     described = (
         f"{name} ({state.speed:,} Mbit/s)" if state.speed else name for name, state in usable.items()
     )
-    yield Sign("interfaces", "ok", ", ".join(described))
+    yield Diagnostic("interfaces", "ok", ", ".join(described))
 
 
-def _limits() -> Iterator[Sign]:
+def _limits() -> Iterator[Diagnostic]:
     files, threads, locked = (
         resource.getrlimit(kind)[0]
         for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK)
     )
     if 0 <= files < _AMPLE_FILES:
         message = f"the limit is {files:,}, and each rank, reader and link takes several"
-        yield Sign("open files", "problem" if files < _LEAST_FILES else "note", message, "ulimit -n 65536")
+        yield Diagnostic(
+            "open files", "problem" if files < _MIN_FILES else "note", message, "ulimit -n 65536"
+        )
     else:
-        yield Sign("open files", "ok", "no limit" if files < 0 else f"up to {files:,}")
-    if 0 <= threads < _LEAST_THREADS:
-        yield Sign(
+        yield Diagnostic("open files", "ok", "no limit" if files < 0 else f"up to {files:,}")
+    if 0 <= threads < _MIN_THREADS:
+        yield Diagnostic(
             "processes", "problem", f"the limit is {threads:,}, and counts threads too", "ulimit -u 16384"
         )
     if locked >= 0 and any(Path("/sys/class/infiniband").glob("*")):
         message = f"the limit is {format_bytes(locked)}, and RDMA must lock its buffers"
-        yield Sign("locked memory", "problem", message, "ulimit -l unlimited")
+        yield Diagnostic("locked memory", "problem", message, "ulimit -l unlimited")
 
 
-def _shared_memory() -> Sign:
+def _shared_memory() -> Diagnostic:
     remedy = f"mount -o remount,size=8G {_SHARED_MEMORY}, or give the container --shm-size=8g"
     try:
         free_bytes = shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:
-        return Sign(
+        return Diagnostic(
             "shared memory", "problem" if psutil.LINUX else "note", f"there is no {_SHARED_MEMORY}", remedy
         )
     message = f"{_SHARED_MEMORY} has {format_bytes(free_bytes)} free"
-    if free_bytes < _LEAST_SHARED_BYTES:
-        return Sign(
+    if free_bytes < _MIN_SHARED_BYTES:
+        return Diagnostic(
             "shared memory",
             "problem",
             f"{message}, and loaders' workers and NCCL pass data through it",
             remedy,
         )
-    return Sign("shared memory", "ok", message)
+    return Diagnostic("shared memory", "ok", message)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from trainmark import registry
 from trainmark.analysis import hosts
-from trainmark.benchmarks.context import Context
-from trainmark.cluster import host
-from trainmark.cluster.bookmarks import Restart
+from trainmark.benchmarks.base import Context
+from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.load import LoadMeter
-from trainmark.cluster.running import STDERR, Cluster
-from trainmark.cluster.site import Site
+from trainmark.cluster.executor import STDERR, JobExecutor
+from trainmark.cluster.host import facts
+from trainmark.cluster.interference import LoadMeter
+from trainmark.cluster.resume import Restart
 from trainmark.cluster.spawner import TRAINING_LIBRARIES
 from trainmark.core.errors import RunError
 from trainmark.core.folder import RunFolder, refuse_occupied
@@ -24,7 +24,7 @@ from trainmark.suite.runner import PREPARING, Progress, conduct, failure, outsid
 from trainmark.suite.system import describe_system
 
 if TYPE_CHECKING:
-    from trainmark.benchmarks.preflight import Survey
+    from trainmark.benchmarks.common.model_probe import ModelProbe
 
 _COMMUNICATING = ("scaling", "gradient-sync", "sustained", "collectives", "tune", "rehearsal")
 
@@ -34,7 +34,7 @@ class _Bookmark:
     """All that a restarted command needs to go on."""
 
     ledger: Ledger
-    survey: "Survey"
+    survey: "ModelProbe"
     folder: RunFolder
     left: list[str]
     """The benchmarks that have not ended."""
@@ -49,7 +49,7 @@ class Execution:
         overwrite: bool,
         progress: Progress | None = None,
         *,
-        site: Site | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         self.result: Result | None = None
         self._unsaved = self._unmetered = False
@@ -57,13 +57,13 @@ class Execution:
         self._out = out
         self._overwrite = overwrite
         self._progress = progress or (lambda *_: None)
-        self._site = site or Site()
+        self._cluster = cluster or Cluster()
 
     def run(self) -> Result:
         """Raises Restart if a benchmark has staged a fault for the launcher to recover from."""
-        self._site.prepare(TRAINING_LIBRARIES)  # the fork servers import torch while this process does
-        survey: Survey | None
-        if bookmark := self._site.bookmarks and self._site.bookmarks.take():
+        self._cluster.prepare(TRAINING_LIBRARIES)  # the fork servers import torch while this process does
+        survey: ModelProbe | None
+        if bookmark := self._cluster.resume_store and self._cluster.resume_store.take():
             survey, left, memo = self._resume(bookmark)
         else:
             survey, memo = self._begin(), None
@@ -75,7 +75,7 @@ class Execution:
         )
         return self.result
 
-    def _run_all(self, left: list[str], survey: "Survey | None", memo: object) -> None:
+    def _run_all(self, left: list[str], survey: "ModelProbe | None", memo: object) -> None:
         while left and survey:
             try:
                 if memo is None:
@@ -88,23 +88,23 @@ class Execution:
                 raise
             left, memo = left[1:], None
 
-    def _begin(self) -> "Survey | None":
+    def _begin(self) -> "ModelProbe | None":
         if self._out:
             refuse_occupied(self._out, self._overwrite)
         self._progress(PREPARING, "loading torch", None)
-        from trainmark.benchmarks import preflight
+        from trainmark.benchmarks.common import model_probe
 
         gpus, notes = self._fit()
         if (rehearsed := self._plan.workload) and not rehearsed.is_own:
             from trainmark.benchmarks.rehearsal import staging
 
-            staging.checked_dataset(rehearsed.reading, self._site, lambda _: None).unlock()
+            staging.checked_dataset(rehearsed.reading, self._cluster, lambda _: None).unlock()
         settings = self._plan.settings
         self._ledger = ledger = Ledger(self._plan, self._system(gpus, {}))
-        ledger.warnings += [*self._site.warnings, *notes]
+        ledger.warnings += [*self._cluster.warnings, *notes]
         survey = None
         try:
-            survey = preflight.survey(self._cluster(PREPARING), settings, self._plan.benchmarks)
+            survey = model_probe.survey(self._executor(PREPARING), settings, self._plan.benchmarks)
             ledger.system = self._system(gpus or survey.gpus, survey.versions)
         except RunError as error:
             ledger.errors.append(failure(None, error))
@@ -114,26 +114,26 @@ class Execution:
 
     def _fit(self) -> tuple[list[Gpu], list[str]]:
         """Fit the plan to the site. Under a launcher, returns its ranks' GPUs, and warnings about them."""
-        from trainmark.cluster import census
+        from trainmark.cluster import gpu_discovery
 
-        site, gpus, notes = self._site, list[Gpu](), list[str]()
-        if not (site.launcher and site.size):
-            self._plan = fit_to_host(self._plan, host.gpu_count())
+        cluster, gpus, notes = self._cluster, list[Gpu](), list[str]()
+        if not (cluster.launcher and cluster.size):
+            self._plan = fit_to_host(self._plan, facts.gpu_count())
             return gpus, outside_launcher()
-        self._plan = plan = fit_to_launcher(self._plan, site.launcher, site.size, site.restarts_left)
+        self._plan = plan = fit_to_launcher(self._plan, cluster.launcher, cluster.size, cluster.restarts_left)
         if (device := plan.settings.device) in ("auto", "cuda"):
-            cluster = self._cluster(PREPARING)
-            gpus, notes = census.take(cluster, plan.settings.largest_job, needed=device == "cuda")
-        self._plan = fit_to_host(plan, len(gpus), site.size)
+            executor = self._executor(PREPARING)
+            gpus, notes = gpu_discovery.take(executor, plan.settings.largest_job, needed=device == "cuda")
+        self._plan = fit_to_host(plan, len(gpus), cluster.size)
         return gpus, notes
 
-    def _resume(self, bookmark: _Bookmark) -> tuple["Survey", list[str], object]:
+    def _resume(self, bookmark: _Bookmark) -> tuple["ModelProbe", list[str], object]:
         self._ledger, self._folder, self._plan = bookmark.ledger, bookmark.folder, bookmark.ledger.plan
         self._folder.rewind()
         ranks = self._plan.settings.largest_job
         before = [(each.name, each.ranks) for each in self._ledger.system.hosts]
-        if (self._site.size or 0) < ranks or before != [
-            (each.name, each.ranks) for each in self._site.hosts(ranks)
+        if (self._cluster.size or 0) < ranks or before != [
+            (each.name, each.ranks) for each in self._cluster.hosts(ranks)
         ]:
             self._ledger.errors.append(failure(None, RunError("the job was restarted on other hosts")))
             return bookmark.survey, [], None
@@ -145,20 +145,20 @@ class Execution:
 
     @property
     def _can_restart(self) -> bool:
-        return self._site.bookmarks is not None and self._site.restarts_left > 0
+        return self._cluster.resume_store is not None and self._cluster.restarts_left > 0
 
-    def _leave_bookmark(self, survey: "Survey", left: list[str], memo: object) -> None:
-        if self._site.bookmarks and self._can_restart:
-            self._site.bookmarks.write(_Bookmark(self._ledger, survey, self._folder, left, memo))
+    def _leave_bookmark(self, survey: "ModelProbe", left: list[str], memo: object) -> None:
+        if self._cluster.resume_store and self._can_restart:
+            self._cluster.resume_store.write(_Bookmark(self._ledger, survey, self._folder, left, memo))
 
-    def _run_benchmark(self, name: str, survey: "Survey", memo: object) -> None:
+    def _run_benchmark(self, name: str, survey: "ModelProbe", memo: object) -> None:
         ledger, settings = self._ledger, self._plan.settings
         context = Context(
             settings=settings,
             options=self._plan.options.get(name),
             warn=lambda message: ledger.warnings.append(str(message)),
-            cluster=self._cluster(name),
-            recipe=survey.recipe,
+            executor=self._executor(name),
+            spec=survey.spec,
             folder=self._folder.path,
             spare_bytes=survey.spare_bytes,
             resumed=memo,
@@ -166,12 +166,12 @@ class Execution:
             given=self._plan.given,
         )
         self._progress(name, "starting", None)
-        meter = LoadMeter(self._site, settings.largest_job, survey.threads)
+        meter = LoadMeter(self._cluster, settings.largest_job, survey.threads)
         ledger.conditions[name] = meter.conditions()
         readings: dict[str, hosts.Readings] = {}
         uuids = {gpu.uuid for each in ledger.system.hosts for gpu in each.gpus if gpu.uuid}
         try:
-            with self._site.monitoring(settings.largest_job, gpus=uuids) as readings:
+            with self._cluster.monitoring(settings.largest_job, gpus=uuids) as readings:
                 for observation in self._plan.benchmarks[name].run(context):
                     if self._unmetered:
                         ledger.conditions[name], self._unmetered = meter.conditions(), False
@@ -180,7 +180,7 @@ class Execution:
             if name == next((each for each in self._plan.benchmarks if each in _COMMUNICATING), None):
                 self._probe_links(context)
         except Exception as error:
-            if memo is None and self._can_restart and self._site.has_lost_a_process():
+            if memo is None and self._can_restart and self._cluster.has_lost_a_process():
                 raise Restart(None) from error  # the bookmark stands at this benchmark's start
             ledger.errors.append(failure(name, error))
         for observation in hosts.observations(readings, name):
@@ -191,10 +191,10 @@ class Execution:
         self._save("running")
 
     def _probe_links(self, context: Context) -> None:
-        from trainmark.benchmarks import pairs
+        from trainmark.benchmarks.common import link_timing
 
         if "links" not in self._plan.benchmarks:
-            for finding in pairs.probe(context, context.settings.ranks[-1]):
+            for finding in link_timing.probe(context, context.settings.ranks[-1]):
                 self._ledger.note(finding)
 
     def _record(self, name: str, observation: object) -> None:
@@ -213,7 +213,7 @@ class Execution:
                 )
         self._unsaved = True
 
-    def _cluster(self, name: str) -> Cluster:
+    def _executor(self, name: str) -> JobExecutor:
         settings = self._plan.settings
         preload = [registry.module_name(name)] if name in registry.BUILT_IN else []
         if settings.strategy == "fsdp":
@@ -224,14 +224,14 @@ class Execution:
         def on_heartbeat(heartbeat: Heartbeat) -> None:
             self._progress(name, heartbeat.phase, heartbeat.done)
 
-        return Cluster(
+        return JobExecutor(
             settings.device == "cuda",
             settings.timeout,
             preload,
             (STDERR, STDERR),
             on_heartbeat,
             self._before_job,
-            self._site,
+            self._cluster,
         )
 
     def _before_job(self) -> None:
@@ -250,5 +250,5 @@ class Execution:
         settings = self._plan.settings
         assert settings.device != "auto"
         packages = ("torch", "transformers") if settings.model.startswith("hf:") else ("torch",)
-        system = describe_system(self._site, settings.device, settings.largest_job, gpus, packages)
+        system = describe_system(self._cluster, settings.device, settings.largest_job, gpus, packages)
         return system.model_copy(update={"versions": system.versions | dict(device_versions)})

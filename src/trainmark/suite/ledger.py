@@ -2,7 +2,7 @@
 
 from trainmark.analysis import diagnosis, verdicts
 from trainmark.analysis.targets import TARGETS, score_part
-from trainmark.analysis.tuning import TUNED
+from trainmark.benchmarks.tune.choices import TUNED
 from trainmark.core.result import Check, Finding, Result, Status, System
 from trainmark.core.units import plural
 from trainmark.suite.books import Books

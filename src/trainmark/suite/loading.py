@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from trainmark.analysis import mlperf, verdicts
-from trainmark.benchmarks.loading.driver import Driver, Record
+from trainmark.analysis import verdicts
+from trainmark.benchmarks.storage import mlperf
+from trainmark.benchmarks.storage.driver import Driver, Record
+from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.site import Site
 from trainmark.core.result import Check, Finding, Metric, Result, Rule, Samples, Status
-from trainmark.core.workload.reading import Request, read_workload
 from trainmark.suite.recording import Recording
 from trainmark.suite.runner import PREPARING, Progress
 from trainmark.suite.workload import IO
+from trainmark.workload.reading import WorkloadRequest, read_workload
 
 _SAVING_SHARE = 0.02
 
@@ -30,17 +31,17 @@ class Observer(Protocol):
 class WorkloadRun:
     def __init__(
         self,
-        request: Request,
+        request: WorkloadRequest,
         out: Path | None,
         overwrite: bool,
         progress: Progress | None = None,
         *,
         observer: Observer | None = None,
-        site: Site | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
-        self._request, self._observer, self._site = request, observer, site or Site()
+        self._request, self._observer, self._cluster = request, observer, cluster or Cluster()
         self._progress = progress or (lambda *_: None)
-        self._recording = Recording(request, out, overwrite, self._result, self._site)
+        self._recording = Recording(request, out, overwrite, self._result, self._cluster)
         self._ledger = self._recording.ledger
         self._unsaved = False
         self._next_save = 0.0
@@ -53,9 +54,9 @@ class WorkloadRun:
         self._recording.refuse_occupied()
         workload, ledger, observer = self._request.workload, self._ledger, self._observer
         self._driver = driver = Driver(
-            self._request, self._site, ledger.warnings.append, observer.take if observer else None
+            self._request, self._cluster, ledger.warnings.append, observer.take if observer else None
         )
-        self._site.prepare(driver.libraries)  # they are imported while the data is looked at
+        self._cluster.prepare(driver.libraries)  # they are imported while the data is looked at
         self._progress(PREPARING, "looking at the data", None)
         with driver:
             if "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle):
@@ -114,8 +115,8 @@ class WorkloadRun:
         if (name := Path(self._request.source).stem.lower()) not in mlperf.WORKLOADS:
             return []
         dataset, published = self._driver.dataset, read_workload(name).workload
-        workload, site = self._request.workload, self._site
-        memory_bytes, fewest = site.memory_bytes(workload.ranks), min(site.layout(workload.ranks))
+        workload, cluster = self._request.workload, self._cluster
+        memory_bytes, fewest = cluster.memory_bytes(workload.ranks), min(cluster.layout(workload.ranks))
         sample_bytes = dataset.ruled_bytes if dataset else 0.0
         run = mlperf.Submission(name, published, workload, metrics, memory_bytes, sample_bytes, fewest)
         return list(mlperf.rules(run))

@@ -7,14 +7,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainmark import registry
-from trainmark.benchmarks.context import Benchmark
-from trainmark.cluster import host
+from trainmark.benchmarks.base import Benchmark
+from trainmark.benchmarks.rehearsal.workload import PREFIX, Rehearsed, read_rehearsed
+from trainmark.cluster.host import facts
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS, SCORECARD
 from trainmark.core.settings import QUICK, Scenario, Settings, is_count
 from trainmark.core.units import format_seconds, plural
-from trainmark.core.workload.rehearsed import PREFIX, Rehearsed, read_rehearsed
 from trainmark.suite.notes import notes_on
 
 
@@ -122,7 +122,7 @@ def fit_to_host(plan: Plan, gpus: int, most_ranks: int = MAX_LOCAL_RANKS) -> Pla
     if "tune" in plan.benchmarks and sizes[-1] == 1:
         raise UsageError("1 rank sends no gradients, so there is nothing to tune; use -n 2 or more")
     if device == "cuda":
-        host.require_gpus(settings.largest_job, gpus)
+        facts.require_gpus(settings.largest_job, gpus)
     warnings += notes_on(settings, plan.given, list(plan.benchmarks), scorecard=plan.scorecard)
     workload = (
         read_rehearsed(settings, plan.given, plan.io_values) if "rehearsal" in plan.benchmarks else None
@@ -168,7 +168,7 @@ def _refuse_impossible(settings: Settings, recovers: bool) -> None:
                 f"mode=strong shares batch_size={settings.batch_size} among {size} ranks; "
                 f"make it a multiple of {size}"
             )
-        step_s = (settings.paced_step_s(size) if settings.paced else 0) + (settings.inject.sync_delay or 0)
+        step_s = (settings.fixed_step_s(size) if settings.paced else 0) + (settings.inject.sync_delay or 0)
         if step_s >= settings.timeout:
             raise UsageError(
                 f"a step would take {format_seconds(step_s)}, and a rank is taken for hung after "

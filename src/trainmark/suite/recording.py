@@ -3,26 +3,26 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trainmark.cluster.site import Site
+from trainmark.cluster.base import Cluster
 from trainmark.core.folder import RunFolder, refuse_occupied
 from trainmark.core.result import Result, Samples, Status
-from trainmark.core.workload.reading import Request
 from trainmark.suite.runner import conduct, outside_launcher
 from trainmark.suite.workload import IO, WorkloadLedger
+from trainmark.workload.reading import WorkloadRequest
 
 
 class Recording:
     def __init__(
         self,
-        request: Request,
+        request: WorkloadRequest,
         out: Path | None,
         overwrite: bool,
         result_as: Callable[[Status], Result],
-        site: Site,
+        cluster: Cluster,
     ) -> None:
         self.result: Result | None = None
-        self.ledger = WorkloadLedger(request, site)
-        self.ledger.warnings += site.warnings if site.launcher else outside_launcher()
+        self.ledger = WorkloadLedger(request, cluster)
+        self.ledger.warnings += cluster.warnings if cluster.launcher else outside_launcher()
         self._secrets = self.ledger.secrets()
         stated = request.workload.output.folder
         self._out = out or (Path(stated) if stated else None)

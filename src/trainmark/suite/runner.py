@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from trainmark.cluster.launcher import find_place
+from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.core.errors import RankError, RunError, TrainmarkError, one_line
 from trainmark.core.result import Failure, Result, Status
 
@@ -26,7 +26,7 @@ class Runner(Protocol):
 
 def outside_launcher() -> list[str]:
     """A warning for a run that starts its own ranks, though a launcher has started this process."""
-    if place := find_place(os.environ):
+    if place := find_launch_env(os.environ):
         return [f"This ran on one host, apart from the other ranks of {place.kind}; the commands join them."]
     return []
 

@@ -3,23 +3,24 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trainmark.analysis import bottleneck, capacity, hosts, verdicts
-from trainmark.benchmarks.loading.driver import Driver
-from trainmark.benchmarks.loading.preflight import TooLittleMemoryError
+from trainmark.analysis import hosts, verdicts
+from trainmark.benchmarks.storage import bottleneck, capacity
+from trainmark.benchmarks.storage.driver import Driver
+from trainmark.benchmarks.storage.preflight import TooLittleMemoryError
+from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.site import Site
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.result import Check, Finding, Metric, Result, Samples, Status
 from trainmark.core.units import plural
-from trainmark.core.workload.phases import phases_of
-from trainmark.core.workload.reading import Request
 from trainmark.suite.recording import Recording
 from trainmark.suite.runner import PREPARING, Progress
 from trainmark.suite.workload import IO
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import WorkloadRequest
 
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 _KEPT = ("steps", "throughput", "read_bandwidth", "cached_fraction", "retries")
 
 
@@ -28,19 +29,19 @@ class Search:
 
     def __init__(
         self,
-        request: Request,
+        request: WorkloadRequest,
         out: Path | None,
         overwrite: bool,
         progress: Progress | None = None,
         *,
-        site: Site | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         self._request, self._progress = request, progress or (lambda *_: None)
-        self._site = site or Site()
-        self._recording = Recording(request, out, overwrite, self._result, self._site)
+        self._cluster = cluster or Cluster()
+        self._recording = Recording(request, out, overwrite, self._result, self._cluster)
         self._ledger = self._recording.ledger
         self._ledger.settings["find_max"] = True
-        self._least_steps = -(-_LEAST_STEPS // request.workload.readers) * request.workload.readers
+        self._least_steps = -(-_MIN_STEPS // request.workload.readers) * request.workload.readers
         self._trials: dict[int, capacity.Trial] = {}
         self._notes: dict[int, list[str]] = {}
 
@@ -58,10 +59,10 @@ class Search:
         self._ceiling, self._stop = self._find_ceiling()
         first = Driver(
             self._trial_request(1, generates=workload.workflow.generate_data),
-            self._site,
+            self._cluster,
             self._ledger.warnings.append,
         )
-        self._site.prepare((*GROUP_LIBRARIES, *first.libraries))
+        self._cluster.prepare((*GROUP_LIBRARIES, *first.libraries))
         self._progress(PREPARING, "looking at the data", None)
         with first:
             return self._recording.conduct(lambda: self._search(first))
@@ -84,7 +85,7 @@ class Search:
                 break
             try:
                 with Driver(
-                    self._trial_request(ranks, generates=False), self._site, lambda _: None
+                    self._trial_request(ranks, generates=False), self._cluster, lambda _: None
                 ) as driver:
                     self._try(ranks, driver)
             except TooLittleMemoryError as error:
@@ -115,7 +116,7 @@ class Search:
         workload = driver.workload
         driver.run(on_heartbeat, record)
         evidence = bottleneck.Evidence(
-            workload, phases_of(workload)[0], driver.figures.spans["train"], self._site.cores(ranks)
+            workload, phases_of(workload)[0], driver.figures.spans["train"], self._cluster.cores(ranks)
         )
         self._trials[ranks] = trial = capacity.judge(evidence)
         self._notes[ranks] = list(driver.figures.storage_warnings())
@@ -138,16 +139,18 @@ class Search:
             )
         too_small = "The data set is too small to try more; raise dataset.num_files_train."
         too_many = "The client was the limit, not the storage: it runs no more ranks."
-        if self._site.size:
-            too_many = f"No more were tried than the {self._site.size} ranks that were started; start more."
-        most = self._site.size or MAX_LOCAL_RANKS
+        if self._cluster.size:
+            too_many = (
+                f"No more were tried than the {self._cluster.size} ranks that were started; start more."
+            )
+        most = self._cluster.size or MAX_LOCAL_RANKS
         limits = [(by_data, "dataset_limit", too_small), (most, "client_limit", too_many)]
-        if "ranks" in workload.model_fields_set and workload.ranks != self._site.size:
+        if "ranks" in workload.model_fields_set and workload.ranks != self._cluster.size:
             limits.insert(0, (workload.ranks, "asked_limit", "No more were tried than -n allows."))
         count, kind, message = min(limits, key=lambda limit: limit[0])
         return count, Finding(kind=kind, message=message)
 
-    def _trial_request(self, ranks: int, *, generates: bool) -> Request:
+    def _trial_request(self, ranks: int, *, generates: bool) -> WorkloadRequest:
         workload = self._request.workload
         dataset, train = workload.dataset, workload.train
         possible = (
@@ -174,8 +177,8 @@ class Search:
             return self._ledger.result(status, "inconclusive", checks=[check], warnings=warnings)
         if (
             missed
-            and self._site.size
-            and (used := len(self._site.layout(missed))) < len(self._site.layout(self._site.size))
+            and self._cluster.size
+            and (used := len(self._cluster.layout(missed))) < len(self._cluster.layout(self._cluster.size))
         ):
             warnings = [
                 *warnings,

@@ -5,11 +5,11 @@ import platform
 from collections.abc import Sequence
 
 from trainmark import __version__
-from trainmark.cluster import host
-from trainmark.cluster.site import Site
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.host import facts
 from trainmark.core.jobs import Device
 from trainmark.core.result import Gpu, System
-from trainmark.core.workload.schema import Workload
+from trainmark.workload.schema import Workload
 
 _DALI = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
 _PACKAGES = {
@@ -24,19 +24,19 @@ _PACKAGES = {
 }
 
 
-def describe_loading_system(site: Site, workload: Workload, *, with_versions: bool) -> System:
-    used = (workload.reader.data_loader, workload.dataset.format)
+def describe_loading_system(cluster: Cluster, workload: Workload, *, with_versions: bool) -> System:
+    used = (workload.loader_key, workload.format_key)
     through_torch = workload.workflow.checkpoint and workload.checkpoint.mechanism != "files"
     packages = [
         "numpy",
         *["torch"] * through_torch,
         *(package for name in used for package in _PACKAGES.get(name, ())),
     ]
-    return describe_system(site, "emulated", workload.ranks, [], packages if with_versions else [])
+    return describe_system(cluster, "emulated", workload.ranks, [], packages if with_versions else [])
 
 
 def describe_system(
-    site: Site, device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[str]
+    cluster: Cluster, device: Device, ranks: int, gpus: list[Gpu], packages: Sequence[str]
 ) -> System:
     """`gpus` are in the order of the ranks."""
     versions = {"trainmark": __version__, "python": platform.python_version()}
@@ -50,12 +50,12 @@ def describe_system(
         backend="nccl" if device == "cuda" else "gloo",
         hosts=[
             each.model_copy(update={"gpus": gpus[first : first + each.ranks]})
-            for each, first in zip(site.hosts(ranks), site.first_ranks(ranks), strict=True)
+            for each, first in zip(cluster.hosts(ranks), cluster.first_ranks(ranks), strict=True)
         ],
-        launcher=site.launcher,
+        launcher=cluster.launcher,
         versions=versions,
-        environment=dict(sorted(site.steering(ranks).items())),
+        environment=dict(sorted(cluster.tuning_variables(ranks).items())),
         batch_scheduling=any(
-            host.wants_batch_scheduling(len(each.ranks), each.cores) for each in site.machines(ranks)
+            facts.wants_batch_scheduling(len(each.ranks), each.cores) for each in cluster.machines(ranks)
         ),
     )

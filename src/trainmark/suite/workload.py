@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from trainmark.benchmarks.loading import forecast, preflight
-from trainmark.cluster import host
-from trainmark.cluster.site import Site
+from trainmark.benchmarks.storage import preflight, requirements
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.host import facts
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, Finding, Metric, Result, Rule, Status, Verdict
-from trainmark.core.workload.phases import phases_of
-from trainmark.core.workload.reading import Request
-from trainmark.core.workload.schema import Workload
-from trainmark.core.workload.shards import Layout, schedule_of
 from trainmark.suite.books import Books
 from trainmark.suite.system import describe_loading_system
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import WorkloadRequest
+from trainmark.workload.schema import Workload
+from trainmark.workload.shards import Layout, schedule_of
 
 IO = "io"
 
 
 class WorkloadLedger(Books):
-    def __init__(self, request: Request, site: Site, benchmark: str = IO) -> None:
+    def __init__(self, request: WorkloadRequest, cluster: Cluster, benchmark: str = IO) -> None:
         settings = {"workload": request.source} | request.workload.model_dump(mode="json")
-        system = describe_loading_system(site, request.workload, with_versions=benchmark == IO)
+        system = describe_loading_system(cluster, request.workload, with_versions=benchmark == IO)
         super().__init__(settings, system, request.notes)
         self._benchmark = benchmark
 
@@ -48,9 +48,9 @@ class WorkloadLedger(Books):
         return redacted.model_copy(update={"metrics": [*self.metrics, *metrics]})
 
 
-def plan_workload(request: Request) -> Result:
+def plan_workload(request: WorkloadRequest) -> Result:
     """Touches no data. If only one of training and checkpoints is possible, the other gets a note."""
-    workload, ledger = request.workload, WorkloadLedger(request, Site(), forecast.BENCHMARK)
+    workload, ledger = request.workload, WorkloadLedger(request, Cluster(), requirements.BENCHMARK)
     both = workload.workflow.train and workload.workflow.checkpoint
     try:
         phases = phases_of(workload)
@@ -64,10 +64,10 @@ def plan_workload(request: Request) -> Result:
     )
     preflight.refuse_contradictions(workload, phases, schedule)
     ledger.warnings += preflight.notes_on(workload, phases, schedule, workload.hosts)
-    ledger.metrics += forecast.forecast(workload, phases, host.memory_bytes())
+    ledger.metrics += requirements.forecast(workload, phases, facts.memory_bytes())
     if schedule:
         try:
-            ledger.metrics += forecast.forecast_checkpoints(_layout(workload, ledger.warnings), schedule)
+            ledger.metrics += requirements.forecast_checkpoints(_layout(workload, ledger.warnings), schedule)
         except UsageError as error:
             if not phases:
                 raise

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from trainmark.training.builtin import WorkloadTrainer
-from trainmark.training.recipe import DTYPES
+from trainmark.training.benchmark_trainer import BenchmarkTrainer
+from trainmark.training.models.spec import DTYPES
 from trainmark.training.torchapi import gathered, is_sharded
 
 
@@ -20,7 +20,7 @@ class Audit:
     wrong: tuple[str, ...]
 
 
-def audit_gradients(trainer: WorkloadTrainer) -> Audit:
+def audit_gradients(trainer: BenchmarkTrainer) -> Audit:
     """Compare one step's synchronised gradients, element by element, with a plain sum made on the CPU.
 
     Both come from the same backward pass, so dropout and kernels that are not deterministic do no harm.
@@ -33,7 +33,7 @@ def audit_gradients(trainer: WorkloadTrainer) -> Audit:
         trainer.compute_gradients(weight=1 + group.rank() / ranks)
     passes_through = [settings.compression, settings.precision if settings.strategy == "fsdp" else "fp32"]
     compared, wrong = 0, []
-    for name, weight in trainer.workload.module.named_parameters():
+    for name, weight in trainer.model.module.named_parameters():
         if not weight.requires_grad:
             continue
         total = own.pop(name) if name in own else torch.zeros(weight.shape)
@@ -60,9 +60,9 @@ def _on_cpu(gradient: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _own_gradients(trainer: WorkloadTrainer) -> Iterator[dict[str, torch.Tensor]]:
+def _own_gradients(trainer: BenchmarkTrainer) -> Iterator[dict[str, torch.Tensor]]:
     """Collect this rank's gradients as autograd hands them over, before anything averages them."""
-    root = trainer.workload.module
+    root = trainer.model.module
     gradients: dict[str, torch.Tensor] = {}
     hooked: set[str] = set()
 
@@ -81,6 +81,6 @@ def _own_gradients(trainer: WorkloadTrainer) -> Iterator[dict[str, torch.Tensor]
 
         hook_weights()
         if trainer.settings.strategy == "fsdp":
-            for unit in (root, *trainer.workload.units):
+            for unit in (root, *trainer.model.units):
                 hooks.enter_context(unit.register_forward_pre_hook(hook_weights))
         yield gradients

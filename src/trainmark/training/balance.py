@@ -6,15 +6,15 @@ Every rank decides from the same gathered numbers, so all arrive at the same sha
 import statistics
 from collections.abc import Sequence
 
-from trainmark.analysis import figures, shares
+from trainmark.analysis import formulas, shares
 from trainmark.training import probes
 from trainmark.training.engine import Engine
 
 WINDOW_STEPS = 5
 
 # Below these, a change of shares would only follow the noise.
-_LEAST_SPEED_GAIN = 0.03
-_LEAST_IMBALANCE = 0.02
+_MIN_SPEED_GAIN = 0.03
+_MIN_IMBALANCE = 0.02
 _MEMORY_ROUNDS = 3
 
 
@@ -38,19 +38,19 @@ class Balancer:
         if len(self._rates) == WINDOW_STEPS:
             rates = [statistics.median(own) for own in zip(*self._rates, strict=True)]
             self._rates.clear()
-            if shares.speed_gain(self._weights, rates) >= _LEAST_SPEED_GAIN:
+            if shares.speed_gain(self._weights, rates) >= _MIN_SPEED_GAIN:
                 self._weights = rates
 
     def level_memory(self, engine: Engine, sizes: Sequence[int]) -> None:
         """Find by trial passes what a sample costs, and move samples while the highest peak falls."""
         own = engine.peers.rank
-        with probes.leaving_no_trace(engine):
+        with probes.restoring_state(engine):
             engine.run_passes()  # what a first pass allocates for good is no cost of its samples
             best, peaks = list(sizes), probes.peak_memory(engine)
-            if figures.imbalance(peaks) < _LEAST_IMBALANCE:
+            if formulas.imbalance(peaks) < _MIN_IMBALANCE:
                 return
             bytes_each = shares.sample_bytes(sizes, peaks, probes.peak_memory(engine, 0.5))
-            if bytes_each * max(sizes) < _LEAST_IMBALANCE * max(peaks):
+            if bytes_each * max(sizes) < _MIN_IMBALANCE * max(peaks):
                 return
             for _ in range(_MEMORY_ROUNDS):
                 if (proposed := shares.level_memory(best, peaks, bytes_each)) == best:

@@ -13,14 +13,14 @@ from trainmark.core.errors import ResourceError
 from trainmark.core.settings import Settings
 from trainmark.training import torchapi
 from trainmark.training.devices import is_out_of_memory, synchronize
+from trainmark.training.models.spec import DTYPES
 from trainmark.training.peers import Peers
-from trainmark.training.recipe import DTYPES
 from trainmark.training.strategies import Alone, Replicated, Sharded, Strategy
 
 Loss = Callable[[nn.Module, Any], torch.Tensor]
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """The samples of one forward and backward pass."""
 
     batch: Any
@@ -41,7 +41,7 @@ class Engine:
     """What to do when the passes run out of memory."""
     lag: Callable[[Any], float] | None = None
     """Injected slowness: the time to add for a batch."""
-    pieces: Sequence[Piece] = field(default_factory=list)
+    micro_batches: Sequence[MicroBatch] = field(default_factory=list)
     """This rank's part of the step."""
 
     @property
@@ -66,18 +66,18 @@ class Engine:
         strategy = strategy or self.shared or self.alone
         device, precision, losses = self.peers.device, self.settings.precision, []
         self.optimizer.zero_grad()
-        with naming_exhaustion(self.peers.rank, self.peers.device, self.remedy):
-            for number, piece in enumerate(self.pieces, start=1):
-                last = number == len(self.pieces)
+        with explain_out_of_memory(self.peers.rank, self.peers.device, self.remedy):
+            for number, micro_batch in enumerate(self.micro_batches, start=1):
+                last = number == len(self.micro_batches)
                 with strategy.batch(sync=last) as module:
                     with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
-                        loss = self.loss(module, piece.batch)
+                        loss = self.loss(module, micro_batch.batch)
                     if self.lag:
                         synchronize(device)
-                        time.sleep(self.lag(piece.batch))
+                        time.sleep(self.lag(micro_batch.batch))
                     if midway:
                         midway()
-                    scaled = self.scaler.scale(loss * (weight * piece.weight))
+                    scaled = self.scaler.scale(loss * (weight * micro_batch.weight))
                     if computed and last:
                         torchapi.after_backward(scaled, computed)
                     scaled.backward()
@@ -86,14 +86,14 @@ class Engine:
 
     def update(self) -> None:
         remedy = "the optimizer's state does not fit, so use a smaller model"
-        with naming_exhaustion(self.peers.rank, self.peers.device, remedy):
+        with explain_out_of_memory(self.peers.rank, self.peers.device, remedy):
             self.scaler.unscale_(self.optimizer)  # or a fused optimizer's hooks would see scaled gradients
             self.scaler.step(self.optimizer)
             self.scaler.update()
 
 
 @contextlib.contextmanager
-def naming_exhaustion(rank: int, device: torch.device, remedy: str) -> Iterator[None]:
+def explain_out_of_memory(rank: int, device: torch.device, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -12,17 +12,17 @@ import torch.distributed as dist
 from trainmark.core.allocator import keep_freed_tensors
 from trainmark.training.batches import count_samples, resized
 from trainmark.training.devices import PeakMeter, own_random_numbers, synchronize
-from trainmark.training.engine import Engine, Piece
+from trainmark.training.engine import Engine, MicroBatch
 from trainmark.training.strategies import Replicated, Strategy
 
 # Each trains alone while all others wait, so a large job is sampled.
-_MOST_SOLO_RANKS = 8
+_MAX_SOLO_RANKS = 8
 
 
 @contextlib.contextmanager
-def leaving_no_trace(engine: Engine) -> Iterator[None]:
+def restoring_state(engine: Engine) -> Iterator[None]:
     """Trial passes change buffers, gradients and random numbers. Every rank must enter."""
-    pieces = engine.pieces
+    micro_batches = engine.micro_batches
     gradients = [(weight, _parked(weight.grad)) for weight in engine.module.parameters()]
     buffers = [
         (layer, name, buffer, buffer.to("cpu", copy=True))
@@ -32,11 +32,11 @@ def leaving_no_trace(engine: Engine) -> Iterator[None]:
     try:
         with own_random_numbers(engine.peers.device), torch.enable_grad():
             yield
-            engine.pieces = pieces
+            engine.micro_batches = micro_batches
             # DDP notes which parameters a pass used until the next synchronised one, which must not be real.
             engine.run_passes()
     finally:
-        engine.pieces = pieces
+        engine.micro_batches = micro_batches
         for layer, name, buffer, values in buffers:
             buffer.detach().copy_(values)
             setattr(layer, name, buffer)
@@ -61,7 +61,7 @@ def communication_overhead(engine: Engine, steps: int, update_s: float) -> float
         return 0.0
     kinds: list[Strategy] = [engine.shared, engine.alone]
     totals_s = [0.0, 0.0]
-    with leaving_no_trace(engine):
+    with restoring_state(engine):
         for turn in range(-1, steps):  # the first warms up
             for kind in (1, 0) if turn % 2 else (0, 1):
                 totals_s[kind] += engine.peers.largest(time_passes(engine, kinds[kind])) * (turn >= 0)
@@ -73,26 +73,29 @@ def scaling_efficiency(engine: Engine, ranks: int, steps: int, update_s: float) 
     if ranks == 1:
         return 1.0
     peers = engine.peers
-    soloists = range(0, ranks, -(-ranks // _MOST_SOLO_RANKS))
+    soloists = range(0, ranks, -(-ranks // _MAX_SOLO_RANKS))
     solo_s = together_s = 0.0
-    with leaving_no_trace(engine), _first_ranks(engine, ranks) as wrappers:
+    with restoring_state(engine), _first_ranks(engine, ranks) as wrappers:
         for turn in range(-1, steps):  # the first warms up
             for soloist in soloists:
                 solo_s += time_passes(engine, engine.alone, takes_part=peers.rank == soloist) * (turn >= 0)
             own_s = time_passes(engine, next(iter(wrappers), None), takes_part=peers.rank < ranks)
             together_s += peers.largest(own_s) * (turn >= 0)
-    samples, alone_s = peers.gather(sum(count_samples(piece.batch) for piece in engine.pieces), solo_s)
+    samples, alone_s = peers.gather(
+        sum(count_samples(micro_batch.batch) for micro_batch in engine.micro_batches), solo_s
+    )
     alone = statistics.median_high(samples[rank] / (alone_s[rank] / steps + update_s) for rank in soloists)
     return sum(samples[:ranks]) / (together_s / steps + update_s) / (ranks * alone)
 
 
 def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
     """Each rank's peak in a step's passes, with its pieces `scale` times as large."""
-    pieces = engine.pieces
+    micro_batches = engine.micro_batches
     if scale != 1:
-        sizes = [max(1, int(count_samples(piece.batch) * scale + 0.5)) for piece in pieces]
-        engine.pieces = [
-            Piece(resized(piece.batch, size), piece.weight) for piece, size in zip(pieces, sizes, strict=True)
+        sizes = [max(1, int(count_samples(micro_batch.batch) * scale + 0.5)) for micro_batch in micro_batches]
+        engine.micro_batches = [
+            MicroBatch(resized(micro_batch.batch, size), micro_batch.weight)
+            for micro_batch, size in zip(micro_batches, sizes, strict=True)
         ]
     engine.module.zero_grad()
     meter = PeakMeter(engine.peers.device, growth_only=False)
@@ -102,7 +105,7 @@ def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
         meter.sample()
         return engine.peers.gather(meter.peak_bytes())[0]
     finally:
-        engine.pieces = pieces
+        engine.micro_batches = micro_batches
         keep_freed_tensors(True)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from trainmark.training.builtin import WorkloadTrainer
+from trainmark.training.benchmark_trainer import BenchmarkTrainer
 from trainmark.training.torchapi import local_part
 
 _MOMENTUM = "momentum_buffer"
@@ -26,7 +26,7 @@ class Fingerprint:
         return math.dist(self.sample, other.sample) <= tolerance * math.hypot(*self.sample)
 
 
-def save(trainer: WorkloadTrainer, folder: Path, rank: int, steps_done: int) -> Path | None:
+def save(trainer: BenchmarkTrainer, folder: Path, rank: int, steps_done: int) -> Path | None:
     """Under DDP rank 0 writes for all. Under FSDP each rank writes its shards. Returns the file, if any."""
     if rank == 0 or trainer.settings.strategy == "fsdp":
         state = {
@@ -40,12 +40,12 @@ def save(trainer: WorkloadTrainer, folder: Path, rank: int, steps_done: int) -> 
     return None
 
 
-def restore(trainer: WorkloadTrainer, folder: Path, rank: int) -> int:
+def restore(trainer: BenchmarkTrainer, folder: Path, rank: int) -> int:
     """Load what `save` wrote, and return the number of steps that were done by then."""
     state = torch.load(file_of(trainer, folder, rank), map_location="cpu", weights_only=True)
     for name, tensor in _weights(trainer).items():
         tensor.copy_(state["weights"][name])
-    for name, weight in trainer.workload.module.named_parameters():
+    for name, weight in trainer.model.module.named_parameters():
         if name in state["momentum"]:
             trainer.optimizer.state[weight][_MOMENTUM] = momentum = torch.empty_like(weight)
             local_part(momentum).copy_(state["momentum"][name])
@@ -53,10 +53,10 @@ def restore(trainer: WorkloadTrainer, folder: Path, rank: int) -> int:
     return int(state["steps_done"])
 
 
-def fingerprint(trainer: WorkloadTrainer) -> Fingerprint:
+def fingerprint(trainer: BenchmarkTrainer) -> Fingerprint:
     weights, momentum = _weights(trainer), _momentum(trainer)
     # Buffers are left out here: an attention mask may rightly hold infinities.
-    finite = all(local_part(weight).isfinite().all() for weight in trainer.workload.module.parameters())
+    finite = all(local_part(weight).isfinite().all() for weight in trainer.model.module.parameters())
     flat = (tensor.flatten() for tensor in momentum.values())
     sample = tuple(value for each in flat for value in each[:: 1 + len(each) // _SAMPLED].tolist())
     return Fingerprint(
@@ -64,21 +64,21 @@ def fingerprint(trainer: WorkloadTrainer) -> Fingerprint:
     )
 
 
-def file_of(trainer: WorkloadTrainer, folder: Path, rank: int) -> Path:
+def file_of(trainer: BenchmarkTrainer, folder: Path, rank: int) -> Path:
     return folder / f"checkpoint-{rank if trainer.settings.strategy == 'fsdp' else 0}.pt"
 
 
-def _weights(trainer: WorkloadTrainer) -> dict[str, torch.Tensor]:
-    module = trainer.workload.module
+def _weights(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
+    module = trainer.model.module
     return {
         name: local_part(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())
     }
 
 
-def _momentum(trainer: WorkloadTrainer) -> dict[str, torch.Tensor]:
+def _momentum(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
     return {
         name: local_part(momentum)
-        for name, weight in trainer.workload.module.named_parameters()
+        for name, weight in trainer.model.module.named_parameters()
         if (momentum := trainer.optimizer.state.get(weight, {}).get(_MOMENTUM)) is not None
     }
 

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from trainmark.core.settings import Settings
 from trainmark.training import torchapi
 from trainmark.training.devices import synchronize
-from trainmark.training.recipe import DTYPES
-from trainmark.training.workload import Workload
+from trainmark.training.models.build import BuiltModel
+from trainmark.training.models.spec import DTYPES
 
 
 @dataclass(frozen=True)
@@ -126,23 +126,23 @@ class _Averager:
 class Sharded:
     """FSDP, with one unit for each layer and one for the rest."""
 
-    def __init__(self, workload: Workload, settings: Settings, group: dist.ProcessGroup) -> None:
+    def __init__(self, model: BuiltModel, settings: Settings, group: dist.ProcessGroup) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        self._module: Any = workload.module
+        self._module: Any = model.module
         self._group = group
-        self._device = next(workload.module.parameters()).device
+        self._device = next(model.module.parameters()).device
         self._delay_s = settings.inject.sync_delay
         compute_dtype = None if settings.precision == "fp32" else DTYPES[settings.precision]
         sent_dtype = DTYPES.get(settings.compression, torch.float32 if compute_dtype else None)
-        for tensor in (*workload.module.parameters(), *workload.module.buffers()):
+        for tensor in (*model.module.parameters(), *model.module.buffers()):
             dist.broadcast(tensor.detach(), group=group, group_src=0)  # DDP does this itself; FSDP does not
         if compute_dtype:
-            _cast_running_statistics(workload.module, compute_dtype)
+            _cast_running_statistics(model.module, compute_dtype)
         mesh = dist.DeviceMesh.from_group(group, self._device.type)
         policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=sent_dtype)
         self._messages: list[tuple[int, torch.dtype]] = []
-        for unit in (*reversed(workload.units), workload.module):
+        for unit in (*reversed(model.units), model.module):
             if own := [w for w in unit.parameters() if w.requires_grad and not torchapi.is_sharded(w)]:
                 self._messages.append((sum(weight.numel() for weight in own), sent_dtype or own[0].dtype))
             fully_shard(unit, mesh=mesh, mp_policy=policy)

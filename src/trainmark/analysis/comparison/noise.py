@@ -14,7 +14,7 @@ from trainmark.core.result import Metric, Result, Samples
 Key = tuple[str, str, str, frozenset[tuple[str, object]]]
 
 _BATCHES = 10
-_MOST_FREEDOM = 100
+_MAX_FREEDOM = 100
 
 
 class Error(NamedTuple):
@@ -117,7 +117,7 @@ def of_change(sides: tuple[Side, Side], key: Key, rule: Rule | None, *, relative
         return first
     # Welch's degrees of freedom, rounded down.
     freedom = 1 / sum((each.size / size) ** 4 / each.freedom for each in (first, second))
-    return Error(size, max(1, min(int(freedom + 1e-9), _MOST_FREEDOM)))
+    return Error(size, max(1, min(int(freedom + 1e-9), _MAX_FREEDOM)))
 
 
 def _series_name(metric: Metric, rule: Rule) -> str:

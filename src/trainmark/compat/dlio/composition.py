@@ -15,10 +15,10 @@ from trainmark.compat.dlio.overrides import Config, Override, merged, nested
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import REDACTED, is_secret
-from trainmark.core.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
-from trainmark.core.workload.reading import REFERENCE, Request, build_workload, keys_of, presets, resolve
-from trainmark.core.workload.schema import Workload
 from trainmark.core.yamlfile import Tree, read_yaml
+from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
+from trainmark.workload.reading import REFERENCE, WorkloadRequest, build_workload, keys_of, presets, resolve
+from trainmark.workload.schema import Workload
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
 _OWN_KEYS = ("workflow.query", "output.log_file")
@@ -28,8 +28,8 @@ _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
 
 
 @dataclass(frozen=True)
-class Job:
-    request: Request
+class DlioJob:
+    request: WorkloadRequest
     config: dict[str, Any]
     """Under `workload`, the keys that the files and the overrides set, with typed values and no secret."""
     overrides: list[str]
@@ -47,7 +47,7 @@ class Job:
         return Path(stated) if stated else self.run_folder
 
 
-def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | None, ranks: int) -> Job:
+def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | None, ranks: int) -> DlioJob:
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise UsageError(f"the configuration folder {missing[0]} does not exist")
     overrides = [Override.parse(word) for word in words]
@@ -86,7 +86,7 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
     if (log_name := str(given.get("output.log_file") or "dlio.log")).endswith((".json", ".jsonl")):
         raise UsageError(f"output.log_file={log_name} may be the name of another output; let it end in .log")
     subfolder = hydra.get("hydra.output_subdir")
-    return Job(
+    return DlioJob(
         request,
         {"workload": _typed(tree, "", request.workload.model_dump(mode="json"))},
         [each.shown for each in overrides if not each.key.startswith(("hydra.", "hydra/"))],
@@ -132,7 +132,7 @@ def to_yaml(tree: Any, redact: Callable[[str], str]) -> str:
 
 def _request(
     tree: Config, source: str, overridden: set[str], ranks: int, command: str
-) -> tuple[Request, dict[str, object], list[str]]:
+) -> tuple[WorkloadRequest, dict[str, object], list[str]]:
     notes: list[str] = []
     typed = keys_of(tree, notes)
     # An override wins over the file also where the two use different names for a key.
@@ -141,7 +141,7 @@ def _request(
     unknown = [_ignoring(key) for key in list(given) if key not in accepted and given.pop(key) is not None]
     for_engine = {key: value for key, value in given.items() if key not in _OWN_KEYS}
     workload = build_workload([for_engine, {"ranks": ranks}], notes)
-    return Request(workload, source, tuple(notes), command, drop_in=True), given, unknown
+    return WorkloadRequest(workload, source, tuple(notes), command, drop_in=True), given, unknown
 
 
 def _known() -> list[str]:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from trainmark import __version__
-from trainmark.analysis.checkpoints import CheckpointRecord
-from trainmark.benchmarks.loading.driver import Driver, Record
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
+from trainmark.benchmarks.storage.driver import Driver, Record
 from trainmark.compat.dlio import summary
-from trainmark.compat.dlio.composition import Job, to_yaml
+from trainmark.compat.dlio.composition import DlioJob, to_yaml
 from trainmark.compat.dlio.iostat import describe_system, iostat
 from trainmark.compat.dlio.ranks import RankFiles
 from trainmark.core.errors import RunError
 from trainmark.core.folder import replacing
 from trainmark.core.result import Result
 from trainmark.core.units import plural
-from trainmark.core.workload.shards import folder_name
+from trainmark.workload.shards import folder_name
 
 MAKER = f"trainmark {__version__}"
 
@@ -34,7 +34,7 @@ _EARLIER = re.compile(
 class Outputs:
     """Figures are written only if the run completes, so that no script takes a part for the whole."""
 
-    def __init__(self, job: Job, show: Log, redact: Callable[[str], str]) -> None:
+    def __init__(self, job: DlioJob, show: Log, redact: Callable[[str], str]) -> None:
         self._job, self._show, self._redact = job, show, redact
         self._workload, self._folder = job.request.workload, job.output_folder
         self._ranks: dict[int, RankFiles] = defaultdict(RankFiles)
@@ -52,11 +52,11 @@ class Outputs:
 
     def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
         self._driver, self._started = driver, time.time()
-        layout = driver.site.layout(ranks := self._workload.ranks)
+        layout = driver.cluster.layout(ranks := self._workload.ranks)
         share_bytes = summary.data_bytes(self._workload) / len(layout)
-        self._facts = driver.site.on_hosts(ranks, summary.host_facts, share_bytes)
-        names = (each.name for each in driver.site.hosts(ranks))
-        self._systems = dict(zip(names, driver.site.on_hosts(ranks, describe_system), strict=True))
+        self._facts = driver.cluster.on_hosts(ranks, summary.host_facts, share_bytes)
+        names = (each.name for each in driver.cluster.hosts(ranks))
+        self._systems = dict(zip(names, driver.cluster.on_hosts(ranks, describe_system), strict=True))
         self._host_of = [number for number, count in enumerate(layout) for _ in range(count)]
         with self._writing():
             for path in self._folder.iterdir():

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from trainmark.analysis.checkpoints import CheckpointRecord
-from trainmark.benchmarks.loading.epochs import EpochRecord
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
+from trainmark.benchmarks.storage.epochs import EpochRecord
 from trainmark.compat.dlio.summary import GB, timestamp
 
 _SERIES = ("load", "proc", "compute", "au", "throughput")

@@ -13,8 +13,8 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.folder import RESULT, load
 from trainmark.core.units import parse_count, parse_mean_bytes
-from trainmark.core.workload.names import RENAMED
 from trainmark.core.yamlfile import read_yaml
+from trainmark.workload.names import RENAMED
 
 _IOSTAT_TIMES = ("%m/%d/%y %H:%M:%S", "%m/%d/%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%m/%d/%y %I:%M:%S %p")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from trainmark.cluster import host
+from trainmark.cluster.host import facts
 from trainmark.core.result import Result
-from trainmark.core.workload.schema import Workload
+from trainmark.workload.schema import Workload
 
 MB, GB = 2**20, 2**30
 
@@ -33,9 +33,9 @@ def proc_map(name: str) -> dict[str, str]:
 
 def host_facts(read_bytes: float) -> dict[str, Any]:
     """Of a host that reads this much in an epoch."""
-    memory_bytes = host.memory_bytes()
+    memory_bytes = facts.memory_bytes()
     return {
-        "hostname": host.name(),
+        "hostname": facts.name(),
         "host_memory_GB": memory_bytes / GB,
         "host_cpu_count": psutil.cpu_count() or 1,
         "host_processor_name": platform.processor(),

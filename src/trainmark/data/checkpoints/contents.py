@@ -8,8 +8,8 @@ from time import perf_counter
 
 import numpy as np
 
-from trainmark.core.workload.shards import Tensor
-from trainmark.data.noise import WORD, Array, Noise
+from trainmark.data.random_bytes import WORD, Array, RandomBytes
+from trainmark.workload.shards import Tensor
 
 Checksum = Callable[[int, Array], int]
 """From a checksum so far and more bytes to that of both."""
@@ -30,7 +30,7 @@ class Filler:
     """Random bits, or without a seed ones."""
 
     def __init__(self, seed: int | None, rank: int) -> None:
-        self._noise = None if seed is None else Noise([seed, rank])
+        self._noise = None if seed is None else RandomBytes([seed, rank])
         self._words = 0
 
     def chunks(self, target: Array, datatype: str) -> Iterator[Array]:
@@ -52,7 +52,7 @@ class Filler:
         self._words += words + bool(rest)
 
 
-class Supply:
+class BufferPool:
     """Hands out `tensors` in their order, from a few buffers that it uses again and again."""
 
     def __init__(self, tensors: Sequence[Tensor], filler: Filler, checksum: Checksum) -> None:

@@ -19,13 +19,13 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from trainmark.core.errors import DataError, first_line
 from trainmark.core.fields import LONGEST_TIME_S
 from trainmark.core.units import TORCH_NAMES, WIDTHS
-from trainmark.core.workload.schema import Workload
-from trainmark.core.workload.shards import DCP_METADATA, Layout, Tensor
+from trainmark.data.checkpoints.backend import CheckpointBackend, ProgressReporter
 from trainmark.data.checkpoints.contents import Filler
-from trainmark.data.checkpoints.mechanism import Mechanism, Worker
 from trainmark.data.files import File, Reader, Stream, reading_from
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 from trainmark.data.stores.base import Store
+from trainmark.workload.schema import Workload
+from trainmark.workload.shards import DCP_METADATA, Layout, Tensor
 
 _DTYPES = {name: getattr(torch, theirs) for name, theirs in TORCH_NAMES.items()}
 _LARGEST_READ = 64 << 20
@@ -46,10 +46,10 @@ _METADATA_CLASSES = {
 }
 
 
-class Dcp(Mechanism):
+class Dcp(CheckpointBackend):
     """A tensor's key is its file's stem and its path. Each rank also saves the seed of its contents."""
 
-    def __init__(self, workload: Workload, layout: Layout, store: Store, worker: Worker) -> None:
+    def __init__(self, workload: Workload, layout: Layout, store: Store, worker: ProgressReporter) -> None:
         super().__init__(workload, layout, store, worker)
         # A group of its own, as steps go on beside it. The supervisor holds the deadline.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))
@@ -74,7 +74,7 @@ class Dcp(Mechanism):
                 dcp.save(self._state, storage_writer=writer, process_group=self._group)
             ended = self.finish_writing(folder)
             return lambda: ended
-        with self.worker.unhurried(self.workload.timeout), warnings.catch_warnings():
+        with self.worker.extend_timeout(self.workload.timeout), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             saving = dcp.async_save(self._state, storage_writer=writer, process_group=self._group)
         assert isinstance(saving, Future)
@@ -160,7 +160,7 @@ def _bytes_of(tensor: torch.Tensor) -> Array:
 class _Files(FileSystem):
     """Our store in torch's terms. It names a file only when whole, so torch's own draft is not needed."""
 
-    def __init__(self, mechanism: Mechanism) -> None:
+    def __init__(self, mechanism: CheckpointBackend) -> None:
         self._mechanism = mechanism
 
     @contextlib.contextmanager

@@ -4,24 +4,24 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from trainmark.core.workload.shards import TF_ENDINGS, TF_STATE, Shard
 from trainmark.data.checkpoints import tfbundle, torchzip
-from trainmark.data.checkpoints.contents import Filler, Supply
-from trainmark.data.checkpoints.mechanism import Mechanism
+from trainmark.data.checkpoints.backend import CheckpointBackend
+from trainmark.data.checkpoints.contents import BufferPool, Filler
 from trainmark.data.files import Reader, reading_from
+from trainmark.workload.shards import TF_ENDINGS, TF_STATE, Shard
 
 _FILE_READ_BYTES = 1 << 20
 _RANGE_BYTES = 16 << 20
 _RANGES_AT_ONCE = 4
 
 
-class Streamed(Mechanism):
+class Streamed(CheckpointBackend):
     def prepare_save(self, seed: int | None) -> None:
         rank = self.worker.index
         self._shards = self.layout.shards(rank)
         tensors = [tensor for shard in self._shards for tensor in shard.tensors]
         checksum = torchzip.checksum if self.layout.kind == "pytorch" else tfbundle.checksum
-        self._supply = Supply(tensors, Filler(seed, rank), checksum)
+        self._supply = BufferPool(tensors, Filler(seed, rank), checksum)
 
     def save(self, folder: str) -> Callable[[], float]:
         for shard in self._shards:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import google_crc32c
 import numpy as np
 
-from trainmark.core.workload.shards import Tensor
 from trainmark.data.files import File
 from trainmark.data.formats.example import field, varint
 from trainmark.data.formats.tfrecord import masked
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
+from trainmark.workload.shards import Tensor
 
 _TYPES = {"fp32": 1, "fp64": 2, "uint8": 4, "int8": 6, "bf16": 14, "fp16": 19}
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)

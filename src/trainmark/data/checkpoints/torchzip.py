@@ -13,10 +13,10 @@ from typing import TypeAlias
 
 from zlib_ng import zlib_ng
 
-from trainmark.core.workload.shards import Tensor
-from trainmark.data.checkpoints.contents import Supply
+from trainmark.data.checkpoints.contents import BufferPool
 from trainmark.data.files import File, Stream
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
+from trainmark.workload.shards import Tensor
 
 _Tree: TypeAlias = "dict[str, _Tree | tuple[int, Tensor]]"
 
@@ -42,7 +42,7 @@ def checksum(so_far: int, data: Array) -> int:
 
 
 def write_archive(
-    write: Callable[[bytes | memoryview], object], tensors: Sequence[Tensor], supply: Supply
+    write: Callable[[bytes | memoryview], object], tensors: Sequence[Tensor], supply: BufferPool
 ) -> None:
     directory: list[bytes] = []
     position = 0

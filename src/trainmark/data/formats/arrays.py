@@ -13,8 +13,8 @@ from zlib_ng import zlib_ng
 from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo
+from trainmark.data.random_bytes import Array
 
 _ZIP_METHODS = {
     "none": zipfile.ZIP_STORED,
@@ -41,8 +41,8 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
     @property
-    def holding(self) -> Holding:
-        return Holding(self.shape[-1], math.prod(self.shape[:-1]) * self.dtype.itemsize)
+    def holding(self) -> FileInfo:
+        return FileInfo(self.shape[-1], math.prod(self.shape[:-1]) * self.dtype.itemsize)
 
 
 def _header(head: memoryview | bytes, size: int) -> _Header:
@@ -117,7 +117,7 @@ class Npy(layouts.Npy):
     def check(self, data: memoryview) -> int:
         return _header(data, len(data)).shape[-1]
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         return _header(file.read(0, min(file.size, _HEAD_BYTES)), file.size).holding
 
 
@@ -155,7 +155,7 @@ class Npz(layouts.Npz):
         if not plain_end and not zipfile.is_zipfile(Stream(data)):
             raise cut_short(len(data))
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         archive, member = _open(Stream(file))
         with archive.open(member) as array:
             return _header(array.read(_HEAD_BYTES), member.file_size).holding

@@ -10,12 +10,12 @@ from trainmark.data.series import Series
 if TYPE_CHECKING:
     from trainmark.data.content import Content
     from trainmark.data.files import File
-    from trainmark.data.noise import Array
+    from trainmark.data.random_bytes import Array
 
 Access = Literal["whole", "sequential", "random", "none"]
 
 
-class Holding(NamedTuple):
+class FileInfo(NamedTuple):
     samples: int
     sample_bytes: float
 
@@ -105,10 +105,10 @@ class Format(ABC):
             raise too_few(held, max(items) + 1)
         return [None] * len(items) if samples is None else _picked(samples, items)
 
-    def probe(self, file: "File") -> Holding:
+    def probe(self, file: "File") -> FileInfo:
         """What a file holds, at the least cost. Raises if it is cut short."""
         samples = self.decode(file.read(0, file.size))
-        return Holding(len(samples), samples[0].nbytes if len(samples) else 0)
+        return FileInfo(len(samples), samples[0].nbytes if len(samples) else 0)
 
     def as_stored(self, sample: "Array") -> "Array":
         """What reading gives for a sample that was written; another array only if the format is lossy."""

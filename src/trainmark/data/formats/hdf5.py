@@ -13,8 +13,8 @@ import numpy as np
 from trainmark.data.content import Content
 from trainmark.data.files import File, Stream
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding, too_few
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.random_bytes import Array
 from trainmark.data.series import Series
 
 if TYPE_CHECKING:
@@ -95,9 +95,9 @@ class Hdf5(layouts.Hdf5):
                     parts.append(np.frombuffer(data if len(extents) == 1 else bytes(data), dtype))
             yield _joined(parts)
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         with _records(file) as datasets:
-            return Holding(min(map(len, datasets)), sum(map(_sample_bytes, datasets)))
+            return FileInfo(min(map(len, datasets)), sum(map(_sample_bytes, datasets)))
 
 
 def _sample_bytes(dataset: h5py.Dataset) -> int:

@@ -9,8 +9,8 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo
+from trainmark.data.random_bytes import Array
 
 _TAIL_BYTES = 64
 
@@ -26,7 +26,7 @@ class Png(layouts.Png):
     def check(self, data: memoryview) -> int:
         return _check(data)
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         return _probe(file)
 
 
@@ -43,7 +43,7 @@ class Jpeg(layouts.Jpeg):
     def check(self, data: memoryview) -> int:
         return _check(data)
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         return _probe(file)
 
     def as_stored(self, sample: Array) -> Array:
@@ -69,12 +69,12 @@ def _check(data: memoryview) -> int:
     return 1
 
 
-def _probe(file: File) -> Holding:
+def _probe(file: File) -> FileInfo:
     end, tail = _end_mark(file.read(0, 4)), min(file.size, _TAIL_BYTES)
     if end not in bytes(file.read(file.size - tail, tail)):
         _check(file.read(0, file.size))
     image = _open(io.BufferedReader(Stream(file), 4096))
-    return Holding(1, image.width * image.height * len(image.getbands()))
+    return FileInfo(1, image.width * image.height * len(image.getbands()))
 
 
 def _end_mark(head: memoryview) -> bytes:

@@ -8,8 +8,8 @@ import numpy as np
 from trainmark.data.content import CHUNK_BYTES, Content
 from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding, too_few
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.random_bytes import Array
 from trainmark.data.series import Series
 
 _ENTRY_BYTES = 8
@@ -51,9 +51,9 @@ class IndexedBinary(layouts.IndexedBinary):
             data = file.read_mapped(offset, length) if self.mapped else file.read(offset, length)
             yield np.frombuffer(data, np.uint8) if decode else None
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         count, _ = self._layout(file)
-        return Holding(count, file.size / count)
+        return FileInfo(count, file.size / count)
 
     def _layout(self, file: File) -> tuple[int, int | None]:
         """The number of samples, and their size if they share one."""

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from trainmark.core.errors import UsageError
 from trainmark.core.keys import show
-from trainmark.core.workload.values import ITEM_BYTES
 from trainmark.data.formats.base import Format
 from trainmark.data.formats.example import framed_bytes
 from trainmark.data.series import Series
+from trainmark.workload.values import ITEM_BYTES
 
 _LONGEST_JPEG_SIDE = 65500
 _LARGEST_VALUE_BYTES = 2**31 - 2**20

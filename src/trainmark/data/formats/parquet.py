@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from trainmark.data.content import Content
 from trainmark.data.files import File, Stream, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding, too_few
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.random_bytes import Array
 
 _MAGIC = b"PAR1"
 _ROW_GROUP_BYTES = 8 << 20
@@ -59,10 +59,10 @@ class Parquet(layouts.Parquet):
             reader = pq.ParquetFile(Stream(data, start), metadata=metadata, pre_buffer=False)
             yield from map(_row_reader(reader.read_row_group(index, use_threads=False)), rows)
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         metadata = _metadata(file)
         total = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
-        return Holding(metadata.num_rows, total / max(1, metadata.num_rows))
+        return FileInfo(metadata.num_rows, total / max(1, metadata.num_rows))
 
 
 def _metadata(file: File) -> Any:

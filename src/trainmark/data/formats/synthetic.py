@@ -5,12 +5,12 @@ from typing import BinaryIO
 from trainmark.data.content import Content
 from trainmark.data.files import File
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding
+from trainmark.data.formats.base import FileInfo
 
 
 class Synthetic(layouts.Synthetic):
     def write(self, file: BinaryIO, content: Content) -> None:
         file.write(str(content.number).encode())
 
-    def probe(self, file: File) -> Holding:
-        return Holding(self.series.samples_per_file, self.series.sample_bytes)
+    def probe(self, file: File) -> FileInfo:
+        return FileInfo(self.series.samples_per_file, self.series.sample_bytes)

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainmark.core.workload.values import ITEM_BYTES
 from trainmark.data.content import Content
 from trainmark.data.files import File, Stream
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding
-from trainmark.data.noise import Array
+from trainmark.data.formats.base import FileInfo
+from trainmark.data.random_bytes import Array
+from trainmark.workload.values import ITEM_BYTES
 
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
 _PIECE = 1 << 16
@@ -47,10 +47,10 @@ class Csv(layouts.Csv):
         _require_last_line(data)
         return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         text = _unpacked(file.read(0, file.size))
         elements = text.count(b",", 0, text.index(b"\n")) + 1
-        return Holding(text.count(b"\n"), elements * ITEM_BYTES[self.series.dtype])
+        return FileInfo(text.count(b"\n"), elements * ITEM_BYTES[self.series.dtype])
 
     @contextlib.contextmanager
     def _packing(self, file: BinaryIO) -> Iterator[Any]:

@@ -10,9 +10,9 @@ import numpy as np
 from trainmark.data.content import Content
 from trainmark.data.files import File, Scan, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import Holding, too_few
+from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.formats.example import FRAME_BYTES, around, framed_bytes, image_of
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 
 _HEAD = struct.Struct("<QI")
 _CRC = struct.Struct("<I")
@@ -51,10 +51,10 @@ class TfRecord(layouts.TfRecord):
                 raise ValueError(f"it is damaged: the checksum of record {item} is wrong")
             yield np.frombuffer(image_of(payload), np.uint8)
 
-    def probe(self, file: File) -> Holding:
+    def probe(self, file: File) -> FileInfo:
         length = _length(file.read(0, _HEAD.size))
         count = _uniform_count(file, length + FRAME_BYTES) or sum(1 for _ in frames(file))
-        return Holding(count, max(0, file.size / count - (framed_bytes(length) - length)))
+        return FileInfo(count, max(0, file.size / count - (framed_bytes(length) - length)))
 
 
 def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -> None:

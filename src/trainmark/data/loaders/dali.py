@@ -16,7 +16,7 @@ from trainmark.core.errors import DataError
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
 from trainmark.data.loaders.native import on_threads
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 
 
 class _Source:

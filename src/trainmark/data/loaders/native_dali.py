@@ -25,7 +25,7 @@ from trainmark.data.formats.arrays import samples_of
 from trainmark.data.formats.base import too_few
 from trainmark.data.loaders.base import Loader
 from trainmark.data.loaders.native import on_threads
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 from trainmark.data.sampler import derive_seed
 
 _FILLER_BATCHES = 8

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
-from trainmark.data.noise import Array
+from trainmark.data.random_bytes import Array
 
 _Slot = tuple[int, int]
 """A worker, and the number of one of its buffers."""

@@ -16,8 +16,8 @@ import tensorflow as tf
 
 from trainmark.core.errors import DataError
 from trainmark.data import pagecache
-from trainmark.data.feed import Batch, Feed, Treatment
-from trainmark.data.files import Cost, Reader, reading_from
+from trainmark.data.feed import Batch, Feed, Preprocessor
+from trainmark.data.files import Reader, ReadStats, reading_from
 from trainmark.data.formats import example, tfrecord
 from trainmark.data.loaders.base import Loader
 from trainmark.data.sampler import Run
@@ -82,7 +82,7 @@ class _Records:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._lock = threading.Lock()
-        self._treated = Cost()
+        self._treated = ReadStats()
         self._failure: DataError | None = None
 
     def dataset(self, epoch: int) -> Any:
@@ -91,7 +91,7 @@ class _Records:
         self._runs = [run for index in range(feed.streams) for run in feed.runs(epoch, index)]
         if len(joined := _joined(self._runs)) >= feed.streams:  # else some readers would have no file
             self._runs = joined
-        self._treatment = Treatment(feed, epoch, 0)
+        self._treatment = Preprocessor(feed, epoch, 0)
         offsets = []
         for file, items in self._runs:
             offsets.append(0)
@@ -128,7 +128,7 @@ class _Records:
                 raise self._feed.find_fault(suspects) or DataError(f"TensorFlow failed: {said}") from None
             ids, lengths, latencies_s = facts.numpy()
             with self._lock:
-                cost, self._treated = self._treated, Cost()
+                cost, self._treated = self._treated, ReadStats()
             if self._failure:
                 raise self._failure
             batch = Batch(ids.astype(np.int64).tolist(), data, cost)
@@ -170,7 +170,7 @@ class _Records:
         return facts, record
 
     def _treat(self, sample: Any, image: bytes) -> None:
-        cost = Cost()
+        cost = ReadStats()
         try:
             self._treatment.apply(int(sample), np.frombuffer(image, np.uint8), cost)
         except DataError as error:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from trainmark.core.workload.schema import Workload
+from trainmark.workload.schema import Workload
 
 
 class Source(Protocol):

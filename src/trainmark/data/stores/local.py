@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from trainmark.core.workload.schema import Workload
 from trainmark.data.stores.base import Store
+from trainmark.workload.schema import Workload
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
-from trainmark.core.workload.places import bucket_and_prefix, store_name
-from trainmark.core.workload.schema import Workload
 from trainmark.data.stores.base import Store
 from trainmark.data.stores.s3client import BROKEN, Answer, Client, Refusal, Request
 from trainmark.data.stores.s3upload import Upload, abort
+from trainmark.workload.locations import bucket_and_prefix, store_name
+from trainmark.workload.schema import Workload
 
 _SPOOLED_BYTES = 64 << 20
 _REMEMBERED_SIZES = 65536

@@ -25,7 +25,7 @@ from botocore.credentials import Credentials
 
 from trainmark.core.errors import UsageError
 from trainmark.core.units import plural
-from trainmark.core.workload.schema import Workload
+from trainmark.workload.schema import Workload
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ BROKEN = (OSError, http.client.HTTPException)
 _PASSING = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"InternalError", "RequestTimeout", "SlowDown"}
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
-_MOST_REDIRECTS = 4
+_MAX_REDIRECTS = 4
 _LARGEST_PAGE_BYTES = 16 << 20
 _KEYS_ADVICE = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the keys in storage.storage_options"
 
@@ -165,7 +165,7 @@ class Client:
         if self._signer:
             self._signer.add_auth(signed)
         headers = dict(signed.headers.items())
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             answer = self._exchange(request, url, headers, timeout_s)
             if (status := answer.response.status) < 300:
                 return answer

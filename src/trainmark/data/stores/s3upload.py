@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _PART_BYTES = 16 << 20
 _BUFFERS = 5
-_MOST_BUFFERED_BYTES = 384 << 20
+_MAX_BUFFERED_BYTES = 384 << 20
 _PLANNED_PARTS = 9000
 """S3 takes 10,000, and a size is only an estimate."""
 
@@ -26,7 +26,7 @@ class Upload(io.RawIOBase):
     def __init__(self, client: Client, key: str, size_bytes: int) -> None:
         self._client, self._key = client, key
         self._part_bytes = max(_PART_BYTES, -(-size_bytes // (_PLANNED_PARTS << 20)) << 20)
-        self._buffers = max(1, min(_BUFFERS, _MOST_BUFFERED_BYTES // self._part_bytes))
+        self._buffers = max(1, min(_BUFFERS, _MAX_BUFFERED_BYTES // self._part_bytes))
         self._pool = ThreadPoolExecutor(self._buffers)
         self._buffer, self._used, self._size = self._new_buffer(), 0, 0
         self._id: str | None = None

@@ -18,8 +18,8 @@ STYLES = 4
 """How many lines a chart can tell apart."""
 
 _HEIGHT = 170
-_MOST_MARKERS = 40
-_MOST_BARS = 64
+_MAX_MARKERS = 40
+_MAX_BARS = 64
 _MARKERS = ("M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0", "M-4-4h8v8h-8z", "M0-5l5 9h-10z", "M0-5l5 5-5 5-5-5z")
 _HATCHES = ("", "M-1 1l2-2M0 6l6-6M5 7l2-2", "M2 2h2v2h-2z", "M0 3h6", "", "")
 
@@ -70,7 +70,7 @@ def lines(x: Axis, y: Axis, series: Sequence[Line], guides: Sequence[Line] = ())
     marks: list[Content] = [_path(x, y, each.points, f"guide.g{index}") for index, each in enumerate(guides)]
     keys: list[tuple[Content, str]] = []
     for index, line in enumerate(series):
-        few = len(line.points) <= _MOST_MARKERS
+        few = len(line.points) <= _MAX_MARKERS
         marks.append(_path(x, y, line.points, f"line.s{index}" + ("" if few else f".d{index}")))
         for point in line.points if few else ():
             marks.append(_whisker(x, y, point))
@@ -100,9 +100,9 @@ def by_rank(points: Sequence[Point], unit: str) -> Html:
     """Many ranks share a bar, which shows their extremes: a mean would hide the one that matters."""
     ranked = sorted(points)
     x = axes.counting(int(ranked[0].x), int(ranked[-1].x), "rank")
-    if len(ranked) <= _MOST_BARS:
+    if len(ranked) <= _MAX_BARS:
         return columns(x, axes.linear(heights([Line("", ranked)]), unit), {0: Line("", ranked)})
-    y, size = axes.linear((each.y for each in ranked), unit), math.ceil(len(ranked) / _MOST_BARS)
+    y, size = axes.linear((each.y for each in ranked), unit), math.ceil(len(ranked) / _MAX_BARS)
     groups = (ranked[first : first + size] for first in range(0, len(ranked), size))
     marks = [
         _column(x, y, group[0].x - 0.5, group[-1].x + 0.5, pick(each.y for each in group), pattern)

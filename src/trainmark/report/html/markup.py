@@ -8,7 +8,7 @@ from typing import TypeAlias
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;"})
 _VOID = ("meta", "link", "wbr")
-_MOST_ROWS = 400
+_MAX_ROWS = 400
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ def table(rows: Sequence[Sequence[Content]], kind: str = "figures") -> Html | No
     head = tag("thead", tag("tr", (tag("th", each, scope="col") for each in titles))) if any(titles) else None
     lines = (
         tag("tr", tag("th", name, scope="row"), (tag("td", each) for each in cells))
-        for name, *cells in body[:_MOST_ROWS]
+        for name, *cells in body[:_MAX_ROWS]
     )
-    return tag("div.scroll", tag(f"table.{kind}", head, tag("tbody", lines)), left_out(len(body), _MOST_ROWS))
+    return tag("div.scroll", tag(f"table.{kind}", head, tag("tbody", lines)), left_out(len(body), _MAX_ROWS))
 
 
 def left_out(count: int, shown: int) -> Html | None:

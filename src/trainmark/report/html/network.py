@@ -18,8 +18,8 @@ from trainmark.report.html.markup import Content, Html, figure, folded, side_by_
 from trainmark.report.html.series import Series
 from trainmark.report.html.training import points
 
-_MOST_CELLS = 64
-_MOST_NAMES = 16
+_MAX_CELLS = 64
+_MAX_NAMES = 16
 _LONGEST_NAME = 12
 _SLOWER = (1.15, 1.4, 2.0, 4.0)
 """The limits of the shades, in times the median link's. They are fixed, so that an even network is pale."""
@@ -79,7 +79,7 @@ def _matrix(result: Result, series: Series, name: str, ends: list[int]) -> list[
 
 def _heat_map(rows: list[list[float]], names: list[str], *, rates: bool) -> Html:
     median = statistics.median(value for row in rows for value in row)
-    group = math.ceil(len(rows) / _MOST_CELLS)
+    group = math.ceil(len(rows) / _MAX_CELLS)
     cells = [bytearray(math.ceil(len(rows) / group)) for _ in range(0, len(rows), group)]
     for source, row in enumerate(rows):
         line = cells[source // group]
@@ -107,7 +107,7 @@ def _heat_map(rows: list[list[float]], names: list[str], *, rates: bool) -> Html
 
 
 def _labels(names: Sequence[str], slots: int) -> Iterator[Html]:
-    step = 1 if len(names) <= _MOST_NAMES else math.ceil(len(names) / 8)
+    step = 1 if len(names) <= _MAX_NAMES else math.ceil(len(names) / 8)
     for index in range(0, len(names), step):
         name, at = names[index], f"{(index + 0.5) / slots:.2%}"
         # Hosts' names differ at the end of their first part.

@@ -11,8 +11,8 @@ from trainmark.report.html.charts import Line, Point
 from trainmark.report.html.markup import Content, Html, figure, left_out, note, side_by_side, table, tag
 from trainmark.report.html.series import Series
 
-_MOST_SENTENCES = 12
-_MOST_POINTS = 200
+_MAX_SENTENCES = 12
+_MAX_POINTS = 200
 _COLD, _CACHED = 0.1, 0.5
 _KINDS = {
     0: f"cold: under {_COLD:.0%} cached",
@@ -37,8 +37,8 @@ def workload(result: Result) -> Iterator[Content]:
     tables = [table(rows) for rows in loading.tables(result)]
     yield tag("div.flow", tables) if any(tables) else None
     sentences = list(loading.sentences(result))
-    yield from (tag("p", each) for each in sentences[:_MOST_SENTENCES])
-    yield left_out(len(sentences), _MOST_SENTENCES)
+    yield from (tag("p", each) for each in sentences[:_MAX_SENTENCES])
+    yield left_out(len(sentences), _MAX_SENTENCES)
 
 
 def _bars(result: Result, phase: str, label: str, title: str, name: str) -> Html | None:
@@ -101,7 +101,7 @@ def _counter(series: Series, title: str, name: str) -> Html | None:
     lines = [
         Line(
             f"{row.labels['host']}, {row.labels['device']}",
-            charts.thinned(list(map(Point, times_s[row.labels["host"]], row.values)), _MOST_POINTS),
+            charts.thinned(list(map(Point, times_s[row.labels["host"]], row.values)), _MAX_POINTS),
         )
         for row in busiest
     ]

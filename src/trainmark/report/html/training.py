@@ -13,7 +13,7 @@ from trainmark.report.html.series import Series
 
 _PHASES = ("detect", "regroup", "restore", "redo")
 _INTERVALS = "Whiskers are 95% intervals."
-_MOST_FAILURES = 12
+_MAX_FAILURES = 12
 
 
 def points(metrics: Sequence[Metric], label: str) -> list[Point]:
@@ -134,7 +134,7 @@ def rehearsed(result: Result, series: Series) -> Iterator[Content]:
     ]
     x = axes.linear([1.0], "fraction", f"share of the wall time of {format_seconds(wall_s)}")
     struck = [format_seconds(at) for row in series.rows["failure_time"] for at in row.values]
-    caption = f"A rank was lost at {name_all(struck)}." if 0 < len(struck) <= _MOST_FAILURES else ""
+    caption = f"A rank was lost at {name_all(struck)}." if 0 < len(struck) <= _MAX_FAILURES else ""
     yield figure("Where the time went", charts.bars(x, bars, {0: "goodput", 1: "lost"}), caption)
     yield from (tag("p", each) for each in projections)
 

@@ -7,7 +7,7 @@ from trainmark.core.units import format_span, format_value, plural
 from trainmark.report import loading, scorecard, terminal, wording
 from trainmark.report.html.markup import Content, Html, folded, left_out, note, section, table, tag
 
-_MOST_REMARKS = 20
+_MAX_REMARKS = 20
 _SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?", "skipped": "·"}
 
 
@@ -110,8 +110,8 @@ def _miss(check: Check) -> Html:
 
 
 def _remarks(texts: list[str]) -> Content:
-    items = [tag("li", each) for each in texts[:_MOST_REMARKS]]
-    return [tag("ul.remarks", items), left_out(len(texts), _MOST_REMARKS)] if items else None
+    items = [tag("li", each) for each in texts[:_MAX_REMARKS]]
+    return [tag("ul.remarks", items), left_out(len(texts), _MAX_REMARKS)] if items else None
 
 
 def card(result: Result) -> Content:

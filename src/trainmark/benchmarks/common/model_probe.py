@@ -1,0 +1,185 @@
+"""Before anything is timed, one rank looks at the model and the devices.
+
+It runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
+"""
+
+import statistics
+import traceback
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from trainmark.benchmarks.common.training import build_trainer
+from trainmark.cluster.base import usable_bytes
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.gpu_discovery import describe_gpu
+from trainmark.cluster.worker.rank import Rank
+from trainmark.core.errors import UsageError, one_line
+from trainmark.core.jobs import WITHOUT_MODEL
+from trainmark.core.result import Gpu
+from trainmark.core.settings import BUILT_IN_MODELS, Settings
+from trainmark.core.units import format_bytes, plural
+from trainmark.training.models import fixed_time, hf
+from trainmark.training.models.build import build_real, describe_weights
+from trainmark.training.models.spec import TrainingSpec, Weight
+
+_SPARSE = "has sparse gradients, whose size trainmark cannot measure; build it with sparse=False"
+
+
+@dataclass(frozen=True)
+class ModelProbe:
+    spec: TrainingSpec
+    spare_bytes: int
+    gpus: list[Gpu]
+    versions: dict[str, str]
+    threads: int
+
+
+def survey(executor: JobExecutor, settings: Settings, benchmarks: Collection[str]) -> ModelProbe:
+    """Raises UsageError for a model that cannot be built, or that does not fit."""
+    free = executor.cluster.free_memory(settings.largest_job)
+    [answer] = executor.run(_survey_or_refusal, settings, list(benchmarks), free, ranks=1)
+    if isinstance(answer, UsageError):
+        raise answer
+    return answer
+
+
+def _survey_or_refusal(
+    rank: Rank, settings: Settings, benchmarks: list[str], free: list[tuple[int, int]]
+) -> ModelProbe | UsageError:
+    rank.progress("inspecting the model")
+    gpus, versions = [], {}
+    spare_bytes = usable_bytes(free)
+    if settings.device == "cuda":
+        count = min(settings.largest_job, torch.cuda.device_count())
+        gpus = [describe_gpu(index) for index in range(count)]
+        versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+        spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
+        free = [(spare_bytes, 1)] * settings.largest_job
+    try:
+        if "collectives" in benchmarks:
+            _refuse_oversized_messages(settings, free)
+        if benchmarks and {*benchmarks} <= {*WITHOUT_MODEL}:
+            return ModelProbe(TrainingSpec(settings), spare_bytes, gpus, versions, torch.get_num_threads())
+        spec = _describe(settings)
+        _refuse_oversized(spec, free, bool({"gradient-sync", "tune"} & {*benchmarks}))
+        return ModelProbe(_try_out(rank, spec), spare_bytes, gpus, versions, torch.get_num_threads())
+    except UsageError as error:
+        return UsageError(str(error))
+
+
+def _describe(settings: Settings) -> TrainingSpec:
+    if settings.model == "tensors":
+        shapes = (Weight(settings.tensor_dims, torch.float32, unit) for unit in range(settings.tensor_count))
+        return TrainingSpec(settings, tuple(shapes))
+    name = settings.model.removeprefix("hf:")
+    spec = TrainingSpec(settings, hf_config=None if name == settings.model else hf.fetch_config(name))
+    try:
+        module, _ = build_real(spec, settings.rank_batch(settings.ranks[-1]), torch.device("meta"))
+        weights = describe_weights(module)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"model={settings.model} cannot be built: {_locate(error)}") from None
+    if not any(weight.trained and weight.numel for weight in weights):
+        raise UsageError(f"model={settings.model} has no parameters to train")
+    if settings.strategy == "fsdp" and any(not weight.shape for weight in weights):
+        raise UsageError(f"model={settings.model} has a scalar parameter, which FSDP cannot shard; use ddp")
+    if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
+        raise UsageError(f"model={settings.model} {_SPARSE}")
+    return replace(spec, weights=weights)
+
+
+def _locate(error: BaseException) -> str:
+    """The error in one line, with the last place outside the libraries that it passed through."""
+    libraries = (
+        "<frozen",
+        "/importlib/",
+        "/site-packages/",
+        "/dist-packages/",
+        "/trainmark/training/",
+        __file__,
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return one_line(error) + where
+
+
+def _shortfalls(
+    settings: Settings, free: list[tuple[int, int]], ranks: int, rank_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """Needed against available, for each host or GPU in `free` that cannot hold its part of a job."""
+    first, inject = 0, settings.inject
+    for free_bytes, count in free:
+        own = range(first, min(ranks, first + count))
+        needed_bytes = rank_bytes * len(own) + (inject.ballast or 0) * (inject.ballast_rank in own)
+        if needed_bytes > free_bytes:
+            yield needed_bytes, free_bytes
+        first += count
+
+
+def _refuse_oversized(spec: TrainingSpec, free: list[tuple[int, int]], keeps_copy: bool) -> None:
+    """Activations are not known yet, so this refuses only what surely cannot fit."""
+    settings = spec.settings
+    on_gpu = settings.device == "cuda"
+    for ranks in sorted({*settings.ranks, settings.largest_job}, reverse=True):
+        rank_bytes = spec.state_bytes(ranks)
+        if settings.strategy == "fsdp":  # it is built whole, and gradient-sync trains a whole copy beside it
+            whole_bytes = sum(weight.size_bytes for weight in spec.weights)
+            gradient_bytes = sum(weight.size_bytes for weight in spec.weights if weight.trained)
+            copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
+            rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
+        for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, rank_bytes):
+            what = "weights, gradients and momentum" + (
+                " with inject.ballast" if settings.inject.ballast else ""
+            )
+            raise UsageError(
+                f"at {plural(ranks, 'rank')}, {what} need {format_bytes(needed_bytes)}, but "
+                f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "
+                f"use a smaller model{'' if on_gpu or ranks == 1 else ', or fewer ranks'}"
+            )
+
+
+def _refuse_oversized_messages(settings: Settings, free: list[tuple[int, int]]) -> None:
+    """A rank holds what it sends and what it receives, and the backend may copy one of them."""
+    ranks, on_gpu = settings.ranks[-1], settings.device == "cuda"
+    largest = max(
+        (size for op, each in settings.collectives for size in settings.message_sizes(op, ranks, each)),
+        default=0,
+    )
+    for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, 3 * largest):
+        raise UsageError(
+            f"messages of {format_bytes(largest)} on {plural(ranks, 'rank')} need "
+            f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "
+            f"{'GPU' if on_gpu else 'host'}; lower max_size"
+        )
+
+
+def _try_out(rank: Rank, spec: TrainingSpec) -> TrainingSpec:
+    settings = spec.settings
+    if settings.paced:
+        real = settings.device != "emulated"
+        return replace(spec, products_per_s=fixed_time.calibrate(rank.device) if real else None)
+    if settings.model in BUILT_IN_MODELS and not settings.inject.slow_by:
+        return spec
+    try:
+        return _try_steps(rank, spec)
+    except UsageError:
+        raise
+    except Exception:
+        return spec  # the benchmarks meet the same error, and report it with its rank and traceback
+
+
+def _try_steps(rank: Rank, spec: TrainingSpec) -> TrainingSpec:
+    trainer = build_trainer(rank, spec, None)
+    rank.progress("trying a step")
+    trainer.step()
+    weights = list(trainer.model.module.parameters())
+    if any(each.grad is not None and each.grad.is_sparse for each in weights):
+        raise UsageError(f"model={spec.settings.model} {_SPARSE}")
+    spec = replace(spec, unused_weights=any(each.requires_grad and each.grad is None for each in weights))
+    if spec.settings.inject.slow_by:
+        return replace(spec, real_step_s=statistics.median(rank.time(trainer.step, warmup=1, repeat=5)))
+    return spec

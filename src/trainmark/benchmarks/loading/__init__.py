@@ -1,1 +1,0 @@
-"""The `io` benchmark: generating a data set, and training on it with emulated compute."""

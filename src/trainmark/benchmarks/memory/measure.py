@@ -1,0 +1,48 @@
+"""Each rank's peak memory while it trains, and how much the peaks differ."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from trainmark.analysis import formulas
+from trainmark.benchmarks.base import Context, Observation
+from trainmark.benchmarks.common.training import build_trainer, report_shares
+from trainmark.cluster.worker.rank import Rank
+from trainmark.core.result import Labels, Metric
+from trainmark.core.units import plural
+from trainmark.training.devices import PeakMeter
+from trainmark.training.models.spec import TrainingSpec
+
+# The first step makes the optimizer's state, the second rebuilds DDP's buckets, the third is like the rest.
+_STEPS = 3
+
+
+def measure(rank: Rank, spec: TrainingSpec) -> tuple[int, int | None, list[int]]:
+    """The peak, on a GPU also the allocator's, and the balancer's shares."""
+    meter, inject = PeakMeter(rank.device), spec.settings.inject
+    ballast_bytes = inject.ballast if inject.ballast and rank.index == inject.ballast_rank else 0
+    _ballast = torch.ones(ballast_bytes, dtype=torch.uint8, device=rank.device)
+    trainer = build_trainer(rank, spec, dist.group.WORLD)
+    meter.begin_training()
+    for step in range(_STEPS):
+        rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
+        trainer.compute_gradients(midway=meter.sample)
+        trainer.update()
+        trainer.align()
+        meter.sample()
+    return meter.peak_bytes(), meter.allocator_peak_bytes(), trainer.batch_sizes
+
+
+def run(context: Context) -> Iterator[Observation]:
+    for size in context.settings.ranks:
+        peaks = context.run(measure, context.spec, ranks=size)
+        for index, (peak_bytes, allocator_bytes, _) in enumerate(peaks):
+            labels: Labels = {"ranks": size, "rank": index}
+            yield Metric(name="peak_memory", unit="bytes", labels=labels, value=peak_bytes)
+            if allocator_bytes is not None:
+                yield Metric(name="allocator_peak_memory", unit="bytes", labels=labels, value=allocator_bytes)
+        yield from report_shares(context, "memory", peaks[0][2])
+        if size > 1:
+            imbalance = formulas.imbalance([peak_bytes for peak_bytes, *_ in peaks])
+            yield Metric(name="memory_imbalance", unit="fraction", labels={"ranks": size}, value=imbalance)

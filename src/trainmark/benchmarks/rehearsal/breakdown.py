@@ -1,0 +1,139 @@
+"""The supervisor's account of a rehearsal's wall time."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from trainmark.analysis import stats
+from trainmark.benchmarks.rehearsal import goodput
+from trainmark.benchmarks.rehearsal.attempt import Entered, Ready
+from trainmark.benchmarks.rehearsal.goodput import PARTS, CheckpointInterval
+from trainmark.core.result import Check, Labels, Metric, Samples
+from trainmark.core.units import name_ranks, plural
+
+_CHECK = "resumed_in_place"
+
+
+class TimeBreakdown:
+    """A stint counts once every rank has reported it. What came after the last such was lost."""
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self.spent_s = dict.fromkeys(PARTS, 0.0)
+        self.steps = self.unsaved_steps = 0
+        self.ready: Ready | None = None
+        self.has_ended = False
+        self.checkpoints_s: list[float] = []
+        self.intervals_s: list[float] = []
+        self.restarts_s: list[float] = []
+        self.computes_s: list[list[float]] = [[] for _ in range(ranks)]
+        """Each rank's mean in each stint."""
+        self.samples: list[Samples] = []
+        self._started_at = self._reached_at = 0.0
+        self._struck_at: list[float] = []
+        self._checkpoint_bytes = 0
+        self._arriving: dict[object, dict[int, Ready | CheckpointInterval]] = defaultdict(dict)
+        self._entered: dict[int, Entered] = {}
+        self._compared, self._misplaced = 0, set[int]()
+
+    @property
+    def wall_s(self) -> float:
+        return self._reached_at - self._started_at
+
+    def take(self, rank: int, report: Ready | Entered | CheckpointInterval) -> None:
+        if isinstance(report, Entered):
+            if (before := self._entered.get(rank)) and before.step == report.step:
+                self._compared += rank == 0
+                self._misplaced |= {rank} if before.ids != report.ids else set()
+            self._entered[rank] = report
+            return
+        key = "ready" if isinstance(report, Ready) else report.first_step
+        self._arriving[key][rank] = report
+        if len(self._arriving[key]) == self.ranks:
+            by_rank = [each for _, each in sorted(self._arriving.pop(key).items())]
+            if isinstance(report, Ready):
+                self._resume([each for each in by_rank if isinstance(each, Ready)])
+            else:
+                self._keep([each for each in by_rank if isinstance(each, CheckpointInterval)])
+
+    def lose(self, signalled_at: float) -> None:
+        # It may be struck again before all have said that they are back.
+        if len(self.restarts_s) < len(self._struck_at):
+            self._end_restart(signalled_at)
+        self._started_at = self._started_at or signalled_at
+        self._reached_at = self._reached_at or signalled_at
+        self._arriving.clear()
+        self.spent_s["redo"] += max(0.0, signalled_at - self._reached_at)
+        self._reached_at = max(self._reached_at, signalled_at)
+        self._struck_at.append(self._reached_at)
+
+    def _resume(self, by_rank: list[Ready]) -> None:
+        self.ready, at = by_rank[0], statistics.fmean(each.at for each in by_rank)
+        self._misplaced |= {rank for rank, each in enumerate(by_rank) if each.step != self.steps}
+        if self._struck_at:
+            self._end_restart(at)
+        else:
+            self._started_at = self._reached_at = at
+
+    def _end_restart(self, at: float) -> None:
+        self.restarts_s.append(at - self._reached_at)
+        self.spent_s["recovery"] += at - self._reached_at
+        self._reached_at = at
+
+    def _keep(self, by_rank: list[CheckpointInterval]) -> None:
+        parts, first = goodput.split(by_rank), by_rank[0]
+        for part, seconds in parts.items():
+            self.spent_s[part] += seconds
+        self.steps += len(first.waits_s)
+        self._reached_at = max(each.ended_at for each in by_rank)
+        self.has_ended = first.checkpoint_s is None
+        if self.has_ended:
+            self.unsaved_steps = len(first.waits_s)
+        else:
+            self.checkpoints_s.append(parts["checkpoint"])
+            self.intervals_s.append(sum(parts.values()) - parts["checkpoint"] - parts["recovery"])
+            self._checkpoint_bytes = sum(each.checkpoint_bytes for each in by_rank)
+        for rank, each in enumerate(by_rank):
+            self.computes_s[rank].append(statistics.fmean(each.computes_s))
+            if each.ids:
+                labels: Labels = {"rank": rank, "step": each.first_step}
+                self.samples.append(
+                    Samples(name="sample_id", unit="count", labels=labels, values=list(each.ids))
+                )
+        labels = {"step": first.first_step, "end_s": round(self.wall_s, 3)}
+        values = [parts.get(part, 0.0) for part in PARTS]
+        self.samples.append(Samples(name="time_spent", unit="seconds", labels=labels, values=values))
+
+    def figures(self) -> Iterator[Metric | Samples | Check]:
+        labels: Labels = {"ranks": self.ranks}
+        yield from self.samples
+        struck_s = [at - self._started_at for at in self._struck_at]
+        yield Samples(name="failure_time", unit="seconds", labels=labels, values=struck_s)
+        for name, unit, value in (
+            ("wall_time", "seconds", self.wall_s),
+            ("goodput", "fraction", self.spent_s["compute"] / self.wall_s),
+            ("failures", "count", len(self._struck_at)),
+            ("kept_steps", "count", self.steps),
+            *[("checkpoint_bytes", "bytes", self._checkpoint_bytes)] * bool(self.checkpoints_s),
+        ):
+            yield Metric(name=name, unit=unit, labels=labels, value=value)
+        for part, seconds in self.spent_s.items():
+            yield Metric(name="time_spent", unit="seconds", labels=labels | {"part": part}, value=seconds)
+        for name, times_s in (("checkpoint_time", self.checkpoints_s), ("restart_time", self.restarts_s)):
+            if times_s:
+                spread = stats.describe(times_s)
+                yield Metric(name=name, unit="seconds", labels=labels, value=spread.mean, stats=spread)
+        yield self._check()
+
+    def _check(self) -> Check:
+        if self._misplaced:
+            return Check(
+                name=_CHECK,
+                verdict="fail",
+                reason=f"on {name_ranks(sorted(self._misplaced))}",
+                cause="After a restart the job went on with other samples than the first time.",
+                advice="Use a loader whose order follows from its seed, and check the checkpoints' storage.",
+            )
+        if not self._compared:
+            return Check(name=_CHECK, verdict="skipped", reason="no step was done twice", requested=False)
+        return Check(name=_CHECK, verdict="pass", reason=f"after {plural(self._compared, 'restart')}")

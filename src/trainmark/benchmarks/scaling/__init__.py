@@ -1,0 +1,1 @@
+"""`scaling`: throughput at each world size, against that of one rank alone."""

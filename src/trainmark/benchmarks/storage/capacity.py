@@ -1,0 +1,63 @@
+"""The most accelerators that are fed: which count to try next, and what the trials show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainmark.benchmarks.storage import bottleneck
+from trainmark.core.result import Check, Finding
+from trainmark.core.units import plural
+
+MAX_ACCELERATORS = "max_accelerators"
+
+
+@dataclass(frozen=True)
+class Trial:
+    utilization: float
+    """What would hold over a long run."""
+    cause: bottleneck.Cause | None
+    """None if it reached the threshold."""
+
+
+def judge(evidence: bottleneck.Evidence) -> Trial:
+    """What readers fetch during the first step flatters a short epoch, so their own pace must keep up too."""
+    phase, total = evidence.phase, evidence.span.total
+    supplied_s = max(each.supplied_s for each in evidence.span.ranks)
+    pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
+    if (utilization := min(evidence.span.utilization, pace)) >= evidence.workload.metric.au:
+        return Trial(utilization, None)
+    # Storage at its limit serves ranks unevenly, so no single rank is blamed here.
+    elsewhere = evidence.span.utilization < evidence.workload.metric.au and bottleneck.between_steps(evidence)
+    return Trial(utilization, elsewhere or bottleneck.in_readers(evidence, total))
+
+
+def bounds(trials: Mapping[int, Trial]) -> tuple[int, int | None]:
+    """The most ranks that were fed, and the fewest that were not."""
+    missed = min((ranks for ranks, trial in trials.items() if trial.cause), default=None)
+    return max((ranks for ranks, trial in trials.items() if not trial.cause), default=0), missed
+
+
+def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
+    """Doubling up to the first miss, and then halving the gap."""
+    fed, missed = bounds(trials)
+    count = min(max(1, 2 * fed), ceiling) if missed is None else min((fed + missed) // 2, ceiling)
+    return count if count > fed else None
+
+
+def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
+    """`stop` says why no more ranks were tried, in case that ended the search."""
+    fed, missed = bounds(trials)
+    check = Check(name=MAX_ACCELERATORS, verdict="inconclusive", value=fed, unit="count")
+    if missed != fed + 1 or (cause := trials[fed + 1].cause) is None:
+        update = {"verdict": "pass" if stop.kind == "asked_limit" else "inconclusive", "cause": stop.message}
+        return check.model_copy(update=update | {"reason": "or more"}), stop
+    at = f"With {plural(missed, 'accelerator')} utilization fell to {trials[missed].utilization:.1%}."
+    if cause.kind == "storage":
+        finding = Finding(kind="storage_limit", message=f"{at} {cause.text}")
+        update = {"verdict": "pass" if fed else "fail"}
+    else:
+        culprit = "The workload" if cause.kind == "uneven_compute" else "The client"
+        finding = Finding(
+            kind="client_limit", message=f"{culprit} was the limit, not the storage. {at} {cause.text}"
+        )
+        update = {"verdict": "inconclusive" if fed else "fail", "reason": "or more" if fed else ""}
+    return check.model_copy(update=update | {"cause": finding.message, "advice": cause.advice}), finding

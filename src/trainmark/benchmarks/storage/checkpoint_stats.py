@@ -1,0 +1,128 @@
+"""The figures of checkpoints, from what each rank recorded of each."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trainmark.analysis import stats
+from trainmark.core.result import Finding, Labels, Metric, Samples
+from trainmark.core.units import format_bytes
+from trainmark.workload.schema import Workload
+from trainmark.workload.shards import Layout
+
+_LIMITING_SHARE = 0.1
+_TELLING_BYTES = 32 << 20
+"""With less than this on a rank, a wait for bytes is only that for a thread to wake."""
+_NOTABLY_CACHED = 0.05
+
+
+@dataclass
+class CheckpointRecord:
+    phase: Literal["save", "load"]
+    epoch: int
+    step: int
+    started: float
+    """By the wall clock."""
+    elapsed_s: float = 0.0
+    blocked_s: float = 0.0
+    making_s: float = 0.0
+    file_bytes: int = 0
+    paged_bytes: int = 0
+    fetched_bytes: float = 0.0
+    retries: int = 0
+
+    @classmethod
+    def of_all(cls, ranks: Sequence["CheckpointRecord"]) -> "CheckpointRecord":
+        slowest = max(ranks, key=lambda each: each.elapsed_s)
+        return cls(
+            slowest.phase,
+            slowest.epoch,
+            slowest.step,
+            min(each.started for each in ranks),
+            slowest.elapsed_s,
+            max(each.blocked_s for each in ranks),
+            slowest.making_s,
+            sum(each.file_bytes for each in ranks),
+            sum(each.paged_bytes for each in ranks),
+            sum(each.fetched_bytes for each in ranks),
+            sum(each.retries for each in ranks),
+        )
+
+
+class CheckpointFigures:
+    def __init__(self, workload: Workload, layout: Layout, *, sees_cache: bool, counts_retries: bool) -> None:
+        self.finished: dict[str, list[CheckpointRecord]] = defaultdict(list)
+        """By phase, those that every rank has reported."""
+        self._workload, self._layout = workload, layout
+        self._sees_cache, self._counts_retries = sees_cache, counts_retries
+        self._arriving: dict[tuple[str, int, int], dict[int, CheckpointRecord]] = defaultdict(dict)
+
+    def take(self, rank: int, record: CheckpointRecord) -> Iterator[Samples]:
+        """Once a checkpoint's last rank has reported, each rank's time."""
+        key = record.phase, record.epoch, record.step
+        self._arriving[key][rank] = record
+        if len(self._arriving[key]) < self._workload.ranks:
+            return
+        ranks = [each for _, each in sorted(self._arriving.pop(key).items())]
+        self.finished[record.phase].append(CheckpointRecord.of_all(ranks))
+        labels: Labels = {"phase": record.phase, "epoch": record.epoch, "step": record.step}
+        yield Samples(
+            name="checkpoint_time", unit="seconds", labels=labels, values=[each.elapsed_s for each in ranks]
+        )
+
+    def metrics(self) -> Iterator[Metric]:
+        size_bytes = self._layout.size_bytes
+        for phase, records in self.finished.items():
+            labels: Labels = {"phase": phase}
+            timings = {"checkpoint_time": [each.elapsed_s for each in records]}
+            if phase == "save":
+                timings["checkpoint_blocked_time"] = [each.blocked_s for each in records]
+            figures = [
+                ("checkpoints", "count", len(records)),
+                ("checkpoint_bytes", "bytes", size_bytes),
+                ("checkpoint_file_bytes", "bytes", sum(each.file_bytes for each in records) / len(records)),
+                (
+                    "checkpoint_bandwidth",
+                    "bytes/s",
+                    size_bytes * len(records) / sum(timings["checkpoint_time"]),
+                ),
+            ]
+            if phase == "save" and self._layout.kind != "dcp":
+                figures.append(("checkpoint_making_share", "fraction", self._making_share))
+            if phase == "load" and self._sees_cache:
+                figures.append(("cached_fraction", "fraction", self.cached_fraction))
+            if self._counts_retries:
+                figures.append(("retries", "count", sum(each.retries for each in records)))
+            for name, unit, value in figures:
+                yield Metric(name=name, unit=unit, value=value, labels=labels)
+            for name, values in timings.items():
+                spread = stats.describe(values)
+                yield Metric(name=name, unit="seconds", value=spread.mean, stats=spread, labels=labels)
+
+    def findings(self) -> Iterator[Finding]:
+        if self._making_share > _LIMITING_SHARE and self._layout.largest_rank_bytes >= _TELLING_BYTES:
+            yield Finding(
+                kind="checkpoint_client_cpu",
+                message=f"The client limited the rate of saving: {self._making_share:.0%} of the time went "
+                "to waiting for the bytes to be made, so the storage may be faster. Use more cores or hosts.",
+            )
+
+    def warnings(self) -> Iterator[str]:
+        if self._sees_cache and self.cached_fraction > _NOTABLY_CACHED:
+            read_bytes = sum(each.file_bytes for each in self.finished["load"])
+            yield (
+                f"{self.cached_fraction:.0%} of the {format_bytes(read_bytes)} of checkpoints that were read "
+                "came from memory although they were evicted, so the rate of loading is not the storage's."
+            )
+
+    @property
+    def cached_fraction(self) -> float:
+        loads = self.finished.get("load", [])
+        paged_bytes = sum(each.paged_bytes for each in loads)
+        return max(0.0, 1 - sum(each.fetched_bytes for each in loads) / paged_bytes) if paged_bytes else 0.0
+
+    @property
+    def _making_share(self) -> float:
+        saves = self.finished.get("save", [])
+        return sum(each.making_s for each in saves) / sum(each.elapsed_s for each in saves) if saves else 0.0

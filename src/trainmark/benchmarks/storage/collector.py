@@ -1,0 +1,136 @@
+"""From the ranks' records to metrics, checks and warnings."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from trainmark.analysis import stragglers
+from trainmark.analysis.timings import Timings
+from trainmark.benchmarks.storage import bottleneck, epoch_stats
+from trainmark.benchmarks.storage.epoch_stats import Span
+from trainmark.benchmarks.storage.epochs import EpochRecord
+from trainmark.cluster.base import Cluster
+from trainmark.core.result import Check, Finding, Labels, Metric, Samples
+from trainmark.core.units import format_bytes, plural
+from trainmark.workload.phases import Phase
+from trainmark.workload.schema import Workload
+
+_MOSTLY_CACHED = 0.5
+_MOSTLY_BUSY = 0.5
+_READ_AHEAD_SHARE = 0.25
+_NOTABLE_AMPLIFICATION = 1.5
+_NOTABLE_READ_AHEAD = 2
+_STRAY_BYTES = 8 << 20
+
+
+class Figures:
+    def __init__(self, workload: Workload, phases: Sequence[Phase], cluster: Cluster) -> None:
+        self._cores, self._rank_to_host = (
+            cluster.cores(workload.ranks),
+            stragglers.RankToHost(cluster.hosts(workload.ranks)),
+        )
+        self.sees_cache = self.counts_retries = False
+        self._workload = workload
+        self._phases = {str(phase.name): phase for phase in phases}
+        self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
+        self.spans: dict[str, Span] = {}
+        """For each phase, its epochs so far."""
+        self._cached_epochs: list[int] = []
+
+    def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
+        """An epoch's figures, once its last rank has reported."""
+        key, name = (record.phase, record.epoch), record.phase
+        self._arriving[key][rank] = record
+        if len(self._arriving[key]) < self._workload.ranks:
+            return
+        records = [record for _, record in sorted(self._arriving.pop(key).items())]
+        waits, reads = (
+            Timings.merged(getattr(each, part) for each in records) for part in ("waits", "reads")
+        )
+        span = Span.of_epoch([each.tally for each in records], waits, reads)
+        self.spans[name] = self.spans[name] + span if name in self.spans else span
+        if name == "train" and span.cached_fraction > _MOSTLY_CACHED:
+            self._cached_epochs.append(record.epoch)
+        labels: Labels = {"phase": name, "epoch": record.epoch}
+        yield from self._metrics(span, name, labels)
+        for index, each in enumerate(records):
+            for series, unit, values in (
+                ("step_time", "seconds", each.step_times.first),
+                ("batch_wait", "seconds", each.waits.first),
+                ("read_latency", "seconds", each.reads.first),
+                ("sample_id", "count", each.ids),
+            ):
+                if values:
+                    rounded = [round(value, 9) for value in values]
+                    yield Samples(name=series, unit=unit, labels=labels | {"rank": index}, values=rounded)
+
+    def overall(self) -> Iterator[Metric]:
+        for name, span in self.spans.items():
+            yield from self._metrics(span, name, {"phase": name})
+
+    def _metrics(self, span: Span, name: str, labels: Labels) -> Iterator[Metric]:
+        return epoch_stats.metrics(
+            span, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
+        )
+
+    def conclusions(self) -> Iterator[Check | Finding]:
+        for name, phase in self._phases.items():
+            if (span := self.spans.get(name)) is None:
+                yield Check(name=bottleneck.CHECKS[name], verdict="skipped", reason="no epoch finished")
+                continue
+            check, finding = bottleneck.judge(
+                bottleneck.Evidence(self._workload, phase, span, self._cores, self._rank_to_host)
+            )
+            if check.verdict == "pass" and span.epochs < len(phase.epochs):
+                reason = f"over {span.epochs} of {plural(len(phase.epochs), 'epoch')}"
+                check = check.model_copy(update={"verdict": "inconclusive", "reason": reason})
+            yield check
+            yield from self._findings(phase, span, finding)
+
+    def _findings(self, phase: Phase, span: Span, cause: Finding | None) -> Iterator[Finding]:
+        """The cause of a miss, and the slow ranks, whether or not they are the cause."""
+        if cause:
+            yield cause.model_copy(update={"hosts": [self._rank_to_host.host(rank) for rank in cause.ranks]})
+        if phase.name == "train":
+            readers, even = self._workload.readers, phase.compute.constant
+            for each in stragglers.in_loading(span, self._rank_to_host, readers=readers, even_compute=even):
+                crowded = (
+                    each.cause == "loading" and span.total.cpu_s > _MOSTLY_BUSY * self._cores * span.elapsed_s
+                )
+                if not crowded and not (cause and (cause.ranks, cause.cause) == (each.ranks, each.cause)):
+                    yield each
+
+    def storage_warnings(self) -> Iterator[str]:
+        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
+            return
+        workload, total = self._workload, span.total
+        if self._cached_epochs:
+            advice = "reader.cache=drop evicts it first"
+            if workload.reader.cache == "drop" or (
+                workload.reader.cache == "auto" and span.cached_fraction > 0.9
+            ):
+                advice = "this file system keeps it there although it was evicted"
+            yield (
+                f"Most of the data came from memory in {len(self._cached_epochs)} of "
+                f"{plural(span.epochs, 'epoch')}, which then did not measure the storage; {advice}."
+            )
+        if (amplification := total.bytes_read / total.stored_bytes) > _NOTABLE_AMPLIFICATION:
+            yield (
+                f"{amplification:.1f} bytes were read for each byte of the samples, as when readers share a "
+                "file that is read whole, or samples are smaller than a block or a chunk."
+            )
+        if total.fetched_bytes > _NOTABLE_READ_AHEAD * total.paged_bytes + _STRAY_BYTES:
+            yield (
+                f"The kernel fetched {format_bytes(total.fetched_bytes)} from the storage for the "
+                f"{format_bytes(total.bytes_read)} that were read, in whole pages and reading ahead."
+            )
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.storage_warnings()
+        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
+            return
+        phase, ahead = self._phases["train"], self._workload.reader.read_threads * self._workload.reader_depth
+        if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:
+            yield (
+                f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
+                "during the first, which utilization leaves out. Use more files before relying on it."
+            )

@@ -1,0 +1,212 @@
+"""A run's data set: found or generated before the epochs, and removed after them if that is asked."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from trainmark.benchmarks.storage import epochs, preflight, requirements
+from trainmark.cluster import folders
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.result import Metric
+from trainmark.core.units import plural
+from trainmark.data import pagecache
+from trainmark.data.catalog import FORMATS, STORES
+from trainmark.data.dataset import lifecycle
+from trainmark.data.dataset.generation import Generation
+from trainmark.data.dataset.inventory import Files, Inventory
+from trainmark.data.dataset.manifest import Manifest
+from trainmark.data.feed import Feed
+from trainmark.data.series import series_of
+from trainmark.workload.locations import store_name
+from trainmark.workload.phases import MEMORY_FACTOR, Phase
+from trainmark.workload.reading import WorkloadRequest
+
+_WRITERS = 4
+_WRITERS_SHARE_OF_MEMORY = 0.05
+
+
+class Dataset:
+    """Making one and `check` raise UsageError, and change no data."""
+
+    def __init__(
+        self, request: WorkloadRequest, cluster: Cluster, phases: Sequence[Phase], warn: Callable[[str], None]
+    ) -> None:
+        self._request, self._phases, self._warn = request, phases, warn
+        self._workload = workload = request.workload
+        self._cluster = cluster
+        self._format_type = FORMATS.load(workload.format_key)
+        self._store_type = STORES.load(store_name(workload))
+        self._wanted = {
+            "train": self._format_type.adapt(series_of(workload, "train")),
+            "valid": self._format_type.adapt(series_of(workload, "valid")),
+        }
+        self.reads = workload.loader_key != "synthetic"
+        self.modules = [FORMATS.module(workload.format_key), self._store_type.__module__]
+        """Those that the ranks will need."""
+        self._tasks: list[lifecycle.SplitTask] = []
+        self._files: dict[str, Files] = {}
+        self._lock = contextlib.ExitStack()
+
+    def check(self) -> None:
+        workload = self._workload
+        # Looking at the data needs no O_DIRECT, and must work where there is none.
+        buffered = workload.reader.model_copy(update={"odirect": False})
+        self.store = store = self._store_type(workload.model_copy(update={"reader": buffered}))
+        direct = bool(self._phases) and self.reads and workload.reader.odirect
+        if direct and store.folder is None:
+            raise UsageError(f"reader.odirect needs plain files, which {store_name(workload)} lacks")
+        if self._phases and store.folder is None and workload.loader_key == "native_dali":
+            raise UsageError("DALI's own readers need plain files; use reader.data_loader=dali")
+        preflight.refuse_unreachable(store)
+        self._inventory = Inventory(
+            store, self._format_type, Manifest(store), self._request.command, self._warn
+        )
+        if workload.workflow.generate_data:
+            self._tasks = lifecycle.tasks_for(self._inventory, list(self._wanted.values()))
+        if self._tasks and store.folder:
+            preflight.refuse_unshared(self._cluster, workload.ranks, store.folder, "dataset.data_folder")
+        written = {task.series.split for task in self._tasks}
+        for phase in self._phases:
+            wanted = self._wanted[phase.split]
+            as_wanted = phase.split in written or not self.reads
+            files = Files(wanted, wanted.sample_bytes) if as_wanted else self._inventory.find(wanted)
+            self._refuse_unreadable(phase, files)
+            if store.folder and not as_wanted:
+                preflight.refuse_other_copies(
+                    self._cluster, workload.ranks, store.folder, files.namer(), phase.files
+                )
+            self._files[phase.name] = files
+        self._writers = self._count_writers()
+        with contextlib.ExitStack() as stack:
+            if self._tasks:
+                stack.enter_context(lifecycle.locked(store.folder))
+                if Manifest(store).recorded != self._inventory.manifest.recorded:
+                    raise UsageError(f"another run has just changed {store.location}; try again")
+            if direct and store.folder:
+                first = None if self._tasks else store.folder / self._files["train"].namer()(0)
+                preflight.refuse_without_direct_io(store.folder, first)
+            self._lock = stack.pop_all()
+
+    def unlock(self) -> None:
+        self._lock.close()
+
+    @property
+    def ruled_bytes(self) -> float:
+        """A sample's size for MLPerf's rule: as the workload says, unless the files are quite otherwise."""
+        wanted, files = self._wanted["train"], self._files.get("train")
+        if files is None or Inventory.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
+            return requirements.ruled_bytes(wanted)
+        return max(1.0, files.sample_bytes)
+
+    def generate(self, executor: JobExecutor) -> Iterator[Metric]:
+        tasks, inventory = self._tasks, self._inventory
+        if not tasks:
+            return
+        series, resumes = (
+            [task.series for task in tasks],
+            any(task.present or task.replaces for task in tasks),
+        )
+        generation = Generation(
+            self._workload, self._format_type, self._store_type, series, resumes, self._writers
+        )
+        with self._lock:
+            with self._writing():
+                lifecycle.sweep(inventory, tasks)
+                lifecycle.begin(inventory, tasks)
+            try:
+                shares = replace(executor, group=False).run(
+                    epochs.generate, generation, ranks=self._workload.ranks
+                )
+            except BaseException:
+                lifecycle.sweep(inventory, tasks)
+                raise
+            with self._writing():
+                lifecycle.finish(inventory, tasks)
+        files, size_bytes = sum(each.files for each in shares), sum(each.size_bytes for each in shares)
+        yield Metric(name="generated_files", unit="count", value=files)
+        yield Metric(name="generated_bytes", unit="bytes", value=size_bytes)
+        if files:
+            elapsed_s = max(each.ended for each in shares) - min(each.started for each in shares)
+            yield Metric(name="generate_bandwidth", unit="bytes/s", value=size_bytes / elapsed_s)
+        if self.store.retries is not None:
+            retries = self.store.retries + sum(each.retries for each in shares)
+            yield Metric(name="retries", unit="count", value=retries, labels={"phase": "generate"})
+        if kept := sum(each.files for each in series) - files:
+            self._warn(f"{kept:,} of the files were there before, and were kept.")
+
+    def feeds(self, random_seed: int) -> list[Feed]:
+        """One for each phase, as rank 0 has it."""
+        workload, types = self._workload, (self._format_type, self._store_type)
+        feeds = [
+            Feed(workload, each, self._files[each.name], *types, 0, random_seed) for each in self._phases
+        ]
+        pair = workload.loader_key, workload.format_key
+        if pair == ("tensorflow", "tfrecord") and not feeds[0].read_by_tensorflow:
+            self._warn("TensorFlow cannot open these files itself, so tf.data runs trainmark's reader.")
+        return feeds
+
+    def is_evicted(self) -> bool:
+        cache, files = self._workload.reader.cache, self._files["train"]
+        if cache == "keep" or not self.reads or self.store.folder is None:
+            return False
+        size_bytes = self._phases[0].files * self._format_type.file_bytes(files.series, files.sample_bytes)
+        if cache == "auto" and size_bytes >= MEMORY_FACTOR * self._cluster.memory_bytes(self._workload.ranks):
+            return False
+        if not pagecache.CAN_EVICT:
+            self._warn("This system cannot evict files, so epochs may be served from the page cache.")
+        return pagecache.CAN_EVICT
+
+    def remove(self) -> None:
+        """The sets that the workload names, also a split that this run did not read."""
+        inventory = self._inventory
+        named = [
+            each for each in inventory.manifest.finished if any(map(each.has_names_of, self._wanted.values()))
+        ]
+        with self._writing():
+            removed = sum(lifecycle.remove(inventory, series) for series in named)
+        if named and self.store.folder:
+            lifecycle.remove_empty_folders(self.store.folder, named)
+        used = [files for files in self._files.values() if self.reads]
+        others = removed < sum(each.files for each in named) or any(each.series not in named for each in used)
+        left = "; it left the files that trainmark did not generate, or did under other names" * others
+        if removed and self.store.folder:
+            ranks, first = self._workload.ranks, [self.store.folder / named[0].namer()(0)]
+            here, *elsewhere = self._cluster.on_hosts(ranks, folders.sizes, first)
+            left += "; it left the other hosts' own copies" * any(each != here for each in elsewhere)
+        self._warn(f"dataset.keep_files=false removed {plural(removed, 'file')}{left}.")
+
+    def _refuse_unreadable(self, phase: Phase, files: Files) -> None:
+        workload = self._workload
+        if workload.reader.verify and files.listed is not None:
+            raise UsageError(
+                f"reader.verify needs data that trainmark generated, and {self.store.where(phase.split)} "
+                "has no manifest for these files; leave it out, or generate into another folder"
+            )
+        access, held = self._format_type.access, files.series.samples_per_file
+        preflight.refuse_too_much_memory(
+            self._cluster,
+            workload.ranks,
+            preflight.reading_bytes(workload, phase, access, held, files.sample_bytes),
+            f"reading for {phase.name}",
+            "lower -n, reader.read_threads, the batch size or the record size",
+        )
+
+    def _count_writers(self) -> int:
+        """Several threads hide the wait for each file's sync, if their files fit in memory with ease."""
+        if not self._tasks:
+            return 0
+        series, ranks = self._tasks[0].series, self._workload.ranks
+        held_bytes = ranks * self._format_type(series).writing_bytes()
+        preflight.refuse_too_much_memory(
+            self._cluster, ranks, held_bytes, "generating", "lower -n or the size of a file"
+        )
+        return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * self._cluster.available_bytes(ranks) else 1
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"cannot change {self.store.location}: {error.strerror or error}") from None

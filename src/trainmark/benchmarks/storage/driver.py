@@ -1,0 +1,155 @@
+"""Generates the data, trains on it, checkpoints and tidies up, and says what it observes as it goes."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator
+
+from trainmark.analysis import hosts
+from trainmark.benchmarks.storage import epochs, preflight, saving
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
+from trainmark.benchmarks.storage.checkpoints import Checkpoints
+from trainmark.benchmarks.storage.collector import Figures
+from trainmark.benchmarks.storage.dataset import Dataset
+from trainmark.cluster import folders
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.channel import Heartbeat
+from trainmark.cluster.executor import STDERR, JobExecutor
+from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
+from trainmark.core.result import Finding, Metric, Samples
+from trainmark.data import pagecache
+from trainmark.data.catalog import LOADERS
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import WorkloadRequest
+from trainmark.workload.shards import schedule_of
+
+Record = epochs.EpochRecord | CheckpointRecord
+Witness = Callable[[int, Record], None]
+"""Is given each rank's records as they arrive. Those of epochs then list every step."""
+
+
+class Driver:
+    """Making one and entering it raise UsageError, and change no data. `run` does the work."""
+
+    def __init__(
+        self,
+        request: WorkloadRequest,
+        cluster: Cluster,
+        warn: Callable[[str], None],
+        witness: Witness | None = None,
+    ) -> None:
+        self.cluster, self._warn, self._witness = cluster, warn, witness
+        self.workload = workload = request.workload
+        self._phases = phases = phases_of(workload)
+        schedule = schedule_of(workload, phases[0].steps if phases else 0)
+        preflight.refuse_contradictions(workload, phases, schedule)
+        preflight.refuse_impossible(workload, phases, cluster.size)
+        for note in preflight.notes_on(workload, phases, schedule, len(cluster.layout(workload.ranks))):
+            warn(note)
+        self.random_seed = secrets.randbits(48)
+        self.dataset = (
+            Dataset(request, cluster, phases, warn) if phases or workload.workflow.generate_data else None
+        )
+        self.checkpoints = (
+            Checkpoints(request, cluster, schedule, self.random_seed, warn) if schedule else None
+        )
+        self.figures = Figures(workload, phases, cluster)
+        self.profile: dict[str, hosts.Readings] = {}
+        """By host, if the workload asks for profiling."""
+        through_dcp = bool(schedule) and workload.checkpoint.mechanism != "files"
+        self.has_group = through_dcp or (bool(phases or schedule) and workload.ranks > 1)
+        self.libraries: tuple[str, ...] = LOADING_LIBRARIES + GROUP_LIBRARIES * self.has_group
+        """For the fork server to import."""
+        if phases:
+            module = LOADERS.module(workload.loader_key)
+            self.libraries += (module,) if workload.loader_key in LOADERS.built_in else ()
+
+    def __enter__(self) -> "Driver":
+        if self.checkpoints:
+            self.checkpoints.check()
+        if self.dataset:
+            self.dataset.check()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.dataset:
+            self.dataset.unlock()
+
+    def run(
+        self, on_heartbeat: Callable[[Heartbeat], None], record: Callable[[Metric | Samples], None]
+    ) -> None:
+        dataset, checkpoints = self.dataset, self.checkpoints
+
+        def on_report(rank: int, report: Record) -> None:
+            if self._witness:
+                self._witness(rank, report)
+            observations: Iterator[Metric | Samples]
+            if isinstance(report, epochs.EpochRecord):
+                observations = self.figures.take(rank, report)
+            else:
+                assert checkpoints
+                observations = checkpoints.figures.take(rank, report)
+            for observation in observations:
+                record(observation)
+
+        modules = (name for part in (dataset, checkpoints) if part for name in part.modules)
+        preload = [name for name in modules if name.startswith("trainmark.")]
+        executor = JobExecutor(
+            cuda=False,
+            timeout_s=self.workload.timeout,
+            preload=preload,
+            output_fds=(STDERR, STDERR),
+            on_heartbeat=on_heartbeat,
+            cluster=self.cluster,
+            group=self.has_group,
+            on_report=on_report,
+        )
+        with self._monitoring(record):
+            for metric in dataset.generate(executor) if dataset else ():
+                record(metric)
+            with checkpoints.sweeping() if checkpoints else contextlib.nullcontext():
+                if dataset and self._phases:
+                    self._train(executor, dataset)
+                elif checkpoints:
+                    executor.run(saving.write_and_read, checkpoints.job, ranks=self.workload.ranks)
+        if dataset and not self.workload.dataset.keep_files:
+            dataset.remove()
+
+    def _train(self, executor: JobExecutor, dataset: Dataset) -> None:
+        workload, folder = self.workload, dataset.store.folder
+        method = pagecache.method_for(folder) if dataset.reads else None
+        self.figures.sees_cache = method is not None
+        self.figures.counts_retries = dataset.store.retries is not None
+        if workload.reader.odirect and method == "residency":
+            method = None  # what is resident does not serve a direct read
+        job = self.checkpoints.job if self.checkpoints else None
+        feeds, lists_steps = dataset.feeds(self.random_seed), self._witness is not None
+        scratch = folders.make(self.cluster, workload.ranks, None, "trainmark-")
+        try:
+            training = epochs.Training(feeds, dataset.is_evicted(), method, scratch, job, lists_steps)
+            executor.run(epochs.train, training, ranks=workload.ranks)
+        finally:
+            folders.remove(self.cluster, workload.ranks, scratch)
+
+    @contextlib.contextmanager
+    def _monitoring(self, record: Callable[[Metric | Samples], None]) -> Iterator[None]:
+        profiling = self.workload.profiling
+        profiles = self.workload.workflow.profiling and profiling.profiler != "none"
+        readings: dict[str, hosts.Readings] = {}
+        try:
+            disks = profiling.iostat_devices if profiles else None
+            with self.cluster.monitoring(self.workload.ranks, disks=disks) as readings:
+                yield
+        finally:
+            self.profile = {name: each for name, each in readings.items() if profiles and each.series}
+            for warning in hosts.warnings(readings, {}):
+                self._warn(warning)
+            saved = set()
+            for name, each in self.profile.items():
+                if missing := ", ".join(each.missing_disks):
+                    self._warn(f"profiling.iostat_devices: {name} has no disk {missing}.")
+                for counter in hosts.counters(each, name):
+                    saved.add(counter.name)
+                    record(counter)
+            for observation in hosts.observations(readings, "io"):
+                if not isinstance(observation, Finding) and observation.name not in saved:
+                    record(observation)

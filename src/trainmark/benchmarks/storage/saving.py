@@ -1,0 +1,163 @@
+"""What a rank does at a checkpoint, and in a run of checkpoints alone."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
+from trainmark.cluster.host import counters
+from trainmark.cluster.worker.base import Worker
+from trainmark.core.errors import DataError
+from trainmark.data import pagecache
+from trainmark.data.checkpoints.backend import SLOWEST_SYNC_BYTES_PER_S, CheckpointBackend, Traffic
+from trainmark.data.checkpoints.directory import CheckpointDirectory
+from trainmark.data.checkpoints.streamed import Streamed
+from trainmark.data.sampler import derive_seed
+from trainmark.data.stores.base import Store
+from trainmark.workload.locations import at_checkpoints
+from trainmark.workload.schema import Workload
+from trainmark.workload.shards import Layout, Schedule, folder_name
+
+
+@dataclass(frozen=True)
+class CheckpointJob:
+    workload: Workload
+    schedule: Schedule
+    store_type: type[Store]
+    seed: int
+    """New in each run, so that storage which deduplicates gains nothing from an earlier one."""
+    cache_method: str | None
+
+
+def write_and_read(worker: Worker, job: CheckpointJob) -> None:
+    saver, schedule = Saver(worker, job), job.schedule
+    pause_s = abs(job.workload.checkpoint.time_between_checkpoints)
+    total = schedule.writes + len(schedule.reads)
+    work = (
+        (act, step)
+        for act, steps in ((saver.save, schedule.steps), (saver.load, schedule.reads))
+        for step in steps
+    )
+    for done, (act, step) in enumerate(work):
+        worker.progress("pausing between checkpoints", done / total)
+        with worker.extend_timeout(pause_s):
+            time.sleep(pause_s)
+        act(1, step)
+    saver.settle()
+
+
+class Saver:
+    """Ranks begin each checkpoint together. Its time is the slowest rank's."""
+
+    def __init__(self, worker: Worker, job: CheckpointJob) -> None:
+        worker.progress("preparing for checkpoints")
+        self._worker, self._job, self._settings = worker, job, job.workload.checkpoint
+        self._layout = layout = Layout(job.workload)
+        self._shelf = CheckpointDirectory(job.store_type(at_checkpoints(job.workload)), layout)
+        kind: type[CheckpointBackend] = Streamed
+        if layout.kind == "dcp":
+            from trainmark.data.checkpoints.dcp import Dcp  # it imports torch
+
+            kind = Dcp
+        self._mechanism = kind(job.workload, layout, self._shelf.store, worker)
+        self._unsettled: tuple[CheckpointRecord, float, Callable[[], float]] | None = None
+        self._retries = 0
+        self.is_due = job.schedule.is_due
+
+    def save(self, epoch: int, step: int) -> None:
+        worker, mechanism, folder = self._worker, self._mechanism, folder_name(epoch, step)
+        self.settle(blocks=True)
+        worker.progress(f"preparing {folder}")
+        self._make_room(folder)
+        mechanism.prepare_save(
+            derive_seed(self._job.seed, folder) % 2**63 if self._settings.randomize_tensor else None
+        )
+        mechanism.traffic = Traffic()
+        worker.idle_barrier()
+        worker.progress(f"saving {folder}")
+        record = CheckpointRecord("save", epoch, step, time.time())
+        start = perf_counter()
+        wait = mechanism.save(folder)
+        if self._settings.rank_sync:
+            worker.idle_barrier()
+        record.blocked_s = record.elapsed_s = perf_counter() - start
+        self._unsettled = record, start, wait
+        if self._settings.mechanism != "dcp_async":
+            self.settle()
+
+    def settle(self, *, blocks: bool = False) -> None:
+        """Wait for the last save to end. With `blocks`, the run would otherwise have gone on."""
+        if self._unsettled is None:
+            return
+        (record, start, wait), self._unsettled = self._unsettled, None
+        worker, folder = self._worker, folder_name(record.epoch, record.step)
+        worker.progress(f"saving {folder}")
+        asked = perf_counter()
+        ended = wait()
+        record.elapsed_s = max(record.elapsed_s, ended - start)
+        # Without training there is nothing that the wait could hold up.
+        record.blocked_s += max(0.0, ended - asked) * (blocks and self._job.workload.workflow.train)
+        worker.idle_barrier()
+        if worker.index == 0:
+            with self._changing(folder):
+                self._shelf.finish(folder)
+        self._report(record)
+
+    def load(self, epoch: int, step: int) -> None:
+        worker, mechanism, folder = self._worker, self._mechanism, folder_name(epoch, step)
+        self.settle()
+        shift = worker.placement.largest_host * self._settings.recovery_rank_shift
+        source, root = (worker.index + shift) % worker.world_size, self._shelf.store.folder
+        paths = [root / name for name in self._shelf.names(folder, source)] if root else []
+        worker.progress(f"evicting {folder}")
+        for path in paths if pagecache.CAN_EVICT else ():
+            with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
+                pagecache.evict(path, sync=True)
+        resident = pagecache.resident_share(paths) if self._job.cache_method == "residency" else None
+        mechanism.prepare_load(source)
+        mechanism.traffic = traffic = Traffic()
+        worker.idle_barrier()
+        worker.progress(f"loading {folder}")
+        record, fetched_bytes = CheckpointRecord("load", epoch, step, time.time()), counters.fetched_bytes()
+        start = perf_counter()
+        mechanism.load(folder, source)
+        if self._settings.rank_sync:
+            worker.idle_barrier()
+        record.blocked_s = record.elapsed_s = perf_counter() - start
+        record.fetched_bytes = counters.fetched_bytes() - fetched_bytes
+        if self._job.cache_method != "kernel":
+            record.fetched_bytes = traffic.paged_bytes * (1 - (resident or 0.0))
+        worker.idle_barrier()  # so that checking does not compete with a rank that is still being timed
+        worker.progress(f"checking {folder}")
+        mechanism.check_load(folder, source)
+        self._report(record)
+
+    def _make_room(self, folder: str) -> None:
+        """An earlier checkpoint of this name goes first, so that its removal is not timed."""
+        worker, shelf = self._worker, self._shelf
+        if worker.index == 0:
+            with self._changing(folder):
+                shelf.begin(folder)
+                with worker.extend_timeout(self._job.workload.timeout):
+                    shelf.clear_strays(folder)
+        worker.idle_barrier()
+        with self._changing(folder):
+            for name in shelf.names(folder, worker.index):
+                shelf.store.remove(name)
+                worker.tick()
+
+    def _report(self, record: CheckpointRecord) -> None:
+        traffic, retries = self._mechanism.traffic, self._shelf.store.retries or 0
+        record.file_bytes, record.paged_bytes = traffic.file_bytes, traffic.paged_bytes
+        record.making_s, record.retries, self._retries = traffic.making_s, retries - self._retries, retries
+        self._worker.report(record)
+
+    @contextlib.contextmanager
+    def _changing(self, folder: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = self._shelf.store.where(folder)
+            raise DataError(f"cannot write to {where}: {error.strerror or error}") from None

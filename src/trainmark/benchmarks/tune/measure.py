@@ -1,0 +1,241 @@
+"""Searching for faster gradient synchronisation, and confirming what the search found.
+
+The best of many noisy trials looks better than it is. So the search only nominates, and every figure of a
+gain comes from later runs on new ranks, whose number is fixed before the first of them.
+"""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+
+import torch.distributed as dist
+
+from trainmark.analysis import formulas
+from trainmark.analysis.stats import mean, paired_ratio
+from trainmark.benchmarks.base import Context, Observation
+from trainmark.benchmarks.common.paired_steps import JobTurns, Turns, time_turns
+from trainmark.benchmarks.common.training import build_trainer, figure, warn_of_overrun
+from trainmark.benchmarks.tune import choices
+from trainmark.benchmarks.tune.choices import Choice
+from trainmark.cluster.worker.rank import Rank
+from trainmark.core.errors import RankError, RunError
+from trainmark.core.result import Labels, Metric, Samples
+from trainmark.core.units import format_seconds, plural
+from trainmark.training.models.spec import TrainingSpec
+
+# The first step makes the gradients, and the second rebuilds DDP's buckets.
+_WARMUP = 2
+_MIN_STEPS = 3
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 10
+_SEARCH_SHARE = 0.4
+# Runs vary, and the last must still end within the budget.
+_RESERVE = 1.1
+
+
+def measure(rank: Rank, spec: TrainingSpec, paired: bool, phase: str) -> Turns:
+    trainer = build_trainer(rank, spec, dist.group.WORLD)
+    return time_turns(rank, spec, trainer, phase, with_baseline=paired)
+
+
+class _Runs:
+    """Runs choices on new ranks, and knows from the runs so far how long another will take."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.ranks = context, context.settings.ranks[-1]
+        self.default = Choice.of(context.settings)
+        self._begun = time.monotonic()
+        self._warmup = context.settings.warmup if "warmup" in context.given else _WARMUP
+        self._start_s: list[float] = []
+        self._step_s: dict[Choice, float] = {}
+        self.compute_s = 0.0
+        """The default's step without communication."""
+
+    @property
+    def left_s(self) -> float:
+        return self.context.settings.budget - (time.monotonic() - self._begun)
+
+    def run(self, choice: Choice, steps: int, phase: str, *, paired: bool) -> JobTurns:
+        update = asdict(choice) | {"steps": steps, "warmup": self._warmup}
+        spec = replace(self.context.spec, settings=self.context.settings.model_copy(update=update))
+        start = time.monotonic()
+        run = JobTurns.of(self.context.run(measure, spec, paired, phase, ranks=self.ranks))
+        self._step_s[choice] = statistics.fmean(run.step_s)
+        steps_s = self._step_s[choice] * self._passes(steps, paired)
+        self._start_s.append(max(0.0, time.monotonic() - start - steps_s))
+        if paired and not self.compute_s:
+            self.compute_s = statistics.median(run.local_s) + statistics.median(run.update_s)
+            warn_of_overrun(
+                self.context, self.ranks, spec.settings.fixed_step_s(self.ranks), min(run.local_s)
+            )
+        return run
+
+    def cost_s(self, choices: Sequence[Choice], steps: int, *, paired: bool) -> float:
+        """For one run of each."""
+        batch_s = self._step_s[self.default] / self.default.accumulate
+        step_s = sum(self._step_s.get(choice, batch_s * choice.accumulate) for choice in choices)
+        return _RESERVE * (
+            len(choices) * statistics.median(self._start_s) + step_s * self._passes(steps, paired)
+        )
+
+    def steps_within(self, choices: Sequence[Choice], seconds: float, *, paired: bool) -> int:
+        """The most steps with which a run of each fits, or else the least that will do."""
+        settings = self.context.settings
+        if "steps" in self.context.given:
+            return settings.steps
+        fixed_s = self.cost_s(choices, 0, paired=paired)
+        each_s = self.cost_s(choices, 1, paired=paired) - fixed_s
+        return max(_MIN_STEPS, min(settings.steps, int((seconds - fixed_s) / each_s)))
+
+    def _passes(self, steps: int, paired: bool) -> int:
+        return self._warmup + steps + (steps + 1) * paired
+
+
+class _Search:
+    """One setting after another, each against the best so far."""
+
+    def __init__(self, runs: _Runs, first: JobTurns) -> None:
+        self.step_s: dict[Choice, list[float]] = {runs.default: list(first.step_s)}
+        self._runs, self._context = runs, runs.context
+        self._left_at_end_s = runs.left_s * (1 - _SEARCH_SHARE)
+        self._failed: set[Choice] = set()
+
+    def nominate(self) -> dict[str, Choice]:
+        """The default, the best choice that trains as it does, and the best of all, as far as they differ."""
+        default, given, settings = self._runs.default, self._context.given, self._context.settings
+        buckets: list[Choice] = []
+        if "bucket_size" not in given and settings.strategy == "ddp":
+            sizes = [weight.size_bytes for weight in self._context.spec.weights if weight.trained]
+            buckets = choices.bucket_choices(default, sizes)
+        # torch's own bf16 hook, which the user would paste, needs NCCL.
+        kinds = () if "compression" in given else ("bf16", "fp16") if settings.device == "cuda" else ("fp16",)
+        later = len(kinds) + bool(kinds)
+        exact = self._contest(default, buckets, choices.MIN_GAIN, later)
+        compressed = [replace(exact, compression=kind) for kind in kinds]
+        best = self._contest(exact, compressed, choices.MIN_GAIN_WITH_COMPRESSION, 0)
+        if "accumulate" not in given:
+            # More is always faster, so it is raised only as far as the target needs.
+            step_s = statistics.median(self.step_s[best])
+            overhead, target = 1 - self._runs.compute_s / step_s, settings.targets.communication_overhead
+            batches = choices.accumulation_for(max(0.0, overhead), target)
+            best = replace(best, accumulate=batches) if batches * step_s < settings.timeout / 2 else best
+        roles = {best: "changed", exact: "exact", default: "default"}
+        return {role: choice for choice, role in reversed(roles.items())}
+
+    def _contest(self, holder: Choice, rivals: list[Choice], least_gain: float, later: int) -> Choice:
+        """Two rounds in opposite orders if they fit, leaving time for `later` more choices."""
+        if not rivals:
+            return holder
+        runs, field = self._runs, [holder, *rivals]
+        round_s = self._spare_s() * len(field) / (len(field) + later) / 2
+        steps = runs.steps_within(field, round_s, paired=False)
+        twice = runs.cost_s(field, steps, paired=False) <= round_s
+        for choice in [*rivals, holder, *field[::-1]] if twice else rivals:
+            if choice not in self._failed and runs.cost_s([choice], steps, paired=False) <= self._spare_s():
+                self._try(choice, steps)
+        if untried := [each for each in rivals if each not in self.step_s and each not in self._failed]:
+            what = "bucket size" if untried[0].bucket_size != holder.bucket_size else "compression"
+            self._context.warn(f"The budget left {plural(len(untried), what)} untried. Raise budget.")
+        tried = {choice: self.step_s[choice] for choice in field if choice in self.step_s}
+        return choices.fastest(tried, holder, least_gain)
+
+    def _try(self, choice: Choice, steps: int) -> None:
+        try:
+            run = self._runs.run(choice, steps, "searching", paired=False)
+        except RankError as error:
+            if choice in self.step_s or error.lost:  # then it is not this choice that is at fault
+                raise
+            self._failed.add(choice)
+            self._context.warn(f"{choice} is left out, as {error.summary}")
+        else:
+            self.step_s.setdefault(choice, []).extend(run.step_s)
+
+    def _spare_s(self) -> float:
+        return self._runs.left_s - self._left_at_end_s
+
+
+def run(context: Context) -> Iterator[Observation]:
+    if context.spec.unused_weights and context.settings.strategy == "ddp":
+        context.warn(
+            "Some parameters get no gradient, so also give DDP find_unused_parameters=True, as here."
+        )
+    runs = _Runs(context)
+    steps = context.settings.steps if "steps" in context.given else _MIN_STEPS
+    search = _Search(runs, runs.run(runs.default, steps, "timing the default", paired=True))
+    needed_s = _MIN_ROUNDS * runs.cost_s([runs.default] * 2, steps, paired=True) / (1 - _SEARCH_SHARE)
+    if needed_s > runs.left_s:
+        budget_s = context.settings.budget
+        raise RunError(
+            f"budget={budget_s:g}s is too short to search and confirm; "
+            f"this job needs about {format_seconds(1.2 * (needed_s + budget_s - runs.left_s))} or more"
+        )
+    nominees = search.nominate()
+    for choice, step_s in search.step_s.items():
+        labels: Labels = {"ranks": runs.ranks} | choice.labels()
+        yield Samples(name="trial_step_time", unit="seconds", labels=labels, values=step_s)
+        yield Metric(name="trial_step_time", unit="seconds", labels=labels, value=statistics.median(step_s))
+    nominees = _affordable(runs, nominees, steps)
+    yield from _report(context, nominees, _confirm(runs, nominees))
+
+
+def _affordable(runs: _Runs, nominees: dict[str, Choice], steps: int) -> dict[str, Choice]:
+    """Accumulation makes runs long, so it is what gives way when the budget is short."""
+    fitted = dict(nominees)
+    while "changed" in fitted:
+        if _MIN_ROUNDS * runs.cost_s(list(fitted.values()), steps, paired=True) <= runs.left_s:
+            break
+        changed = fitted.pop("changed")
+        if changed.accumulate > runs.default.accumulate:
+            changed = replace(changed, accumulate=changed.accumulate // 2)
+            fitted |= {} if changed in fitted.values() else {"changed": changed}
+        elif "exact" not in fitted:
+            return nominees
+    if fitted != nominees:
+        runs.context.warn(f"The budget was too short to confirm {nominees['changed']}. Raise budget.")
+    return fitted
+
+
+def _confirm(runs: _Runs, nominees: dict[str, Choice]) -> dict[str, list[JobTurns]]:
+    choices = list(nominees.values())
+    # Runs differ more than the steps of one do, so more rounds come before longer ones.
+    steps = runs.steps_within(choices, runs.left_s / _MAX_ROUNDS, paired=True)
+    rounds = int(runs.left_s / runs.cost_s(choices, steps, paired=True))
+    rounds = _MIN_ROUNDS if len(choices) == 1 else max(_MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
+    confirmed: dict[str, list[JobTurns]] = {role: [] for role in nominees}
+    for turn in range(rounds):
+        for role in reversed(nominees) if turn % 2 else nominees:
+            phase = f"confirming, round {turn + 1} of {rounds}"
+            confirmed[role].append(runs.run(nominees[role], steps, phase, paired=True))
+    if runs.left_s < -0.05 * runs.context.settings.budget:
+        runs.context.warn(f"Runs grew slower, and went {format_seconds(-runs.left_s)} over the budget.")
+    return confirmed
+
+
+def _report(
+    context: Context, nominees: dict[str, Choice], confirmed: dict[str, list[JobTurns]]
+) -> Iterator[Observation]:
+    ranks = context.settings.ranks[-1]
+    sample_s: dict[str, list[float]] = {}
+    yield Metric(
+        name="confirming_rounds", unit="count", labels={"ranks": ranks}, value=len(confirmed["default"])
+    )
+    for role, choice in nominees.items():
+        labels: Labels = {"ranks": ranks, "choice": role, **choice.labels()}
+        samples = context.settings.rank_batch(ranks) * ranks * choice.accumulate
+        step_s = [statistics.fmean(each.step_s) for each in confirmed[role]]
+        exposed_s = [statistics.fmean(each.exposed_s) for each in confirmed[role]]
+        sample_s[role] = [each / samples for each in step_s]
+        for turn, each in enumerate(confirmed[role], start=1):
+            for name, values in (("step_time", each.step_s), ("exposed_sync_time", each.exposed_s)):
+                yield Samples(name=name, unit="seconds", labels=labels | {"round": turn}, values=values)
+        yield figure("step_time", "seconds", labels, mean(step_s))
+        yield figure("throughput", "samples/s", labels, formulas.throughput(samples, mean(step_s)))
+        yield figure("communication_overhead", "fraction", labels, paired_ratio(exposed_s, step_s))
+        if role != "default":
+            yield figure(
+                "throughput_gain", "fraction", labels, choices.gain(sample_s["default"], sample_s[role])
+            )
+        if role == "changed" and "exact" in sample_s:
+            yield figure(
+                "gain_over_exact", "fraction", labels, choices.gain(sample_s["exact"], sample_s[role])
+            )

@@ -1,0 +1,51 @@
+"""Measuring how much of the hosts' CPUs went to other work while a benchmark ran."""
+
+import time
+
+from trainmark.analysis.verdicts import Conditions
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.node_agent import NodeAgent
+
+
+class LoadMeter:
+    """Read it between jobs: a rank's CPU time is known once the rank is reaped."""
+
+    def __init__(self, cluster: Cluster, ranks: int, threads: int) -> None:
+        self._cluster, self._ranks, self._threads = cluster, ranks, threads
+        self._machines = cluster.machines(ranks)
+        self._start = time.monotonic()
+        self._other_s = self._other_cpu_s()
+
+    def conditions(self) -> Conditions:
+        """Those of the machine that was worst off since the meter was made."""
+        # The counters tick in hundredths of a second, which says nothing about a span much under a second.
+        span_s, other_s = max(time.monotonic() - self._start, 1.0), self._other_cpu_s()
+        found = []
+        for number, machine in enumerate(self._machines):
+            used_s = (
+                other_s[number] - self._other_s[number] if number in other_s.keys() & self._other_s else 0
+            )
+            ranks = len(machine.ranks) if self._cluster.size else None
+            found.append(
+                Conditions(machine.cores, len(machine.cpus), max(0.0, used_s) / span_s, self._threads, ranks)
+            )
+        return max(
+            found,
+            key=lambda each: (
+                each.disturbed(self._ranks),
+                each.here(self._ranks) / each.cores,
+                each.other_cores,
+            ),
+        )
+
+    def _other_cpu_s(self) -> dict[int, float]:
+        """For each machine whose attendants all answer."""
+        agent_ranks = self._cluster.agent_ranks(self._ranks)
+        answers = self._cluster.ask_reachable(agent_ranks, NodeAgent.cpu_times)
+        found = {}
+        for number, machine in enumerate(self._machines):
+            ranks = [rank for rank in machine.ranks if rank in agent_ranks]
+            if all(rank in answers for rank in ranks):
+                busy_s = sum(each for cpu, each in enumerate(answers[ranks[0]][1]) if cpu in machine.cpus)
+                found[number] = busy_s - sum(answers[rank][0] for rank in ranks)
+        return found

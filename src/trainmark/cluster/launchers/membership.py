@@ -1,0 +1,165 @@
+"""Whether the processes that have joined are one job, and the order of their seats."""
+
+import collections
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import TypedDict
+
+from trainmark.cluster.host import facts
+from trainmark.cluster.launchers.environment import LaunchEnv
+from trainmark.cluster.node_agent import Slot
+from trainmark.core.errors import UsageError
+from trainmark.core.secrets import hide_assigned
+from trainmark.core.units import name_all, name_ranks
+
+_LARGEST_FILE_BYTES = 1 << 20
+# These rightly differ from seat to seat.
+_OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+class Hello(TypedDict):
+    """Plain values, so that any version can read it."""
+
+    rank: int
+    size: int
+    host: str
+    restarts_left: int
+    versions: dict[str, str]
+    arguments: list[str]
+    files: dict[str, str]
+    """A digest of each file that the arguments name, and that is there."""
+
+
+def hello(place: LaunchEnv) -> Hello:
+    arguments = list(_without_out(sys.argv[1:]))
+    versions = {
+        "trainmark": sys.modules["trainmark"].__version__,
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "torch": metadata.version("torch"),
+    }
+    return Hello(
+        rank=place.rank,
+        size=place.size,
+        host=facts.name(),
+        restarts_left=place.restarts_left,
+        versions=versions,
+        arguments=arguments,
+        files=dict(_digests(arguments)),
+    )
+
+
+def _without_out(words: Sequence[str]) -> Iterator[str]:
+    """Only the first process writes the result, so the others may name any folder."""
+    for before, word in itertools.pairwise(["", *words]):
+        if not {before, word} & {"-o", "--out"} and not word.startswith("--out="):
+            yield word
+
+
+def _digests(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for word in words:
+        name = word.rpartition("=")[2].partition(":")[0]
+        try:
+            if (path := Path(name)).is_file() and path.stat().st_size <= _LARGEST_FILE_BYTES:
+                yield name, hashlib.sha256(path.read_bytes()).hexdigest()
+        except (OSError, ValueError):
+            pass
+
+
+def _name(hellos: Sequence[Hello]) -> str:
+    hosts = list(dict.fromkeys(each["host"] for each in hellos))
+    return f"{name_ranks(sorted(each['rank'] for each in hellos))} on {name_all(hosts)}"
+
+
+def refuse_stranger(newcomer: Hello, joined: Mapping[int, Hello]) -> None:
+    if newcomer["size"] != (size := joined[0]["size"]):
+        raise UsageError(
+            f"the job has split: {_name([newcomer])} is in a job of {newcomer['size']} ranks, and "
+            f"{_name([joined[0]])} in one of {size}; give all hosts the same job size"
+        )
+    if earlier := joined.get(newcomer["rank"]):
+        raise UsageError(
+            f"the job has split: there is a {_name([earlier])} and a {_name([newcomer])}; give each process "
+            "its own rank, and each job its own port"
+        )
+
+
+def refuse_differences(hellos: Sequence[Hello]) -> None:
+    """Each is compared with the first."""
+    first = hellos[0]
+
+    def differing(value: Callable[[Hello], object]) -> list[Hello]:
+        others = [each for each in hellos if value(each) != value(first)]
+        return [each for each in others if value(each) == value(others[0])]
+
+    for package, version in first["versions"].items():
+        if others := differing(lambda each, name=package: each["versions"].get(name)):  # type: ignore[misc]
+            raise UsageError(
+                f"the versions differ: {package} is {others[0]['versions'].get(package)} for "
+                f"{_name(others)}, and {version} for {_name([first])}; install the same on every host"
+            )
+    if others := differing(lambda each: each["arguments"]):
+        theirs, ours = others[0]["arguments"], first["arguments"]
+        shown = [
+            hide_assigned(" ".join(word for word in one if word not in other)) or "nothing"
+            for one, other in ((theirs, ours), (ours, theirs))
+        ]
+        detail = f"{shown[0]} in place of {shown[1]}" if set(theirs) != set(ours) else "another order"
+        raise UsageError(
+            f"{_name(others)} got other arguments than {_name([first])}: {detail}; give all the same"
+        )
+    for name, digest in first["files"].items():
+        if others := [each for each in hellos if each["files"].get(name, digest) != digest]:
+            raise UsageError(f"{name} differs between {_name(others)} and {_name([first])}; copy it over")
+
+
+def rank_to_host(slots: Sequence[Slot]) -> list[int]:
+    """The launcher's ranks, host by host, so that a smaller job fills one host before the next."""
+    firsts: dict[object, int] = {}
+    return sorted(range(len(slots)), key=lambda rank: firsts.setdefault(slots[rank].host_key, rank))
+
+
+def settle(slots: Sequence[Slot]) -> list[Slot]:
+    """Give each host one address and its own name. The supervisor's is the one that most others called."""
+    first = {slot.host_key: slot for slot in reversed(slots)}
+    called = collections.Counter(
+        slot.supervisor_address for key, slot in first.items() if key != slots[0].host_key
+    )
+    if not called:
+        return list(slots)
+    address = called.most_common(1)[0][0]
+    first[slots[0].host_key] = replace(slots[0], address=address, supervisor_address=address)
+    namesakes = collections.Counter(slot.host.name for slot in first.values())
+    settled = []
+    for slot in slots:
+        own, record = first[slot.host_key], slot.host
+        if namesakes[record.name] > 1:
+            record = record.model_copy(update={"name": f"{record.name}@{own.address}"})
+        settled.append(
+            replace(slot, host=record, address=own.address, supervisor_address=own.supervisor_address)
+        )
+    return settled
+
+
+def notes_on(slots: Sequence[Slot], order: Sequence[int]) -> Iterator[str]:
+    if list(order) != sorted(order):
+        yield "The launcher dealt its ranks out in turns, so they are numbered anew, host by host."
+    ours = slots[0].tuning_variables
+    for name in sorted({name for slot in slots for name in slot.tuning_variables} - {*_OWN_VARIABLES}):
+        if others := [slot.host.name for slot in slots if slot.tuning_variables.get(name) != ours.get(name)]:
+            yield f"{name} on {name_all(list(dict.fromkeys(others)))} is not as for rank 0."
+    if slots[0].host_key != slots[-1].host_key and "GLOO_SOCKET_IFNAME" not in os.environ:
+        used = slots[0].interface
+        # One that another host has the same address on, as Docker's bridge, leads nowhere.
+        theirs = {each.address for each in slots[-1].interfaces}
+        own = [each for each in slots[0].interfaces if each.address not in theirs]
+        if used and own and own[0].bits_per_s > used.bits_per_s > 0:
+            yield (
+                f"Gloo talks over {used.name} ({used.bits_per_s / 1e9:g} Gbit/s), though {own[0].name} "
+                f"({own[0].bits_per_s / 1e9:g} Gbit/s) is up. To choose, set GLOO_SOCKET_IFNAME."
+            )

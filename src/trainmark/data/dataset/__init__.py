@@ -1,0 +1,1 @@
+"""Finding, generating and removing the files of a data set."""

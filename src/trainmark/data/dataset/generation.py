@@ -1,0 +1,157 @@
+"""Writing one rank's share of a data set."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from trainmark.core.errors import DataError
+from trainmark.data.content import Content
+from trainmark.data.dataset.ownership import is_ours
+from trainmark.data.files import Reader, writing_to
+from trainmark.data.formats.base import Format
+from trainmark.data.formats.indexed import IndexedBinary
+from trainmark.data.series import Series
+from trainmark.data.stores.base import Store
+from trainmark.workload.schema import Workload
+
+_STREAMED_ABOVE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Generation:
+    workload: Workload
+    format_type: type[Format]
+    store_type: type[Store]
+    series: Sequence[Series]
+    resumes: bool
+    """Whether some of the files exist. Those that are whole are kept."""
+    threads: int
+
+
+@dataclass
+class Written:
+    started: float
+    ended: float = 0.0
+    files: int = 0
+    size_bytes: int = 0
+    retries: int = 0
+
+
+def write_share(
+    generation: Generation, rank: int, on_progress: Callable[[float], None], clock: Callable[[], float]
+) -> Written:
+    """As in DLIO, the files are numbered through both splits, and rank r writes every Nth from r."""
+    return _Share(generation, rank, on_progress, clock).write()
+
+
+class _Share:
+    def __init__(
+        self,
+        generation: Generation,
+        rank: int,
+        on_progress: Callable[[float], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._generation = generation
+        self._on_progress, self._clock = on_progress, clock
+        self._lock = threading.Lock()
+        self._written = Written(clock())
+        ranks, before, shares = generation.workload.ranks, 0, []
+        for series in generation.series:
+            shares.append((series, range((rank - before) % ranks, series.files, ranks)))
+            before += series.files
+        self._queue: Iterator[tuple[Series, int]] = ((each, i) for each, indexes in shares for i in indexes)
+        self._total = sum(len(indexes) for _, indexes in shares)
+        self._done = 0.0
+
+    def write(self) -> Written:
+        with ThreadPoolExecutor(self._generation.threads) as pool:
+            futures = [pool.submit(self._work) for _ in range(self._generation.threads)]
+        for future in futures:
+            future.result()
+        self._written.ended = self._clock()
+        return self._written
+
+    def _work(self) -> None:
+        store = self._generation.store_type(self._generation.workload)
+        reader = Reader(store)
+        try:
+            while task := self._next():
+                series, index = task
+                if self._generation.resumes and self._is_whole(reader, series, index):
+                    self._advance(1)
+                else:
+                    self._write(store, series, index)
+        except BaseException:
+            self._queue = iter(())
+            raise
+        with self._lock:
+            self._written.retries += store.retries or 0
+
+    def _next(self) -> tuple[Series, int] | None:
+        with self._lock:
+            return next(self._queue, None)
+
+    def _advance(self, files: float) -> None:
+        with self._lock:
+            self._done += files
+            self._on_progress(self._done / self._total)
+
+    def _is_whole(self, reader: Reader, series: Series, index: int) -> bool:
+        codec, name = self._generation.format_type(series), series.namer()(index)
+        reader.cost.latencies_s.clear()
+        try:
+            with reader.open(name) as file:
+                samples = codec.probe(file).samples if file.size else 0
+        except Exception:
+            return False
+        with contextlib.suppress(Exception):
+            for companion in codec.companions(name):
+                with reader.open(companion) as file:
+                    file.read(0, 1)
+            if samples == series.samples_per_file:
+                return True
+        if samples and not is_ours(reader.store, codec, index):
+            raise DataError(f"{reader.store.where(name)} is not the file that trainmark generated; remove it")
+        return False
+
+    def _write(self, store: Store, series: Series, index: int) -> None:
+        codec, name = self._generation.format_type(series), series.namer()(index)
+        if isinstance(codec, IndexedBinary):
+            codec.write_bytes = self._generation.workload.dataset.generation_buffer_size
+        content = Content(
+            series, index, lambda size: self._advance(size / (content.count * content.sample_bytes))
+        )
+        size_bytes, expected = 0, int(codec.file_bytes(series, content.sample_bytes))
+        streams = store.folder is None and not codec.seeks and expected > _STREAMED_ABOVE_BYTES
+        # The file comes last, so that it never exists without its indexes.
+        for which, path in enumerate((*codec.companions(name), name)):
+            with (
+                writing_to(store, path),
+                store.stream(path, expected, sync=True) if streams else store.create(path) as file,
+            ):
+                if path == name:
+                    codec.write(file, content)
+                else:
+                    codec.write_companion(file, which, content)
+                size_bytes += file.tell() if streams else file.seek(0, 2)
+        self._advance(codec.access == "none")
+        with self._lock:
+            self._written.files += 1
+            self._written.size_bytes += size_bytes
+
+
+def space_needed(codec: Format, indexes: Sequence[int], block_bytes: int) -> int:
+    """For these files and their indexes, in whole blocks."""
+    series = codec.series
+    if not indexes:
+        return 0
+    looked_at = indexes[:: -(-len(indexes) // 10_000)] if series.record_stdev else indexes[:1]
+    per_element = series.sample_bytes / math.prod(series.mean_shape)
+    sizes = [codec.file_bytes(series, per_element * math.prod(series.shape(index))) for index in looked_at]
+    blocks = sum(math.ceil(size / block_bytes) for size in sizes) / len(sizes)
+    blocks += len(codec.companions("train/x")) * math.ceil(12 * series.samples_per_file / block_bytes)
+    return math.ceil(blocks * len(indexes)) * block_bytes

@@ -1,0 +1,152 @@
+"""Finding a split's files: by the manifest if they were generated here, else by listing and probing."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from trainmark.core.errors import UsageError
+from trainmark.core.units import format_bytes, plural
+from trainmark.data import pagecache
+from trainmark.data.dataset.manifest import Manifest
+from trainmark.data.files import Reader
+from trainmark.data.formats.base import FileInfo, Format
+from trainmark.data.series import Series
+from trainmark.data.stores.base import Store
+from trainmark.workload.phases import FILES_KEYS
+
+_SIZE_TOLERANCE = 0.2
+
+
+@dataclass(frozen=True)
+class Files:
+    series: Series
+    """What the files hold, which may be more than the workload reads."""
+    sample_bytes: float
+    listed: tuple[str, ...] | None = None
+    """Their names, unless they were generated here and follow from `series`."""
+
+    def namer(self) -> Callable[[int], str]:
+        return self.series.namer() if self.listed is None else self.listed.__getitem__
+
+
+@dataclass(frozen=True)
+class Inventory:
+    store: Store
+    format_type: type[Format]
+    manifest: Manifest
+    command: str
+    """The one that would generate the data."""
+    warn: Callable[[str], None]
+
+    def find(self, wanted: Series) -> Files:
+        """Raises UsageError if the files are too few, unfinished, or hold too few samples."""
+        files = self._generated(wanted) or self._listed(wanted)
+        held, where = files.series.samples_per_file, self.store.where(wanted.split)
+        said = f"the files in {where} hold {plural(held, 'sample')} each"
+        if held < wanted.samples_per_file:
+            raise UsageError(
+                f"{said}, and the workload says {wanted.samples_per_file:,}; "
+                f"set dataset.num_samples_per_file={held}, or generate the data anew"
+            )
+        if held > wanted.samples_per_file:
+            self.warn(f"The workload reads {wanted.samples_per_file:,} of each file's samples, and {said}.")
+        if files.series.compression != wanted.compression:
+            self.warn(
+                f"The files in {where} have compression {files.series.compression}, and the workload says "
+                f"{wanted.compression}. They are read as they are."
+            )
+        if not self.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
+            found, stated = (
+                f"{format_bytes(n)} ({n:,.0f} bytes)" for n in (files.sample_bytes, wanted.sample_bytes)
+            )
+            self.warn(
+                f"The samples in {where} have {found}, and the workload says {stated}. "
+                "Bytes are counted as they are read."
+            )
+        return files
+
+    def present(self, series: Series) -> Iterator[int]:
+        """The indexes of the series' files that exist."""
+        indexes = map(series.indexer(), self._list(series.split))
+        return (index for index in indexes if index is not None)
+
+    def probe(self, series: Series, names: list[str]) -> list[FileInfo]:
+        """Of the first, the middle and the last file. One that is damaged is for the run to name."""
+        holdings = []
+        for name in dict.fromkeys(names[index] for index in (0, len(names) // 2, -1)):
+            with (
+                contextlib.suppress(Exception),
+                pagecache.left_as_it_was(self.store.folder and self.store.folder / name),
+                Reader(self.store).open(name) as file,
+            ):
+                holdings.append(self.format_type(series).probe(file))
+        return holdings
+
+    @staticmethod
+    def is_of_size(sample_bytes: float, wanted: Series, *, probed: bool) -> bool:
+        """A few probed files may stray by two standard deviations, and their framing may count as data."""
+        slack = 2 * wanted.record_stdev / wanted.record_bytes * wanted.sample_bytes + 128 if probed else 0
+        return abs(sample_bytes - wanted.sample_bytes) <= _SIZE_TOLERANCE * wanted.sample_bytes + slack
+
+    def _generated(self, wanted: Series) -> Files | None:
+        def can_serve(series: Series) -> bool:
+            return (series.split, series.format) == (
+                wanted.split,
+                wanted.format,
+            ) and series.files >= wanted.files
+
+        unfinished = list(filter(can_serve, self.manifest.unfinished))
+        candidates = sorted(
+            filter(can_serve, self.manifest.finished),
+            key=lambda each: (not each.has_names_of(wanted), each.prefix != wanted.prefix, each.files),
+        )
+        if any(each.has_names_of(wanted) for each in unfinished) or (unfinished and not candidates):
+            raise UsageError(
+                f"the data set in {self.store.location} is incomplete: {self.store.where(wanted.split)} has "
+                f"{sum(1 for _ in self.present(unfinished[0])):,} of {plural(unfinished[0].files, 'file')}; "
+                f"finish it with: {self.command}"
+            )
+        for series in candidates:
+            found = sum(index < wanted.files for index in self.present(series))
+            if found == wanted.files and not self._was_replaced(series, wanted.files):
+                self._note_subset(wanted, series.files)
+                return Files(series, series.sample_bytes)
+        return None
+
+    def _was_replaced(self, series: Series, files: int) -> bool:
+        """Whether another tool has written files of quite another size under the same names."""
+        if self.store.folder is None or files < 2 or series.compression != "none" or series.record_stdev:
+            return False
+        expected = self.format_type.file_bytes(series, series.sample_bytes)
+        sizes = [(self.store.folder / series.namer()(index)).stat().st_size for index in (0, files - 1)]
+        return all(size and abs(size - expected) > 4096 + 0.4 * max(size, expected) for size in sizes)
+
+    def _listed(self, wanted: Series) -> Files:
+        suffixes, where = self.format_type(wanted).suffixes(), self.store.where(wanted.split)
+        by_base_name = ((name.rpartition("/")[2], name) for name in self._list(wanted.split))
+        names = [
+            name for base, name in sorted(by_base_name) if base.lower().endswith(suffixes) and base[0] != "."
+        ]
+        if len(names) < wanted.files:
+            fewer = f"set {FILES_KEYS[wanted.split]}={len(names)}, or " if names else ""
+            raise UsageError(
+                f"{where} has {plural(len(names), f'{wanted.format} file')} and the workload reads "
+                f"{wanted.files:,}; {fewer}generate them with: {self.command}"
+            )
+        self._note_subset(wanted, len(names))
+        del names[wanted.files :]
+        if not (holdings := self.probe(wanted, names)):
+            return Files(wanted, wanted.sample_bytes, tuple(names))
+        series = wanted.model_copy(update={"samples_per_file": max(each.samples for each in holdings)})
+        return Files(series, sum(each.sample_bytes for each in holdings) / len(holdings), tuple(names))
+
+    def _note_subset(self, wanted: Series, found: int) -> None:
+        if found > wanted.files:
+            where = self.store.where(wanted.split)
+            self.warn(f"Only the first {wanted.files:,} of {found:,} files in {where} are read.")
+
+    def _list(self, split: str) -> Iterator[str]:
+        try:
+            yield from self.store.list(split)
+        except OSError as error:
+            raise UsageError(f"cannot list {self.store.where(split)}: {error.strerror or error}") from None

@@ -1,0 +1,62 @@
+"""Seeded random bits of any length, faster than a generator makes them.
+
+A generator is slower than fast storage. So each 2 MiB is one fresh random piece of 64 KiB under 32 random
+keys. No stretch of that repeats, which is what compression and deduplication look for.
+
+Stored data sets and checkpoints are verified against this, so what it gives for a seed must never change.
+NumPy keeps the streams of SeedSequence and of its bit generators stable.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+WORD = np.dtype("<u8")
+
+_PIECE_WORDS = 8192
+_KEYS = 32
+
+
+class RandomBytes:
+    """Any stretch can be made on its own."""
+
+    def __init__(self, seed: int | Sequence[int]) -> None:
+        self._generator = np.random.PCG64DXSM(seed)
+        self._drawn = 0
+        self._group = -1
+        self._keys = self._piece = np.empty(0, WORD)
+
+    def fill(self, words: Array, first: int) -> None:
+        """Put the 64-bit words from number `first` on into `words`."""
+        while len(words):
+            piece, inside = divmod(first, _PIECE_WORDS)
+            group, key = divmod(piece, _KEYS)
+            start = group * (_KEYS + _PIECE_WORDS)
+            if group != self._group:
+                self._group, self._keys, self._piece = group, self._draw(start, _KEYS), self._piece[:0]
+            pieces = 0 if inside else min(_KEYS - key, len(words) // _PIECE_WORDS)
+            if pieces and not len(self._piece):
+                self._piece = self._draw(start + _KEYS, _PIECE_WORDS)
+            if pieces:
+                count = pieces * _PIECE_WORDS
+                np.bitwise_xor(
+                    self._piece, self._keys[key : key + pieces, None], out=words[:count].reshape(pieces, -1)
+                )
+            else:
+                count = min(_PIECE_WORDS - inside, len(words))
+                part = (
+                    self._piece[inside : inside + count]
+                    if len(self._piece)
+                    else self._draw(start + _KEYS + inside, count)
+                )
+                np.bitwise_xor(part, self._keys[key], out=words[:count])
+            words, first = words[count:], first + count
+
+    def _draw(self, first: int, count: int) -> Array:
+        if first != self._drawn:
+            self._generator.advance((first - self._drawn) % 2**128)
+        self._drawn = first + count
+        return self._generator.random_raw(count)

@@ -1,0 +1,146 @@
+"""From the `model` setting to a module and its inputs on one rank."""
+
+import collections
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainmark.core.errors import UsageError
+from trainmark.core.settings import BUILT_IN_MODELS
+from trainmark.training.batches import count_samples, take
+from trainmark.training.models import hf, networks, user_model
+from trainmark.training.models.fixed_time import FixedTimeModel, GemmLoad, Pace, Sleep
+from trainmark.training.models.spec import TrainingSpec, Weight
+from trainmark.training.torchapi import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    module: nn.Module
+    inputs: tuple[Any, ...]
+    units: list[nn.Module]
+    """The layers that FSDP shards one by one."""
+    lag: Callable[[Any], float] | None = None
+    """Injected slowness: the time to add for some inputs."""
+    global_batch: int | None = None
+    """If set, `inputs` are the same on every rank, and a batch of this many samples is drawn from them."""
+
+    def part(self, span: slice) -> tuple[Any, ...]:
+        """Some samples of the global batch, which does not depend on how it is shared."""
+        assert self.global_batch
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.randint(count_samples(self.inputs), (self.global_batch,), generator=generator)
+        return tuple(take(self.inputs, drawn[span]))
+
+
+def seed_all(*keys: int) -> None:
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def build_model(
+    spec: TrainingSpec, device: torch.device, rank: int, ranks: int, *, divisible: bool = False
+) -> BuiltModel:
+    """What rank `rank` trains in a job of `ranks`. Weights and inputs both differ by rank.
+
+    If `divisible`, they do not: the workload has that job's global batch, for any number of ranks to share.
+    """
+    settings = spec.settings
+    samples, slowness = settings.rank_batch(ranks), settings.inject.slowness(rank)
+    global_batch = samples * ranks if divisible else None
+    seed_all(settings.seed, 0 if divisible else rank)
+    # A batch that is trained on again and again ends in denormal gradients, which a CPU is slow at.
+    torch.set_flush_denormal(True)
+    if settings.paced:
+        pace: Pace = Sleep() if spec.products_per_s is None else GemmLoad(device, spec.products_per_s)
+        sample_s = settings.step_time / settings.batch_size * (1 + slowness)
+        with device:
+            paced = FixedTimeModel(spec.weights, pace, sample_s, gathers=settings.strategy == "fsdp")
+            values = (0.5 + torch.rand(samples if divisible else 1)).expand(samples)
+            return BuiltModel(paced, (values,), paced.units, global_batch=global_batch)
+    module, inputs = build_real(spec, samples, device)
+    if divisible and not (tensors_in(inputs) and count_samples(inputs) == samples):
+        raise UsageError(
+            f"to share the batch unevenly, the first input of model={settings.model} must be a tensor "
+            f"with its {samples} samples along dimension 0"
+        )
+    sample_lag_s = (spec.real_step_s or 0.0) / settings.accumulate / settings.batch_size * slowness
+
+    def lag(batch: object) -> float:
+        return sample_lag_s * (count_samples(batch) if divisible else samples)
+
+    return BuiltModel(
+        module.to(device).train(),
+        map_tensors(lambda tensor: tensor.to(device), inputs),
+        find_units(module),
+        lag if sample_lag_s else None,
+        global_batch,
+    )
+
+
+def build_real(
+    spec: TrainingSpec, batch_size: int, device: torch.device
+) -> tuple[nn.Module, tuple[Any, ...]]:
+    """The real model. The user's own is built wherever the user's code puts it."""
+    settings = spec.settings
+    if settings.model in BUILT_IN_MODELS:
+        with device:
+            return networks.build(settings, batch_size)
+    if spec.hf_config is not None:
+        with device:
+            return hf.build(spec.hf_config, batch_size, settings.sequence_length)
+    return user_model.build(settings.model, batch_size)
+
+
+def to_loss(output: object) -> torch.Tensor:
+    """A model's loss, or else the mean square of what it gives."""
+    if isinstance(loss := getattr(output, "loss", None), torch.Tensor):
+        output = loss
+    tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    if not tensors:
+        raise UsageError(
+            "module(*inputs) must give a loss or a tensor that depends on the parameters, "
+            f"but its {type(output).__name__} has no gradient"
+        )
+    losses = [tensor.float() if tensor.ndim == 0 else tensor.float().square().mean() for tensor in tensors]
+    return sum(losses[1:], losses[0])
+
+
+def find_units(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost layer lists that have parameters, and share none with other layers."""
+    uses = _count_uses(module)
+    return [
+        layer
+        for layer in _listed_layers(module)
+        if (own_uses := _count_uses(layer)) and all(uses[key] == count for key, count in own_uses.items())
+    ]
+
+
+def describe_weights(module: nn.Module) -> tuple[Weight, ...]:
+    units = {
+        id(weight): index for index, unit in enumerate(find_units(module)) for weight in unit.parameters()
+    }
+    return tuple(
+        Weight(tuple(weight.shape), weight.dtype, units.get(id(weight)), weight.requires_grad)
+        for weight in module.parameters()
+    )
+
+
+def _count_uses(module: nn.Module) -> collections.Counter[int]:
+    return collections.Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def _listed_layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        listed = isinstance(module, nn.ModuleList | nn.Sequential)
+        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _listed_layers(child)

@@ -1,0 +1,50 @@
+"""What every rank needs to build the same training job."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from trainmark.core.settings import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter of the model."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    unit: int | None
+    """The layer that FSDP shards it with, or None if it stays with the model as a whole."""
+    trained: bool = True
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    """The settings, and what one rank found out about the model before any was timed."""
+
+    settings: Settings
+    weights: tuple[Weight, ...] = ()
+    hf_config: bytes | None = None
+    """Fetched once, so that the ranks need no network."""
+    unused_weights: bool = False
+    """Some parameters get no gradient, which DDP must be told."""
+    products_per_s: float | None = None
+    """The calibration of the `tensors` model on a real device."""
+    real_step_s: float | None = None
+    """A real model's step at `batch_size`, measured only to slow a rank down by a fraction of it."""
+
+    def state_bytes(self, ranks: int) -> int:
+        """The least that each of `ranks` ranks holds: weights, gradients and momentum."""
+        total = sum(weight.size_bytes * (3 if weight.trained else 1) for weight in self.weights)
+        return total // ranks if self.settings.strategy == "fsdp" else total

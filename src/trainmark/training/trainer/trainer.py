@@ -1,0 +1,366 @@
+"""The trainer: of users' models, and of every benchmark's."""
+
+import functools
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainmark.analysis import formulas, shares
+from trainmark.core import keys
+from trainmark.core.errors import PerformanceError, UsageError
+from trainmark.core.fields import Choice, Count, Fraction, Maybe, Seconds, Section
+from trainmark.core.settings import Settings
+from trainmark.core.units import plural
+from trainmark.training import probes
+from trainmark.training.balance import Balancer
+from trainmark.training.batches import count_samples, map_parts, take
+from trainmark.training.devices import Stopwatch, memory_held_bytes, own_random_numbers
+from trainmark.training.engine import Engine, Loss, MicroBatch, explain_out_of_memory
+from trainmark.training.peers import find_peers
+from trainmark.training.strategies import Replicated
+from trainmark.training.torchapi import is_sharded, note_stepped
+from trainmark.training.trainer.replay_log import ReplayLog, Stateful, StepMetrics
+from trainmark.training.trainer.supervision import SUPERVISOR, Policy, Saved, SupervisorClient
+
+Batch = TypeVar("Batch")
+
+
+class _Resilience(Section):
+    on_failure: Choice[Literal["replace", "shrink", "stop"]] = "stop"
+    checkpoint_every: Seconds = 0.0
+
+
+class _Probe(Section):
+    steps: Count = 1
+    at_least: Maybe[Fraction] = None
+    at_most: Maybe[Fraction] = None
+
+
+class Trainer:
+    """Trains `model` with DDP, on its own device: in `trainmark.launch`, under torchrun, or alone.
+
+    Every rank must make the same calls in the same order. docs/trainer.md explains the arguments.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        loss: Loss | None = None,
+        on_failure: Literal["replace", "shrink", "stop"] = "replace",
+        checkpoints: str | os.PathLike[str] | None = None,
+        checkpoint_every: float | str = "5min",
+        keep: Sequence[Stateful] = (),
+        balance: Literal["none", "speed", "memory"] = "none",
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        accumulate: int = 1,
+        bucket_size: int | str | None = None,
+        compression: Literal["none", "fp16", "bf16"] = "none",
+    ) -> None:
+        resilience = keys.build(_Resilience, {"on_failure": on_failure, "checkpoint_every": checkpoint_every})
+        given = {"balance": balance, "precision": precision, "accumulate": accumulate}
+        settings = keys.build(Settings, given | {"bucket_size": bucket_size, "compression": compression})
+        _refuse_unusable(model, optimizer, keep)
+        peers = find_peers(next(model.parameters()).device)
+        shared = None
+        if peers.group is not None:
+            with explain_out_of_memory(
+                peers.rank, peers.device, "its gradients do not fit; use a smaller model"
+            ):
+                # Fixed, so that a job that was restarted rounds as one that was not.
+                shared = Replicated(model, settings, peers.group, fixed_buckets=True)
+        scaler = torch.amp.GradScaler(peers.device.type, enabled=settings.precision == "fp16")
+        remedy = f"lower the batch size, or raise accumulate from {settings.accumulate}"
+        engine = Engine(model, optimizer, scaler, _checked(loss), settings, peers, shared, remedy)
+        self._begin(engine, resilience, SUPERVISOR.get(), checkpoints, keep)
+
+    def _begin(
+        self,
+        engine: Engine,
+        resilience: _Resilience | None = None,
+        supervisor: SupervisorClient | None = None,
+        checkpoints: str | os.PathLike[str] | None = None,
+        keep: Sequence[Stateful] = (),
+    ) -> None:
+        self._engine, self._peers = engine, engine.peers
+        self._resilience = resilience or _Resilience()
+        self._balancer = Balancer(self.world_size)
+        self._has_shared = self._has_levelled = False
+        self._has_batch_norm = any("BatchNorm" in type(each).__name__ for each in engine.module.modules())
+        self._private = None
+        self._supervisor = None if self._resilience.on_failure == "stop" else supervisor
+        if supervisor:
+            supervisor.report(Policy(self._resilience.on_failure))
+        if self._supervisor:
+            self._private = self._supervisor.next_folder()
+        self._log = ReplayLog(engine, keep, self._private if checkpoints is None else Path(checkpoints))
+        self._saved_at = time.monotonic()
+        [indices] = self._peers.gather(self._peers.device.index if self._peers.device.type == "cuda" else -1)
+        self._devices = tuple(torch.device("cpu" if at < 0 else f"cuda:{at:.0f}") for at in indices)
+
+    @property
+    def rank(self) -> int:
+        return self._peers.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._peers.size
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        """Each rank's device, as its own host numbers it."""
+        return self._devices
+
+    @property
+    def metrics(self) -> StepMetrics:
+        """Of the latest step."""
+        if not self._log.steps:
+            raise UsageError("there are no metrics before the first step")
+        return self._log.metrics()
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the program is still behind its checkpoint, so that the model is ahead of the loop."""
+        return self._log.replaying
+
+    def share(self, batch: Batch) -> Batch:
+        """This rank's part of a global batch, or of a sequence of its indices."""
+        if (samples := count_samples(batch)) < self.world_size:
+            raise UsageError(
+                f"a batch of {plural(samples, 'sample')} cannot be shared among {self.world_size} ranks; "
+                "leave out a last batch that is so small"
+            )
+        self._has_shared = True
+        own: Batch = take(batch, shares.spans(self._balancer.sizes(samples))[self.rank])
+        return own
+
+    def step(self, batch: Any) -> float:
+        """Train on this rank's samples, and return the mean loss over all ranks' samples."""
+        engine, log = self._engine, self._log
+        if not self._has_shared and (engine.settings.balance != "none" or self._shrinks):
+            raise UsageError(
+                'with balance, or on_failure="shrink", the ranks\' batch sizes change: '
+                "call step(trainer.share(batch)) with the global batch"
+            )
+        if not (samples := count_samples(batch)):
+            raise UsageError(f"rank {self.rank} was given a batch without samples")
+        if log.replaying:
+            self._hold(batch, samples, 1.0)
+            note_stepped(engine.optimizer)
+            log.end_step(None)
+            return self.metrics.loss
+        log.catch_up()
+        due = time.monotonic() - self._saved_at >= self._resilience.checkpoint_every
+        sizes, dues = self._peers.gather(samples, due)
+        # Before the step and not after it, so that it holds what the program has done since the last.
+        if dues[0] and log.file and log.steps > log.saved_steps:
+            self._save()
+        self._hold(batch, samples, self.world_size / sum(sizes))
+        log.end_step(self._train(sizes))
+        if engine.settings.balance == "memory" and self.world_size > 1 and not self._has_levelled:
+            self._has_levelled = True
+            self._balancer.level_memory(engine, [int(size) for size in sizes])
+        return self.metrics.loss
+
+    def synchronize_gradients(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Replace each tensor, in place, by the mean of the ranks' tensors."""
+        listed = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        for tensor in listed:
+            if not isinstance(tensor, torch.Tensor) or not (
+                tensor.is_floating_point() or tensor.is_complex()
+            ):
+                kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+                raise UsageError(f"synchronize_gradients averages floating-point tensors, not {kind}")
+        if self.world_size == 1:
+            return
+        # Gloo aborts the process over messages of different sizes, and NCCL hangs.
+        sizes = [(tensor.numel(), tensor.element_size()) for tensor in listed]
+        if len(set(self._peers.gather(hash(tuple(sizes)) % 2**48)[0])) > 1:
+            raise UsageError("synchronize_gradients needs tensors of the same sizes and types on every rank")
+        for tensor in listed:
+            # A copy, as it may be strided or listed twice. Divided first, so that fp16 does not overflow.
+            sent = tensor.detach().to(self._peers.device).div(self.world_size).contiguous()
+            dist.all_reduce(sent, group=self._peers.group)
+            tensor.detach().copy_(sent)
+
+    def measure_scaling_efficiency(self, n: int, *, steps: int = 10, at_least: float | None = None) -> float:
+        """The throughput of the first `n` ranks together, over `n` times that of one alone."""
+        if not isinstance(n, int) or not 1 <= n <= self.world_size:
+            raise UsageError(f"n={n!r}: must be a whole number from 1 to the world size, {self.world_size}")
+        probe = self._probe(steps=steps, at_least=at_least)
+        value = probes.scaling_efficiency(self._engine, n, probe.steps, self.metrics.update_s)
+        return _judged("scaling_efficiency", value, probe)
+
+    def measure_communication_overhead(self, *, steps: int = 10, at_most: float | None = None) -> float:
+        """The share of a step that is spent waiting for gradients."""
+        probe = self._probe(steps=steps, at_most=at_most)
+        value = probes.communication_overhead(self._engine, probe.steps, self.metrics.update_s)
+        return _judged("communication_overhead", value, probe)
+
+    def check_memory_balance(self, *, at_most: float | None = None) -> float:
+        """(max - min) / max of the ranks' peak memory."""
+        probe = self._probe(at_most=at_most)
+        with probes.restoring_state(self._engine):
+            peaks = probes.peak_memory(self._engine)
+        return _judged("memory_imbalance", formulas.imbalance(peaks), probe)
+
+    def save_checkpoint(self) -> None:
+        """Save now, whatever `checkpoint_every` says."""
+        if not self._log.file:
+            raise UsageError("there is nowhere to save; give the Trainer a folder as checkpoints")
+        if self._log.count_call():
+            self._save()
+
+    def resume(self) -> int:
+        """Go straight to the checkpoint, if there is one, and return the number of steps that are done."""
+        self._log.catch_up()
+        return self._log.steps
+
+    def simulate_failure(self, rank: int) -> float:
+        """Save, have `rank` killed, and return the seconds until all ranks are back at this call."""
+        if not (self._supervisor and self._private):
+            raise UsageError('simulate_failure needs trainmark.launch, and on_failure "replace" or "shrink"')
+        log = self._log
+        mark = self._private / f"failure-{log.steps}-{log.calls}"
+        if not mark.exists():
+            if not isinstance(rank, int) or not 0 <= rank < self.world_size:
+                raise UsageError(f"there is no rank {rank!r} to lose; they are 0 to {self.world_size - 1}")
+            self.save_checkpoint()
+            self._supervisor.stage_failure(self._peers, rank, mark)
+        log.count_call()
+        return self._supervisor.recovery_s(self._peers, mark)
+
+    @property
+    def _shrinks(self) -> bool:
+        return self._resilience.on_failure == "shrink"
+
+    def _hold(self, batch: Any, samples: int, sample_weight: float) -> None:
+        engine, device = self._engine, self._peers.device
+        with explain_out_of_memory(self.rank, device, "lower the batch size"):
+            batch = map_parts(functools.partial(_moved, device), batch)
+        # Batch norm cannot take a single sample.
+        most = max(1, samples // 2) if self._has_batch_norm else samples
+        sizes = shares.split(samples, [1] * min(most, engine.settings.accumulate))
+        engine.micro_batches = [
+            MicroBatch(take(batch, span) if len(sizes) > 1 else batch, size * sample_weight)
+            for size, span in zip(sizes, shares.spans(sizes), strict=True)
+        ]
+
+    def _train(self, sizes: list[float]) -> StepMetrics:
+        engine, log = self._engine, self._log
+        watch = Stopwatch(self._peers.device)
+        # Dropout then repeats after a restart, and the program's own draws do not depend on a replay.
+        with own_random_numbers(self._peers.device, (log.seed, self.rank, log.steps)):
+            losses = engine.run_passes(computed=watch.mark)
+            watch.mark()
+            held_bytes = memory_held_bytes(self._peers.device)
+            engine.update()
+            watch.mark()
+        engine.module.zero_grad()
+        spans_s = watch.spans_s()
+        own = sum(
+            float(loss) * micro_batch.weight
+            for loss, micro_batch in zip(losses, engine.micro_batches, strict=True)
+        )
+        loss, memory, step_s, compute_s, sync_s, update_s = self._peers.gather(
+            own, held_bytes, sum(spans_s), *spans_s
+        )
+        if engine.settings.balance == "speed":
+            self._balancer.follow_speed(sizes, compute_s)
+        slowest = compute_s.index(max(compute_s))
+        return StepMetrics(
+            steps=log.steps + 1,
+            loss=sum(loss) / self.world_size,
+            samples=int(sum(sizes)),
+            step_s=max(step_s),
+            compute_s=compute_s[slowest],
+            sync_s=sync_s[slowest],
+            update_s=max(update_s),
+            memory_bytes=int(max(memory)),
+        )
+
+    def _save(self) -> None:
+        advances = self._log.steps > self._log.saved_steps
+        self._log.save()
+        self._saved_at = time.monotonic()
+        if self._supervisor and advances:
+            self._supervisor.report(Saved())
+
+    def _probe(self, **given: object) -> _Probe:
+        if not self._engine.micro_batches:
+            raise UsageError("take a step first: the measurement repeats the latest batch")
+        return keys.build(_Probe, given)
+
+
+def _moved(device: torch.device, part: object) -> object:
+    return part.to(device, non_blocking=device.type == "cuda") if isinstance(part, torch.Tensor) else part
+
+
+def _judged(name: str, value: float, probe: _Probe) -> float:
+    if probe.at_least is not None and value < probe.at_least:
+        raise PerformanceError(name, value, probe.at_least)
+    if probe.at_most is not None and value > probe.at_most:
+        raise PerformanceError(name, value, probe.at_most)
+    return value
+
+
+def _checked(loss: Loss | None) -> Loss:
+    if loss is not None and not callable(loss):
+        raise UsageError(f"loss must be a function of the model and a batch, not {type(loss).__name__}")
+    if isinstance(loss, nn.Module) and type(loss).__module__.startswith("torch.nn."):
+        raise UsageError(
+            "loss is called with the model and a batch: give lambda model, batch: "
+            "criterion(model(batch[0]), batch[1])"
+        )
+
+    def compute(module: nn.Module, batch: Any) -> torch.Tensor:
+        if loss is not None:
+            calls: list[None] = []
+            with module.register_forward_pre_hook(lambda *_: calls.append(None)):
+                output = loss(module, batch)
+            if not calls and isinstance(module, nn.parallel.DistributedDataParallel):
+                raise UsageError(
+                    "loss must call the model that it is handed, or the ranks' gradients are never averaged"
+                )
+        elif isinstance(batch, Mapping):
+            output = module(**batch)
+        else:
+            output = module(*batch) if isinstance(batch, tuple | list) else module(batch)
+        value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not (isinstance(value, torch.Tensor) and value.numel() == 1 and value.requires_grad):
+            found = f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else type(output).__name__
+            raise UsageError(
+                f"a step needs one loss that has a gradient, and got {found}; give the Trainer "
+                "loss=lambda model, batch: ..., which returns the mean over the batch"
+            )
+        return value
+
+    return compute
+
+
+def _refuse_unusable(model: object, optimizer: object, keep: object) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"a Trainer takes a module and an optimizer, not {type(model).__name__} and "
+            f"{type(optimizer).__name__}"
+        )
+    weights = list(model.parameters())
+    if isinstance(model, nn.parallel.DistributedDataParallel) or any(map(is_sharded, weights)):
+        raise UsageError("the Trainer wraps the model in DDP itself; give it the bare model")
+    if not any(weight.requires_grad for weight in weights):
+        raise UsageError("the model has no parameters to train")
+    devices = {weight.device for weight in weights}
+    if len(devices) > 1 or weights[0].device.type not in ("cpu", "cuda"):
+        listed = " and ".join(sorted(map(str, devices)))
+        raise UsageError(f"the model must lie on the CPU or on one GPU, not on {listed}")
+    if {id(weight) for group in optimizer.param_groups for weight in group["params"]} - set(map(id, weights)):
+        raise UsageError("the optimizer has parameters that are not the model's, so the ranks' would drift")
+    if not isinstance(keep, Sequence) or not all(isinstance(each, Stateful) for each in keep):
+        raise UsageError("keep must be a list of objects that have state_dict and load_state_dict")

@@ -1,0 +1,86 @@
+"""The keys of a workload that describe its model and its checkpoints."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from trainmark.core.fields import LONGEST_TIME_S, Bytes, Choice, Count, Flag, Index, Many, Maybe, Section
+from trainmark.core.units import parse_seconds
+from trainmark.workload.values import Optional, PathText, Word
+
+Datatype = Choice[Literal["int8", "uint8", "fp16", "bf16", "fp32", "fp64"]]
+Pause = Annotated[float, Field(ge=-LONGEST_TIME_S, le=LONGEST_TIME_S), BeforeValidator(parse_seconds)]
+
+
+class Checkpoint(Section):
+    checkpoint_folder: PathText = "./checkpoints/"
+    """A folder, or s3://BUCKET/PATH"""
+    mechanism: Choice[Literal["files", "dcp", "dcp_async"]] = "files"
+    """files streams the framework's own; dcp and dcp_async use torch.distributed.checkpoint"""
+    checkpoint_after_epoch: Index = 1
+    """The first epoch that ends in a checkpoint"""
+    epochs_between_checkpoints: Count = 1
+    """And the interval"""
+    steps_between_checkpoints: Optional = -1
+    """An interval in steps, in place of epochs"""
+    num_checkpoints_write: Optional = -1
+    """Without training: how many to write"""
+    num_checkpoints_read: Optional = -1
+    """And how many to read back"""
+    time_between_checkpoints: Pause = -1
+    """And the pause before each; its sign is ignored"""
+    rank_sync: Flag = False
+    """Time a closing barrier too"""
+    mode: Choice[Literal["default", "subset"]] = "default"
+    """subset: these ranks are the first of a larger job"""
+    fsync: Flag = False
+    """Sync each file and its folder, within the time"""
+    recovery_rank_shift: Flag = False
+    """Read the files of the next host's rank"""
+    randomize_tensor: Flag = True
+    """false fills the tensors with ones"""
+
+
+class Parallelism(Section):
+    tensor: Count = 1
+    """Ranks that share a layer"""
+    pipeline: Count = 1
+    """Stages that share the layers"""
+    zero_stage: Annotated[Index, Field(le=3)] = 0
+    """0 to 3"""
+    data: Optional = -1
+    """The whole job's replicas, in subset mode"""
+
+
+class Transformer(Section):
+    vocab_size: Count = 32000
+    """Tokens"""
+    hidden_size: Count = 2048
+    """A layer's width"""
+    ffn_hidden_size: Count = 8192
+    """Its feed-forward width"""
+    num_attention_heads: Count = 32
+    """Its heads"""
+    num_kv_heads: Count = 8
+    """Its key and value heads"""
+
+
+class Model(Section):
+    name: str = "default"
+    """A label for the run"""
+    type: Maybe[Word] = None
+    """transformer leaves the opaque model out"""
+    model_size_bytes: Bytes = 10240
+    """An opaque model, for each rank that writes"""
+    num_layers: Optional = -1
+    """Layers of a transformer, or of layer_parameters"""
+    layer_parameters: Many[Bytes] = ()
+    """The sizes of each layer's tensors"""
+    optimization_groups: Many[Bytes] = ()
+    """The sizes of the optimizer's groups"""
+    model_datatype: Datatype = "fp16"
+    """int8, uint8, fp16, bf16, fp32 or fp64"""
+    optimizer_datatype: Datatype = "fp32"
+    """The same"""
+    parallelism: Parallelism = Field(default_factory=Parallelism)
+    transformer: Transformer = Field(default_factory=Transformer)

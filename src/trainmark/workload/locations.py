@@ -1,0 +1,64 @@
+"""Where a workload's data and checkpoints lie: in a folder, or under a prefix in a bucket."""
+
+import posixpath
+import re
+
+from trainmark.core.errors import UsageError
+from trainmark.workload.schema import Workload
+
+FILE_SYSTEMS = ("local_fs", "parallel_fs")
+OBJECT_STORES = ("s3", "aistore")
+
+_SCHEMES = {"s3": "s3", "ais": "aistore"}
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://(.*)", re.S)
+
+
+def store_name(workload: Workload) -> str:
+    """That of `storage.storage_type`, unless the data folder or the root is an object store's URL."""
+    stated = workload.storage.storage_type
+    for path in (workload.dataset.data_folder, workload.storage.storage_root):
+        if re.match(r"(s3|ais):(?!//)", path, re.I):
+            raise UsageError(f"{path} is neither a folder nor a URL; write s3://BUCKET/PATH")
+    url = _URL.match(workload.dataset.data_folder) or _URL.match(workload.storage.storage_root)
+    if not url or stated not in (*FILE_SYSTEMS, *OBJECT_STORES):
+        return stated
+    if url[1].lower() not in _SCHEMES:
+        raise UsageError(f"{url[0]}: no store takes {url[1]}:// addresses; give a folder or s3://BUCKET/PATH")
+    return stated if stated in OBJECT_STORES else _SCHEMES[url[1].lower()]
+
+
+def bucket_and_prefix(workload: Workload) -> tuple[str, str]:
+    """The prefix is empty, or ends in a slash."""
+    root, folder = workload.storage.storage_root, workload.dataset.data_folder
+    if url := _URL.match(folder):
+        root, folder = url[2], ""
+    elif url := _URL.match(root):
+        root = url[2]
+    bucket, _, inside = root.partition("/")
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", bucket, re.A):
+        raise UsageError(
+            f"{bucket!r} is no bucket's name; set storage.storage_root to the bucket, or give the folder "
+            "as s3://BUCKET/PATH"
+        )
+    path = posixpath.normpath(f"/./{inside}/{folder}").lstrip("/")
+    return bucket, path and f"{path}/"
+
+
+def at_checkpoints(workload: Workload) -> Workload:
+    """The workload as the store of its checkpoints is to see it: with their folder for the data's.
+
+    That lies in the root's bucket if the whole storage is an object store, and else ignores the root.
+    """
+    storage = workload.storage
+    root, folder = storage.storage_root, workload.checkpoint.checkpoint_folder
+    if storage.storage_type in FILE_SYSTEMS and not _URL.match(root):
+        root = "./"
+    elif storage.storage_type in OBJECT_STORES and root == "./" and not _URL.match(folder):
+        root = bucket_and_prefix(workload)[0]
+    return workload.model_copy(
+        update={
+            "storage": storage.model_copy(update={"storage_root": root}),
+            "dataset": workload.dataset.model_copy(update={"data_folder": folder}),
+            "reader": workload.reader.model_copy(update={"odirect": False}),
+        }
+    )

@@ -1,0 +1,98 @@
+"""The arithmetic of a workload's training and evaluation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainmark.core.errors import UsageError
+from trainmark.core.units import plural
+from trainmark.workload.schema import Workload
+from trainmark.workload.times import Time
+
+Split = Literal["train", "valid"]
+
+FILES_KEYS = {"train": "dataset.num_files_train", "valid": "dataset.num_files_eval"}
+MEMORY_FACTOR = 5
+"""MLPerf Storage asks for a data set of this many times the hosts' memory."""
+
+_MLPERF_STEPS = 500
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: Literal["train", "eval"]
+    split: Split
+    files: int
+    samples_per_file: int
+    ranks: int
+    batch_size: int
+    """Per rank."""
+    steps: int
+    """Per rank and epoch."""
+    compute: Time
+    epochs: range
+
+    @property
+    def activity(self) -> str:
+        return "training" if self.name == "train" else "evaluating"
+
+    @property
+    def available(self) -> int:
+        return self.files * self.samples_per_file
+
+    @property
+    def samples(self) -> int:
+        return self.steps * self.batch_size * self.ranks
+
+    @property
+    def dropped(self) -> int:
+        """The samples that an epoch does not read: too few for a last step, or past the cap on steps."""
+        return self.available - self.samples
+
+    def first_position(self, rank: int) -> int:
+        """DLIO's ceil(samples / ranks) for each rank, moved up where that leaves the last ranks short."""
+        share = -(-self.available // self.ranks)
+        return min(rank * share, self.available - (self.ranks - rank) * self.steps * self.batch_size)
+
+
+def phases_of(workload: Workload) -> list[Phase]:
+    """Those that will run. Raises UsageError if the data is too little for one."""
+    if not workload.workflow.train:
+        return []
+    dataset, reader, train = workload.dataset, workload.reader, workload.train
+    every = range(1, train.epochs + 1)
+    phases = [_phase(workload, "train", dataset.num_files_train, reader.batch_size, every)]
+    after, interval = workload.evaluation.eval_after_epoch, workload.evaluation.epochs_between_evals
+    evaluated = range(after or interval, every.stop, interval)
+    if workload.workflow.evaluation and evaluated and dataset.num_files_eval:
+        phases.append(_phase(workload, "eval", dataset.num_files_eval, reader.batch_size_eval, evaluated))
+    return phases
+
+
+def least_files(workload: Workload, sample_bytes: float, memory_bytes: int) -> int:
+    """MLPerf Storage's least number of training files, raised to what a run needs for its steps."""
+    per_file, per_step = workload.dataset.num_samples_per_file, workload.ranks * workload.reader.batch_size
+    return max(
+        int(MEMORY_FACTOR * memory_bytes // (per_file * sample_bytes)),
+        _MLPERF_STEPS * per_step // per_file,
+        -(-max(1, workload.train.total_training_steps) * per_step // per_file),
+    )
+
+
+def _phase(
+    workload: Workload, name: Literal["train", "eval"], files: int, batch: int, epochs: range
+) -> Phase:
+    training = name == "train"
+    split: Split = "train" if training else "valid"
+    per_file, ranks = workload.dataset.num_samples_per_file, workload.ranks
+    possible = files * per_file // (batch * ranks)
+    cap = workload.train.total_training_steps if training else -1
+    if possible < (wanted := max(1, cap)):
+        needed = wanted * batch * ranks
+        steps = f"train.total_training_steps={cap}" if cap > 1 else f"a step of {name}"
+        raise UsageError(
+            f"{steps} needs at least {plural(needed, 'sample')} ({plural(ranks, 'rank')}, batch {batch}), "
+            f"and there {'is' if files * per_file == 1 else 'are'} {files * per_file:,}; "
+            f"set {FILES_KEYS[split]}={-(-needed // per_file)} or more"
+        )
+    compute = workload.train.computation_time if training else workload.evaluation.eval_time
+    return Phase(name, split, files, per_file, ranks, batch, cap if cap > 0 else possible, compute, epochs)

@@ -1,0 +1,160 @@
+"""From a workload file or a preset, and overrides, to a checked workload."""
+
+import functools
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from trainmark.core import keys
+from trainmark.core.errors import UsageError, nearest
+from trainmark.core.secrets import is_secret
+from trainmark.core.yamlfile import read_own_yaml, read_yaml
+from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
+from trainmark.workload.schema import Workload
+
+_PRESETS = Path(__file__).parents[1] / "presets" / "workloads.yaml"
+REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+_MAX_REFERENCE_LEVELS = 8
+_LONGEST_VALUE = 4096
+
+
+@dataclass(frozen=True)
+class WorkloadRequest:
+    workload: Workload
+    source: str
+    """The preset's name or the file's path."""
+    notes: tuple[str, ...]
+    command: str
+    """The command line that generates its data."""
+    drop_in: bool = False
+    """It stands in for a run of DLIO, and so replaces the checkpoints that DLIO left."""
+
+
+def presets() -> dict[str, dict[str, object]]:
+    tree = read_own_yaml(_PRESETS)
+    assert isinstance(tree, dict)
+    return {name: dict(each) for name, each in tree.items() if isinstance(each, dict) and name[0] != "_"}
+
+
+def read_workload(source: str, *overrides: Mapping[str, object]) -> WorkloadRequest:
+    notes: list[str] = []
+    workload = build_workload([_read_source(source, notes), *overrides], notes)
+    return WorkloadRequest(workload, source, tuple(notes), _generating_command(source, overrides, workload))
+
+
+def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> Workload:
+    """From dotted keys, of which a later layer's win."""
+    given: dict[str, object] = {}
+    for layer in map(current_names, layers):
+        given = {key: value for key, value in given.items() if not _is_replaced(key, layer)} | layer
+    numbers = [key for key in TIME_KEYS if given.get(key) is not None]
+    for key in TIME_KEYS:
+        for short, part in ((key, "mean"), (f"{key}_stdev", "stdev")):
+            if (value := given.pop(short, None)) is not None:
+                given.setdefault(f"{key}.{part}", value)
+    known = [key for key, _ in keys.fields(Workload)]
+    ignored = [key for key in given if key in WITHOUT_EFFECT]
+    notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored if given[key] is not None]
+    keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
+    given = _fill_references({key: value for key, value in given.items() if value is not None})
+    given.setdefault("reader.data_loader", given.get("framework", "tensorflow"))
+    try:
+        return keys.build(Workload, given).model_copy(update={"device": "emulated"})
+    except UsageError as error:
+        key, _, rest = str(error).partition(".mean=")
+        raise UsageError(f"{key}={rest}" if key in numbers else str(error)) from None
+
+
+def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
+    """A number or a type starts a time afresh, and a parameter alone adjusts it."""
+    whole, _, part = key.rpartition(".")
+    return whole in TIME_KEYS and (whole in later or (f"{whole}.type" in later and part != "mean"))
+
+
+def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], workload: Workload) -> str:
+    typed = {key: value for layer in overrides for key, value in current_names(layer).items()}
+    words = [
+        f"{key}={keys.show(value)}"
+        for key, value in typed.items()
+        if key.startswith(("dataset.", "storage.", "train.seed"))
+        and key != "dataset.keep_files"
+        and not is_secret(key)
+    ]
+    words += ["workflow.generate_data=true", "workflow.train=false"]
+    words += ["workflow.checkpoint=false"] * workload.workflow.checkpoint
+    words += ["dataset.keep_files=true"] * (not workload.dataset.keep_files)
+    return shlex.join(["trainmark", "io", source, *words])
+
+
+def _read_source(source: str, notes: list[str]) -> dict[str, object]:
+    path = Path(source)
+    is_path = "/" in source or path.suffix.lower() in (".yaml", ".yml")
+    if not is_path:
+        known = {name.lower(): (name, values) for name, values in presets().items()}
+        if source.lower() in known:  # before a file, which is then given as ./NAME
+            return known[source.lower()][1]
+        if len(source) > 255 or not path.is_file():
+            guess = nearest(source, known)
+            hint = f"did you mean {known[guess][0]}?" if guess else "trainmark list shows the presets"
+            raise UsageError(f"{source!r} is neither a preset nor a file; {hint}")
+    tree = read_yaml(path)
+    if isinstance(tree, dict) and isinstance(tree.get("workload"), dict):  # as DLIO saves a run's settings
+        tree = tree["workload"]
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} holds no workload; it needs sections such as 'dataset:' and 'reader:'")
+    return keys_of(tree, notes)
+
+
+def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:
+    """The dotted keys of a workload file."""
+    tree = dict(tree)
+    if "data_reader" in tree and tree.pop("reader", None):
+        notes.append("The section reader is ignored, as in DLIO, because the file also has data_reader.")
+    # DLIO reads only the current name, so that wins where a file has both.
+    return dict(sorted(keys.flatten(tree).items(), key=lambda item: item[0] not in RENAMED))
+
+
+def resolve(key: str, reference: str, now: datetime) -> str | None:
+    """The text of `now:FORMAT` or `oc.env:NAME,DEFAULT`; None for a reference to a key."""
+    resolver, colon, argument = reference.partition(":")
+    if not colon:
+        return None
+    if resolver == "now":
+        return now.strftime(argument)
+    if resolver != "oc.env":
+        raise UsageError(f"{key} uses ${{{resolver}:...}}; only now and oc.env are known")
+    name, comma, default = (part.strip() for part in argument.partition(","))
+    if name not in os.environ and not comma:
+        raise UsageError(f"{key} needs the environment variable {name}, which is not set")
+    return os.environ.get(name, default.strip("'\""))
+
+
+def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
+    """Replace `${other.key}`, and what `resolve` knows."""
+    now = datetime.now()
+
+    @functools.cache
+    def value_of(key: str, level: int) -> object:
+        value = given[key]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        if level > _MAX_REFERENCE_LEVELS:
+            raise UsageError(f"{key} refers to itself, or through over {_MAX_REFERENCE_LEVELS} other keys")
+        if len(value) <= _LONGEST_VALUE:
+            value = REFERENCE.sub(lambda match: fill(key, match[1].strip(), level), value)
+        if len(value) > _LONGEST_VALUE:
+            raise UsageError(f"{key} is over {_LONGEST_VALUE:,} characters once its references are filled in")
+        return value
+
+    def fill(key: str, reference: str, level: int) -> str:
+        if (resolved := resolve(key, reference, now)) is not None:
+            return resolved
+        if (other := next(iter(current_names({reference: ""})))) not in given:
+            raise UsageError(f"{key} refers to ${{{reference}}}, which the workload does not set")
+        return keys.show(value_of(other, level + 1))[: _LONGEST_VALUE + 1]
+
+    return {key: value_of(key, 0) for key in given}

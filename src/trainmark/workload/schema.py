@@ -1,0 +1,286 @@
+"""Every key of a workload, with its default and its range. The names and defaults are DLIO's."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from trainmark.core.fields import Bytes, Choice, Count, Flag, Fraction, Index, Many, Maybe, Ratio, Section
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Timeout
+from trainmark.workload.checkpoints import Checkpoint, Model
+from trainmark.workload.times import Time, no_time
+from trainmark.workload.values import (
+    ITEM_BYTES,
+    LARGEST_TOTAL,
+    ElementType,
+    MeanBytes,
+    Optional,
+    PathText,
+    Shuffle,
+    Total,
+    Word,
+)
+
+Dims = Annotated[Many[Count], Field(max_length=16)]
+Readers = Annotated[Index, Field(le=1024)]
+
+
+class Workflow(Section):
+    generate_data: Flag = False
+    """Write the data set first, or finish writing it"""
+    train: Flag = True
+    """Run the training epochs"""
+    evaluation: Flag = False
+    """Evaluate between them"""
+    checkpoint: Flag = False
+    """Write checkpoints; without training, write and read them alone"""
+    profiling: Flag = False
+    """Sample disk and CPU counters each second"""
+
+
+class StorageOptions(Section):
+    endpoint_url: Maybe[str] = None
+    """Else AWS_ENDPOINT_URL, else AWS itself"""
+    access_key_id: Maybe[str] = None
+    """Else AWS_ACCESS_KEY_ID"""
+    secret_access_key: Maybe[str] = None
+    """Else AWS_SECRET_ACCESS_KEY"""
+    region: Maybe[str] = None
+    """Else AWS_REGION, else us-east-1"""
+    s3_force_path_style: Flag = False
+    """On AWS, keep the bucket out of the host name"""
+    s3_max_attempts: Annotated[Count, Field(le=100)] = 5
+    """For each request"""
+
+
+class Storage(Section):
+    storage_type: Word = "local_fs"
+    """local_fs, parallel_fs (the same), s3, aistore, or a plug-in"""
+    storage_root: PathText = "./"
+    """Goes in front of a relative data_folder; for an object store, the bucket"""
+    storage_options: StorageOptions = Field(default_factory=StorageOptions)
+
+
+class Hdf5(Section):
+    num_dset_per_record: Count = 1
+    """HDF5 datasets that share record_dims[0]"""
+    chunk_dims: Dims = ()
+    """Chunk shape, with the sample axis"""
+    max_shape: Dims = ()
+    """Maximum shape, without the sample axis"""
+
+
+class Dataset(Section):
+    data_folder: PathText = "./data/"
+    """Holds train/ and valid/; a folder, or s3://BUCKET/PATH"""
+    format: Word = "tfrecord"
+    """trainmark list shows the formats"""
+    file_prefix: PathText = "img"
+    """How file names begin"""
+    num_files_train: Total = 8
+    """Files to train on"""
+    num_files_eval: Total = 0
+    """Files to evaluate on"""
+    num_samples_per_file: Annotated[Total, Field(ge=1)] = 1
+    """Samples in each file"""
+    num_subfolders_train: Index = 0
+    """Subfolders of train/"""
+    num_subfolders_eval: Index = 0
+    """Subfolders of valid/"""
+    record_length_bytes: Annotated[MeanBytes, Field(ge=1)] = 65536
+    """Mean size of a sample, which is a square of about this many elements"""
+    record_length_bytes_stdev: MeanBytes = 0
+    """How it varies from file to file"""
+    record_length_bytes_resize: MeanBytes = 0
+    """Size of a sample in its batch; 0 keeps it"""
+    record_dims: Dims = ()
+    """A sample's shape, in place of its size"""
+    record_element_type: ElementType = "uint8"
+    """A NumPy integer or float type"""
+    compression: Choice[Literal["none", "gzip", "lzf", "bz2", "zip", "xz"]] = "none"
+    """none, gzip, lzf, bz2, zip or xz"""
+    compression_level: Annotated[Index, Field(le=9)] = 4
+    """0 to 9"""
+    hdf5: Hdf5 = Field(default_factory=Hdf5)
+    generation_buffer_size: Annotated[Bytes, Field(ge=1)] = 2**31
+    """The most that one write of indexed binary holds"""
+    keep_files: Flag = True
+    """false removes the generated files after the run"""
+
+    @field_validator("file_prefix")
+    @classmethod
+    def _is_a_name(cls, prefix: str) -> str:
+        if "/" in prefix or prefix.startswith(".") or len(prefix.encode(errors="replace")) > 128:
+            raise ValueError("must be the start of a file name: no slash, no dot in front, at most 128 bytes")
+        return prefix
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.record_dims and self.record_length_bytes_stdev:
+            raise ValueError("record_dims fixes the size; set dataset.record_length_bytes_stdev=0")
+        if math.prod(self.record_dims) > 2**40:
+            raise ValueError("record_dims must have at most 2^40 elements")
+        if max(self.num_files_train, self.num_files_eval) * self.num_samples_per_file > LARGEST_TOTAL:
+            raise ValueError("files times num_samples_per_file must be at most 2^53")
+        return self
+
+
+class Reader(Section):
+    data_loader: Word = "tensorflow"
+    """trainmark list shows the loaders; if it is not given, framework decides"""
+    batch_size: Count = 1
+    """Per rank"""
+    batch_size_eval: Count = 1
+    """The same for evaluation"""
+    read_threads: Readers = 1
+    """Readers of each rank; with 0 the rank reads between its steps"""
+    computation_threads: Readers = 1
+    """Threads of tf.data or DALI that parse"""
+    prefetch_size: Index = 2
+    """Batches that a rank's readers may be ahead"""
+    transfer_size: Maybe[Annotated[Bytes, Field(le=2**30)]] = None
+    """Size of a read from a TFRecord file"""
+    file_shuffle: Shuffle = "off"
+    """off, seed or random"""
+    sample_shuffle: Shuffle = "off"
+    """off, seed or random"""
+    shuffle_size: Index = 1024
+    """Shuffle buffer, for formats that are read in sequence"""
+    read_type: Choice[Literal["on_demand", "memory"]] = "on_demand"
+    """on_demand opens a random-access file for each sample; memory keeps it open"""
+    multiprocessing_context: Maybe[Choice[Literal["fork", "spawn", "forkserver"]]] = "fork"
+    """How workers start: fork, spawn or forkserver"""
+    pin_memory: Flag = True
+    """Passed to PyTorch if there is a GPU"""
+    odirect: Flag = False
+    """Read with O_DIRECT, past the page cache"""
+    dont_use_mmap: Flag = False
+    """Makes native_dali read instead of map"""
+    preprocess_time: Time = Field(default_factory=no_time)
+    """A reader's sleep for each sample"""
+    transformed_record_dims: Dims = ()
+    """Shape of a sample in its batch"""
+    transformed_record_element_type: ElementType = "uint8"
+    """Its type, when a sample is resized"""
+    decode: Flag = True
+    """false reads the same bytes and drops them"""
+    verify: Flag = False
+    """Compare each sample with what was generated"""
+    cache: Choice[Literal["auto", "drop", "keep"]] = "auto"
+    """drop evicts the data before each epoch, keep does not; auto drops it if under five times the memory"""
+
+
+class Train(Section):
+    epochs: Count = 1
+    """Passes over the data set"""
+    computation_time: Time = Field(default_factory=no_time)
+    """Emulated compute for each step"""
+    total_training_steps: Optional = -1
+    """Steps in an epoch, if fewer than the data allows"""
+    seed: Total = 123
+    """For contents, shuffling and times"""
+    seed_change_epoch: Flag = True
+    """Shuffle anew in each epoch"""
+
+
+class Evaluation(Section):
+    eval_time: Time = Field(default_factory=no_time)
+    """Emulated compute for each evaluation step"""
+    eval_after_epoch: Index = 1
+    """The first epoch that is evaluated"""
+    epochs_between_evals: Count = 1
+    """And the interval"""
+
+
+class Excluded(Section):
+    exclude_start_steps: Index = 1
+    """First steps that utilization leaves out"""
+    exclude_end_steps: Index = 0
+    """Last steps that it leaves out"""
+
+
+class Output(Section):
+    folder: Maybe[PathText] = None
+    """The run's folder, unless --out is given"""
+    metric: Excluded = Field(default_factory=Excluded)
+
+
+class Threshold(Section):
+    au: Fraction = 0.9
+    """The utilization to reach"""
+
+
+class Profiling(Section):
+    profiler: Choice[Literal["none", "iostat", "darshan", "tensorboard"]] = "iostat"
+    """iostat or none; the counters are read directly"""
+    iostat_devices: Many[str] = ()
+    """Disks to sample; none means all that are used"""
+
+
+class Inject(Section):
+    slow_rank: Maybe[Index] = None
+    """The rank to slow down"""
+    slow_by: Ratio = 0.0
+    """Its compute takes this fraction longer"""
+
+    @model_validator(mode="after")
+    def _in_a_pair(self) -> Self:
+        if (self.slow_rank is None) == ("slow_by" in self.model_fields_set):
+            raise ValueError("slow_rank and slow_by go together; give both")
+        return self
+
+
+class Workload(Section):
+    ranks: Annotated[Count, Field(le=2**20)] = 1
+    """Emulated accelerators; the same as -n"""
+    device: Choice[Literal["auto", "emulated", "cpu"]] = "emulated"
+    timeout: Timeout = DEFAULT_TIMEOUT_S
+    """How long a rank may be silent, or wait for a batch; the same as --timeout"""
+    hosts: Count = 1
+    """For --plan: the hosts that will read"""
+    host_memory: Maybe[Annotated[Bytes, Field(ge=1)]] = None
+    """For --plan: the memory of each, if not this host's"""
+    framework: Choice[Literal["tensorflow", "pytorch"]] = "tensorflow"
+    """tensorflow or pytorch: the checkpoints' format, and the default loader"""
+    workflow: Workflow = Field(default_factory=Workflow)
+    storage: Storage = Field(default_factory=Storage)
+    dataset: Dataset = Field(default_factory=Dataset)
+    reader: Reader = Field(default_factory=Reader)
+    train: Train = Field(default_factory=Train)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    model: Model = Field(default_factory=Model)
+    output: Output = Field(default_factory=Output)
+    metric: Threshold = Field(default_factory=Threshold)
+    profiling: Profiling = Field(default_factory=Profiling)
+    inject: Inject = Field(default_factory=Inject)
+
+    @property
+    def format_key(self) -> str:
+        """The format's key in its catalog. Code that treats a built-in format specially compares this."""
+        return self.dataset.format
+
+    @property
+    def loader_key(self) -> str:
+        """The same for the loader."""
+        return self.reader.data_loader
+
+    @property
+    def resized_elements(self) -> int | None:
+        """The elements of a sample in its batch, unless it stays as it was read."""
+        if self.reader.transformed_record_dims:
+            return math.prod(self.reader.transformed_record_dims)
+        return math.isqrt(int(self.dataset.record_length_bytes_resize)) ** 2 or None
+
+    @property
+    def resized_bytes(self) -> int | None:
+        return (self.resized_elements or 0) * ITEM_BYTES[self.reader.transformed_record_element_type] or None
+
+    @property
+    def readers(self) -> int:
+        return max(1, self.reader.read_threads)
+
+    @property
+    def reader_depth(self) -> int:
+        """The batches that one reader may be ahead."""
+        return math.ceil(self.reader.prefetch_size / self.readers) or 2
