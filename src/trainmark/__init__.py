@@ -7,6 +7,8 @@ import torch.
 import importlib
 from typing import TYPE_CHECKING
 
+from trainmark.core.version import VERSION
+
 if TYPE_CHECKING:
     from trainmark.api import io, run, validate
     from trainmark.cluster.executor import launch
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from trainmark.training.trainer.replay_log import StepMetrics
     from trainmark.training.trainer.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Check",
     "Finding",

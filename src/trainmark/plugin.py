@@ -2,8 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from trainmark.benchmarks.base import Benchmark, Context
-from trainmark.core.result import Check, Finding, Metric, Samples
+from trainmark.analysis.stats import timing
+from trainmark.analysis.targets import Target
+from trainmark.benchmarks.base import Benchmark, Context, Needs
+from trainmark.core.blocks import BarChart, HeatMap, Line, LineChart, Point, Table, Text, points
+from trainmark.core.result import Check, CheckDef, Finding, Metric, MetricDef, Samples
 from trainmark.data.content import Content
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.formats.base import Format
@@ -14,20 +17,33 @@ if TYPE_CHECKING:
     from trainmark.cluster.worker.rank import Rank
 
 __all__ = [
+    "BarChart",
     "Batch",
     "Benchmark",
     "Check",
+    "CheckDef",
     "Content",
     "Context",
     "Feed",
     "Finding",
     "Format",
+    "HeatMap",
+    "Line",
+    "LineChart",
     "Loader",
     "Metric",
+    "MetricDef",
+    "Needs",
+    "Point",
     "Rank",
     "Samples",
     "Source",
     "Store",
+    "Table",
+    "Target",
+    "Text",
+    "points",
+    "timing",
 ]
 
 

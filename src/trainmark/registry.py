@@ -1,60 +1,59 @@
-"""From names to benchmarks: the built-in ones, and those that other packages add."""
+"""From names to benchmarks: the built-in ones, and the plug-ins that other packages add."""
 
 import importlib
-from collections.abc import Iterable
-from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
 
-from trainmark.benchmarks.base import Benchmark, Context, Observation
+from trainmark.benchmarks.base import Benchmark
 from trainmark.core.errors import UsageError, nearest
-from trainmark.core.settings import Settings
+from trainmark.core.plug_ins import BUILT_IN_PREFIX, installed
 
-ENTRY_POINT_GROUP = "trainmark.benchmarks"
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
-BUILT_IN = {
-    "scaling": "Throughput, step time and efficiency at each size",
-    "gradient-sync": "Gradient synchronisation, and the part that a step waits for",
-    "memory": "Each rank's peak memory, and the imbalance",
-    "recovery": "Time from a killed or hung rank to the next step",
-    "sustained": "Throughput, drift and memory growth under steady load",
-    "collectives": "Latency and bandwidth of each collective, over a sweep of sizes",
-    "links": "Bandwidth and latency between every pair of hosts, and the slow ones",
-    "rehearsal": "The whole job with its data, checkpoints and failures: goodput",
-    "tune": "The fastest bucket size, compression and accumulation, and their gain",
-}
-
-
-def module_name(built_in: str) -> str:
-    name = built_in.replace("-", "_")
-    return f"trainmark.benchmarks.{name}.measure"
-
-
-def plug_ins() -> dict[str, EntryPoint]:
-    return {
-        entry.name: entry for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name)
-    }
+RUNNABLE = (
+    "scaling",
+    "gradient-sync",
+    "memory",
+    "recovery",
+    "sustained",
+    "collectives",
+    "links",
+    "rehearsal",
+    "tune",
+)
+"""The built-ins of `trainmark run`. Each is `benchmark` in benchmarks/NAME/declaration.py, with _ for -."""
+_OTHERS = {"io": "storage:benchmark", "io-plan": "storage:requirements", "hosts": "hosts:benchmark"}
+BUILT_IN = (*RUNNABLE, *_OTHERS)
+"""Every built-in name that a result can hold, in the order in which reports show them."""
 
 
-def find(name: str) -> Benchmark:
-    """Only the named plug-in is imported, so a broken one harms no other."""
-    if name in BUILT_IN:
+def built_in(name: str) -> Benchmark:
+    folder, _, attribute = _OTHERS.get(name, f"{name.replace('-', '_')}:benchmark").partition(":")
+    benchmark: Benchmark = getattr(
+        importlib.import_module(f"trainmark.benchmarks.{folder}.declaration"), attribute
+    )
+    return benchmark
 
-        def run(context: Context) -> Iterable[Observation]:
-            observations: Iterable[Observation] = importlib.import_module(module_name(name)).run(context)
-            return observations
 
-        return Benchmark(summary=BUILT_IN[name], run=run)
-    entries = plug_ins()
-    if name in entries:
-        return load_plug_in(entries[name])
-    guess = nearest(name, [*BUILT_IN, *entries])
+def plug_ins() -> "dict[str, EntryPoint]":
+    return installed("trainmark.benchmarks")
+
+
+def is_plug_in(typed: str) -> bool:
+    """Tell what a name that the user typed means, or raise UsageError. A plug-in wins over a built-in."""
+    if not typed.startswith(BUILT_IN_PREFIX) and typed in plug_ins():
+        return True
+    if typed.removeprefix(BUILT_IN_PREFIX) in RUNNABLE:
+        return False
+    guess = nearest(typed, [*RUNNABLE, *plug_ins()])
     hint = f"did you mean {guess}?" if guess else "trainmark list shows those that exist"
-    raise UsageError(f"unknown benchmark {name!r}; {hint}")
+    raise UsageError(f"unknown benchmark {typed!r}; {hint}")
 
 
-def load_plug_in(entry: EntryPoint) -> Benchmark:
-    source = f"the plug-in {entry.name} ({entry.value})"
-    if entry.name in BUILT_IN or entry.name in Settings.model_fields:
-        raise UsageError(f"{source} has the name of a built-in benchmark or setting; rename its entry point")
+def load_plug_in(name: str) -> Benchmark:
+    """Only the named plug-in is imported, so a broken one harms no other."""
+    entry = plug_ins()[name]
+    source = f"the plug-in {name} ({entry.value})"
     try:
         benchmark = entry.load()
     except Exception as error:

@@ -1,1 +1,1 @@
-"""Statistics, verdicts, the score and diagnosis, as pure functions."""
+"""Statistics, formulas and verdicts that several benchmarks share, as pure functions."""

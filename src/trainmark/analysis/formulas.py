@@ -1,29 +1,30 @@
-"""The definitions of the figures: from the ranks' raw samples to estimates."""
+"""The definitions of the training metrics. The benchmarks and `Trainer` both use them."""
 
 import itertools
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from trainmark.analysis.stats import Estimate, mean, percentile
+from trainmark.analysis.stats import Estimate, mean, paired_ratio, percentile
 
 _SLOW_BY_AT_LEAST = 0.05
 
 
 def slowest(by_rank: Sequence[Sequence[float]]) -> list[float]:
-    """For pieces of work that the ranks each began together, the slowest rank's time."""
+    """The slowest rank's time for each piece of work that the ranks began together."""
     return [max(times) for times in zip(*by_rank, strict=True)]
 
 
 def job_step_times(by_rank: Sequence[Sequence[float]]) -> list[float]:
-    """For steps that follow one another, the time from the last rank's ending one to its ending the next.
+    """The time between the ends of two steps, on the rank that ends last.
 
-    The longest of the ranks' own times would count a late rank twice: in its step, and in its peers' next.
+    The maximum of the ranks' own times would count a late rank twice: in its step, and in its peers' next.
     """
     ends = slowest([list(itertools.accumulate(times)) for times in by_rank])
     return [end - start for start, end in itertools.pairwise([0.0, *ends])]
 
 
-def throughput(samples_per_step: int, step_s: Estimate) -> Estimate:
+def throughput(samples_per_step: float, step_s: Estimate) -> Estimate:
     """Total samples over total time."""
     return Estimate(samples_per_step, 0.0).over(step_s)
 
@@ -53,13 +54,14 @@ def healthy_steps(solo_s: Sequence[Sequence[float]]) -> list[float]:
     return [time for rank, times in enumerate(solo_s) if rank not in slow for time in times]
 
 
-def baseline_step(solo_s: Sequence[Sequence[float]]) -> Estimate:
-    """The step of the rank with the median solo rate.
+def solo_throughput(samples: Sequence[float], solo_s: Sequence[Sequence[float]]) -> Estimate:
+    """throughput(1): the median of the ranks' rates when each trains alone on its `samples` in a step.
 
     Of two in the middle it takes the faster, or one slow rank of two would lower the baseline.
     """
-    typical = statistics.median_low(statistics.fmean(times) for times in solo_s)
-    return Estimate(typical, mean(healthy_steps(solo_s)).margin)
+    rates = [(count / statistics.fmean(times), count) for count, times in zip(samples, solo_s, strict=True)]
+    rate, count = sorted(rates)[len(rates) // 2]
+    return throughput(count, Estimate(count / rate, mean(healthy_steps(solo_s)).margin))
 
 
 def scaling_efficiency(together: Estimate, alone: Estimate, ranks: int) -> Estimate:
@@ -67,14 +69,39 @@ def scaling_efficiency(together: Estimate, alone: Estimate, ranks: int) -> Estim
     return together.over(alone).over(Estimate(ranks, 0.0))
 
 
+@dataclass(frozen=True)
+class PairedSteps:
+    """The times of steps that were taken in pairs: one with communication, and one without."""
+
+    synchronised_s: list[float] = field(default_factory=list)
+    """The forward and backward passes."""
+    local_s: list[float] = field(default_factory=list)
+    """The same passes with no collective. It is empty if only synchronised steps were timed."""
+    update_s: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of_job(cls, by_rank: Sequence["PairedSteps"]) -> "PairedSteps":
+        """Take the slowest rank's time for each part of each step."""
+        return cls(
+            slowest([each.synchronised_s for each in by_rank]),
+            slowest([each.local_s for each in by_rank]),
+            slowest([each.update_s for each in by_rank]),
+        )
+
+    @property
+    def step_s(self) -> list[float]:
+        return [passes + update for passes, update in zip(self.synchronised_s, self.update_s, strict=True)]
+
+    @property
+    def exposed_s(self) -> list[float]:
+        return [shared - alone for shared, alone in zip(self.synchronised_s, self.local_s, strict=True)]
+
+
+def communication_overhead(exposed_s: Sequence[float], step_s: Sequence[float]) -> Estimate:
+    """sum(exposed communication) / sum(synchronised step, with its update)."""
+    return paired_ratio(exposed_s, step_s)
+
+
 def imbalance(peaks: Sequence[float]) -> float:
     """(max - min) / max."""
     return (max(peaks) - min(peaks)) / max(peaks) if max(peaks) > 0 else 0.0
-
-
-def drift(step_s: Sequence[float]) -> Estimate | None:
-    """Throughput in the last third of the steps over that in the first third, less one."""
-    if not (third := len(step_s) // 3):
-        return None
-    ratio = mean(step_s[:third]).over(mean(step_s[-third:]))
-    return Estimate(ratio.value - 1, ratio.margin)

@@ -10,9 +10,9 @@ _MIN_SHARE = 2
 
 
 def split(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole shares of `total`, as near to the proportion of `weights` as can be, and none under two.
+    """Split `total` into whole shares in proportion to `weights`.
 
-    A total too small for that gives each at least one.
+    Every share is at least two, or at least one if the total is too small for that.
     """
     least = min(_MIN_SHARE, total // len(weights))
     whole = math.fsum(weights)
@@ -27,7 +27,7 @@ def split(total: int, weights: Sequence[float]) -> list[int]:
 
 
 def spans(sizes: Sequence[int]) -> list[slice]:
-    """Where each share lies in the whole."""
+    """The slice of the global batch that each share covers."""
     return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
@@ -38,7 +38,7 @@ def speed_gain(sizes: Sequence[float], rates: Sequence[float]) -> float:
 
 
 def sample_bytes(sizes: Sequence[int], peaks: Sequence[float], halved_peaks: Sequence[float]) -> float:
-    """Memory for each sample, from each rank's peak with its share and with the larger half of it."""
+    """Estimate the memory of one sample from each rank's peaks with its whole share and with half of it."""
     slopes = [
         (peak - halved) / (size // 2)
         for size, peak, halved in zip(sizes, peaks, halved_peaks, strict=True)
@@ -48,9 +48,9 @@ def sample_bytes(sizes: Sequence[int], peaks: Sequence[float], halved_peaks: Seq
 
 
 def level_memory(sizes: Sequence[int], peaks: Sequence[float], bytes_each: float) -> list[int]:
-    """Shares of the same total under which the highest peak is lowest, if a sample takes `bytes_each`."""
+    """Share the same total so as to minimize the highest peak, if a sample takes `bytes_each`."""
     total = sum(sizes)
     fixed = [peak / bytes_each - size for size, peak in zip(sizes, peaks, strict=True)]
-    # As water fills a basin: a rank that lies above the level without any sample stays dry.
+    # This is water-filling: a rank whose fixed memory is above the common level gets no weight.
     level = min((total + held) / wet for wet, held in enumerate(itertools.accumulate(sorted(fixed)), start=1))
     return split(total, [max(0.0, level - each) for each in fixed])

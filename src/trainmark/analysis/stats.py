@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from trainmark.core.result import Interval, Stats
+from trainmark.core.result import Interval, Labels, Metric, MetricDef, Samples, Stats
 
 _MAX_BATCHES = 10
 
@@ -22,6 +22,9 @@ class Estimate:
     def ci95(self) -> Interval | None:
         return None if self.margin is None else (self.value - self.margin, self.value + self.margin)
 
+    def metric(self, definition: MetricDef, labels: Labels) -> Metric:
+        return definition.metric(self.value, labels, self.ci95)
+
     def over(self, other: "Estimate") -> "Estimate":
         """The ratio of two independent estimates."""
         ratio = self.value / other.value
@@ -31,14 +34,14 @@ class Estimate:
 
 
 def split(values: Sequence[float], parts: int) -> list[Sequence[float]]:
-    """At most `parts` runs of neighbours, as equal in length as can be."""
+    """Cut the values into at most `parts` consecutive batches of nearly equal length."""
     parts = min(parts, len(values))
     edges = [len(values) * part // parts for part in range(parts + 1)]
     return [values[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def mean(values: Sequence[float]) -> Estimate:
-    """The mean, with an interval from the means of batches of neighbours.
+    """The mean, with an interval from the means of consecutive batches.
 
     A slow step tends to follow a slow step, so an interval from single steps would be too narrow.
     """
@@ -58,14 +61,14 @@ def paired_ratio(parts: Sequence[float], wholes: Sequence[float]) -> Estimate:
 
 
 def standard_error(margin: float, count: int) -> tuple[float, int]:
-    """What lies behind the margin that `mean` gives for `count` values, and its degrees of freedom."""
+    """Recover the standard error and the degrees of freedom from the margin of a `mean` of `count` values."""
     freedom = max(1, min(count, _MAX_BATCHES) - 1)
     return margin / student(0.95, freedom), freedom
 
 
 @functools.cache
 def student(confidence: float, freedom: int) -> float:
-    """The t within plus or minus which Student's distribution has this probability."""
+    """The t for which P(|T| < t) = confidence, where T has Student's distribution."""
     odd = freedom % 2
 
     def within(angle: float) -> float:
@@ -102,3 +105,12 @@ def describe(values: Sequence[float]) -> Stats:
         p99=percentile(values, 0.99),
         max=max(values),
     )
+
+
+def timing(
+    definition: MetricDef, values: Sequence[float], labels: Labels | None = None
+) -> Iterator[Samples | Metric]:
+    """Yield the raw samples of a timing, and then their mean with its 95% interval and percentiles."""
+    estimate = mean(values)
+    yield definition.samples(values, labels)
+    yield definition.metric(estimate.value, labels, estimate.ci95, describe(values))

@@ -1,4 +1,4 @@
-"""Any number of timings, in bounded memory."""
+"""A histogram that summarizes any number of timings in bounded memory."""
 
 import math
 from array import array
@@ -14,7 +14,7 @@ _SHORTEST_S = 1e-9
 
 
 class Timings:
-    """Exact but for the percentiles, which are within 0.25%. The first `keep` values are kept as they are."""
+    """Its percentiles are within 0.25%, and the rest is exact. It also keeps the first `keep` raw values."""
 
     def __init__(self, keep: int = 0) -> None:
         self.first = array("d")

@@ -1,16 +1,13 @@
-"""From figures to verdicts."""
+"""The verdict of a run, and the state of a host that can excuse a missed timing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainmark.analysis.targets import Target
-from trainmark.core.result import Check, Metric, Status, Verdict
+from trainmark.core.result import Check, Status, Verdict
 from trainmark.core.settings import Settings
-from trainmark.core.units import name_ranks, plural
+from trainmark.core.units import plural
 
 NOTICEABLE_CORES = 0.25
-
-_BEST_FIRST = ("pass", "inconclusive", "fail")
 
 
 @dataclass(frozen=True)
@@ -18,17 +15,18 @@ class Conditions:
     """The state of a host while a benchmark ran."""
 
     cores: float
-    """What the ranks may use."""
+    """The cores that the ranks may use."""
     cpus: int
     """The CPUs that they run on: more than `cores` under a container's quota."""
     other_cores: float = 0.0
-    """Cores' worth of work that was not ours."""
+    """The mean number of cores that other work kept busy."""
     threads: int = 1
-    """Compute threads of each rank."""
+    """The compute threads of each rank."""
     slots: int | None = None
     """The most ranks on this host, if a job may span several."""
 
     def here(self, ranks: int) -> int:
+        """The ranks of a job of this size that run on this host."""
         return min(ranks, self.slots or ranks)
 
     def disturbed(self, ranks: int) -> bool:
@@ -39,7 +37,7 @@ class Conditions:
         return settings.device == "cpu" and self.here(ranks) * self.threads > self.cores
 
     def excuse(self, settings: Settings, ranks: int) -> str | None:
-        """Why a timing's miss may not be the cluster's fault."""
+        """Say why a missed timing may be the host's fault and not the cluster's."""
         if self.crowded(settings, ranks):
             threads = f" of {self.threads} threads" if self.threads > 1 else ""
             return f"{plural(self.here(ranks), 'rank')}{threads} computed on {plural(self.cores, 'core')}"
@@ -47,50 +45,14 @@ class Conditions:
             return f"other work used {self.other_cores:.1f} of {plural(self.cpus, 'core')}"
         return None
 
-
-def compare(metric: Metric, limit: float, *, is_floor: bool) -> Verdict:
-    """`pass` or `fail` when the whole interval lies on one side of the limit."""
-    meets = [end > limit if is_floor else end < limit for end in metric.ci95 or (metric.value,)]
-    return "pass" if all(meets) else "inconclusive" if any(meets) else "fail"
-
-
-def judge(
-    target: Target,
-    metrics: Sequence[Metric],
-    settings: Settings,
-    conditions: Conditions | None,
-    *,
-    finished: bool,
-) -> tuple[Check, Metric | None]:
-    """The verdict on a target, and the worst figure, which decides it. No `conditions` means it never ran."""
-    limit = target.limit(settings.targets)
-    check = Check(name=target.name, verdict="skipped", target=limit, unit=target.unit)
-    if target.benchmark in settings.skip:
-        return check.model_copy(update={"reason": "turned off by skip", "requested": False}), None
-    if conditions is None or not (figures := target.judged(metrics)):
-        reason = "it needs at least 2 ranks" if finished else f"{target.benchmark} did not finish"
-        return check.model_copy(update={"reason": reason}), None
-    verdict, reason, worst = max(
-        ((*_judge_figure(target, figure, settings, conditions), figure) for figure in figures),
-        key=lambda entry: (_BEST_FIRST.index(entry[0]), entry[2].value),
-    )
-    if verdict == "pass" and not finished:
-        verdict, reason = "inconclusive", f"{reason}; {target.benchmark} did not finish"
-    update = {"verdict": verdict, "reason": reason, "value": worst.value, "ci95": worst.ci95}
-    return check.model_copy(update=update), worst
-
-
-def _judge_figure(
-    target: Target, figure: Metric, settings: Settings, conditions: Conditions
-) -> tuple[Verdict, str]:
-    ranks = int(figure.labels["ranks"])
-    where = f"at {plural(ranks, 'rank')}"
-    if "failed" in figure.labels:
-        where += f", losing {name_ranks(str(figure.labels['failed']).split(','))}"
-    verdict = compare(figure, target.limit(settings.targets), is_floor=target.is_floor)
-    if verdict != "pass" and target.is_timing and (excuse := conditions.excuse(settings, ranks)):
-        return "inconclusive", f"{where}; {excuse}"
-    return verdict, f"{where}; the interval straddles the target" if verdict == "inconclusive" else where
+    def explain(self, settings: Settings, ranks: int) -> tuple[str, str]:
+        """The cause and the advice that go with an excuse."""
+        if self.crowded(settings, ranks):
+            return (
+                "There are too few cores, so the ranks took turns. That says nothing about communication.",
+                f"Use -n {max(1, int(self.cores // self.threads))}, a host with more cores, or --device emulated.",
+            )
+        return "Other work on the host took CPU time from the ranks.", "Run again when the host is quiet."
 
 
 def overall(checks: Sequence[Check], status: Status) -> Verdict:

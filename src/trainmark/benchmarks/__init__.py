@@ -1,1 +1,1 @@
-"""One module for each benchmark: a function for the ranks, and a driver that yields metrics."""
+"""The built-in benchmarks. Each is a folder with its declaration, settings, metrics, measuring code and view."""

@@ -1,59 +1,271 @@
-"""What a benchmark is, and what it is given."""
+"""The interface of every benchmark, built-in or plug-in: what it declares, and what it is given."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import contextlib
+import importlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
-from trainmark.analysis.stragglers import RankToHost
-from trainmark.benchmarks.rehearsal.workload import Rehearsed
-from trainmark.cluster.executor import JobExecutor
-from trainmark.core.result import Check, Finding, Metric, Samples
+from trainmark.analysis.targets import Target
+from trainmark.core.blocks import Block
+from trainmark.core.plug_ins import BUILT_IN_PREFIX
+from trainmark.core.result import (
+    Check,
+    CheckDef,
+    Declared,
+    Finding,
+    Metric,
+    MetricDef,
+    Result,
+    Rule,
+    Samples,
+    Status,
+)
 from trainmark.core.settings import Settings
 
 if TYPE_CHECKING:
+    from trainmark.benchmarks.common.model_probe import ModelProbe
+    from trainmark.cluster.base import Cluster
+    from trainmark.cluster.executor import JobExecutor
     from trainmark.training.models.spec import TrainingSpec
 
 T = TypeVar("T")
-
+Model = TypeVar("Model", bound=BaseModel)
 Observation = Metric | Samples | Check | Finding
+Summary = Metric | Check | Finding | Rule | str
+"""What `Benchmark.summarize` yields. A string is a warning."""
+SampleReader = Callable[[str], Iterable[Samples]]
+"""Gives a benchmark's raw samples of one name. There are none in the terminal, or if the file is lost."""
+Progress = Callable[[str, str, float | None], None]
+"""Is told the stage of the run, what rank 0 is doing, and the finished share of the current job."""
 
 
 @dataclass(frozen=True)
-class Context:
-    """Plug-ins may use `settings`, `options`, `run` and `warn`."""
+class Needs:
+    """What a benchmark requires of its run."""
 
+    ranks: int = 1
+    """The least world size. With 0, the run starts no rank and writes no folder."""
+    why_ranks: str = ""
+    """The reason that a smaller run is refused with."""
+    model: bool = True
+    """It trains the model that the settings describe."""
+    unsharded_copy: bool = False
+    """Under FSDP, it keeps a whole copy of the model beside the shards."""
+    quiet_host: bool = True
+    """Other work on a host can spoil its metrics, so a miss on a busy host is inconclusive."""
+    preload: Sequence[str] = ()
+    """Modules for the fork server to import once, instead of every rank."""
+
+
+class Fitted:
+    """Annotates an option that `fit` rewrites. The command that repeats a run leaves it to `repeat`."""
+
+
+class Lazy(NamedTuple):
+    """A function whose module is imported when it is called, so that a declaration imports no torch."""
+
+    module: str
+    name: str = "run"
+
+    def __call__(self, *args: Any) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)(*args)
+
+
+class Track(NamedTuple):
+    """One rank's steps, for the trace export."""
+
+    job: str
+    starts_s: Sequence[float]
+    times_s: Sequence[float]
+    total_steps: float
+    """The steps that the rank took, of which only the first may have been saved."""
+    waits_s: Sequence[float] = ()
+
+
+@dataclass
+class Command:
+    """The command that repeats a run: `trainmark WORDS OPTIONS KEY=VALUE ...`."""
+
+    words: list[str]
+    options: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """The declaration of a benchmark. The registry, or a plug-in's entry point, gives it its name.
+
+    docs/plugins.md describes the first group of fields, which every later release keeps.
+    """
+
+    summary: str
+    run: Callable[["Context"], Iterable[Observation]]
+    """Measures, and yields metrics, samples, checks and findings."""
+    options: type[BaseModel] | None = None
+    """Its own settings, which users give as `NAME.KEY=VALUE`."""
+    reads: Collection[str] | None = None
+    """The shared settings that it uses, beside the model's. With None, it may use any."""
+    needs: Needs = Needs()
+    prepare: Callable[["Context"], object] | None = None
+    """Runs before anything is written, and may raise UsageError. Its value becomes `Context.prepared`."""
+    metrics: Sequence[MetricDef] = ()
+    checks: Sequence[CheckDef] = ()
+    targets: Sequence[Target] = ()
+    view: Callable[[Result, SampleReader], Iterable[Block]] | None = None
+    """Yields the blocks that reports show. The result that it gets has only this benchmark's metrics."""
+
+    summarize: Callable[["Context", Status], Iterable[Summary]] | None = None
+    """Yields the totals so far, at each save, so that an interrupted run has them too."""
+    fit: Callable[["Plan", str, "Cluster"], "Plan"] | None = None
+    """Given its own name, changes the plan's world sizes or settings before the device is chosen."""
+    diagnose: Callable[["Context"], Iterable[Finding]] | None = None
+    """Runs after it, untimed. Of the benchmarks in a run that have one, only the first's is used."""
+    top_level_keys: bool = False
+    """Its options have no `NAME.` prefix. Every result stores them, so `fit` is called in every run."""
+    open_section: str | None = None
+    """A section of keys that it parses itself, from `Plan.given`."""
+    standalone: bool = False
+    """It has a command and settings of its own, uses no device, and samples the hosts' counters itself."""
+    background: bool = False
+    """It is recorded beside every benchmark, and is never run on its own."""
+    series: Callable[[Metric, SampleReader], list[float]] | None = None
+    """Gives the samples from which `compare` takes a metric's noise, if the metric declares that it should."""
+    track: Callable[[Result, Mapping[str, Samples]], Track | None] | None = None
+    """Makes a track of the trace from the series that share one rank's labels, given by name."""
+    repeat: Callable[[Result, Command], None] | None = None
+    """Amends the command that repeats a run."""
+
+    @property
+    def declared(self) -> Declared:
+        return Declared(
+            tuple(self.metrics), (*(target.check for target in self.targets), *self.checks), self.needs.model
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a command is going to run."""
+
+    name: str
+    """It ends the name of a new folder."""
+    benchmarks: Mapping[str, Benchmark]
+    """In the order in which they run, by the names that the result gives them."""
     settings: Settings
+    stored_settings: Mapping[str, Any] = field(default_factory=dict)
+    """What the result stores in place of `settings`, if the benchmark has a command of its own."""
+    out: str | None = None
+    """The folder that the settings name, which `--out` overrides."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Each benchmark's own settings, unless they are top-level keys, which `settings` holds."""
+    given: Mapping[str, object] = field(default_factory=dict)
+    """The built-in keys that the user set, with their values as typed."""
+    plug_in_limits: Mapping[str, float] = field(default_factory=dict)
+    """The limit of each plug-in's target, by the name of its metric."""
+    plug_ins: Collection[str] = ()
+    scored: Mapping[str, Benchmark] = field(default_factory=dict)
+    """The benchmarks whose targets make up the score, whether or not they run."""
+    turned_off: Collection[str] = ()
+    """Those of `scored` that the user left out of `validate`."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """The benchmarks that cannot run on this cluster, with the reason."""
+    other_sizes: Collection[int] = ()
+    """The world sizes of jobs that `settings.ranks` does not list."""
+    preload: Sequence[str] = ()
+    """Modules that every rank needs, for the fork server to import."""
+    packages: Sequence[str] = ()
+    """The packages whose versions the result records."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def world_sizes(self) -> list[int]:
+        return sorted({*self.settings.ranks, *self.other_sizes})
+
+    @property
+    def starts_ranks(self) -> bool:
+        return any(each.needs.ranks for each in self.benchmarks.values())
+
+    @property
+    def standalone(self) -> bool:
+        return any(each.standalone for each in self.benchmarks.values())
+
+    def name_of(self, built_in: str) -> str:
+        """The name of a built-in in this run. A plug-in of the run keeps the plain one."""
+        return BUILT_IN_PREFIX + built_in if built_in in self.plug_ins else built_in
+
+    def top_level(self, options: type[Model]) -> Model:
+        """Gather a built-in's top-level keys from the settings."""
+        return options.model_construct(**{key: getattr(self.settings, key) for key in options.model_fields})
+
+    def warned(self, *warnings: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, *warnings))
+
+
+@dataclass
+class Stored:
+    """The parts of the result that a benchmark may add to directly."""
+
+    settings: dict[str, Any]
+    warnings: list[str]
+    held: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Context:
+    """What a benchmark is given. Plug-ins may use `settings`, `options`, `prepared`, `run` and `warn`."""
+
+    plan: Plan
     options: Any
     """The benchmark's own settings, if it has any."""
-    warn: Callable[[str], None]
-    executor: JobExecutor
-    spec: "TrainingSpec"
-    folder: Path
-    spare_bytes: int
-    """Memory that was free before the run: on the first GPU, or on the hosts."""
-    given: frozenset[str] = frozenset()
-    """The keys that the user set."""
+    executor: "JobExecutor"
+    stored: Stored
+    probe: Callable[[], "ModelProbe"]
+    """Gives what one rank found out about the model and the devices. The first call starts that rank."""
+    record: Callable[[Observation], None]
+    """Does the same as yielding, for code that is called back while a job runs."""
+    save: Callable[[], object]
+    progress: Progress
+    resources: contextlib.ExitStack
+    """Is closed when the run ends, and releases what `prepare` took."""
+    prepared: Any = None
+    folder: Path | None = None
+    """The run's folder, which does not exist yet during `prepare`."""
     resumed: Any = None
-    """The memo of the Restart that this benchmark raised before the launcher started the command again."""
-    workload: Rehearsed | None = None
+    """The state that the benchmark raised `Restart` with, if a launcher has restarted the command."""
 
-    def rank_to_host(self, ranks: int) -> RankToHost:
-        return RankToHost(self.executor.cluster.hosts(ranks))
+    @property
+    def settings(self) -> Settings:
+        return self.plan.settings
+
+    @property
+    def cluster(self) -> "Cluster":
+        return self.executor.cluster
+
+    @property
+    def spec(self) -> "TrainingSpec":
+        return self.probe().spec
+
+    def warn(self, message: str) -> None:
+        self.stored.warnings.append(str(message))
+
+    def store_setting(self, key: str, value: object) -> None:
+        """Add a built-in setting to the result, such as one that was chosen at random."""
+        self.stored.settings[self.plan.name_of(key) if key in self.plan.options else key] = value
 
     def run(self, function: Callable[..., T], *args: object, ranks: int) -> list[T]:
         """Call `function(rank, *args)` on new ranks, and return their values in rank order."""
         return self.executor.run(function, *args, ranks=ranks)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Benchmark:
-    """What an entry point in the group `trainmark.benchmarks` refers to. The entry point gives the name."""
+FIND_SLOW_ENDS = Lazy("trainmark.benchmarks.common.link_timing", "find_slow_ends")
+"""The `diagnose` of a benchmark whose timings depend on the network."""
 
-    summary: str
-    run: Callable[[Context], Iterable[Observation]]
-    """Yields metrics, samples, checks and findings. Each is saved at once."""
-    options: type[BaseModel] | None = None
-    """Its own settings, which users give as `NAME.KEY=VALUE`."""
+
+def metrics_in(module: ModuleType) -> list[MetricDef]:
+    """The metrics that a module declares or imports, so that a declaration cannot leave one out."""
+    return [each for each in vars(module).values() if isinstance(each, MetricDef)]

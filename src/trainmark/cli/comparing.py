@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trainmark.analysis.comparison import noise
-from trainmark.analysis.comparison.verdict import compare
-from trainmark.cli.measuring import FAILED, MET, MISSED, UNDECIDED
+from trainmark.cli.exit_codes import FAILED, MET, MISSED, UNDECIDED
 from trainmark.cli.saved import put_out, samples_of
+from trainmark.comparison import noise
+from trainmark.comparison.verdict import compare
 from trainmark.core.errors import UsageError
 from trainmark.core.folder import load
 from trainmark.core.units import name_all, parse_fraction

@@ -11,15 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from trainmark import __version__
-from trainmark.cli.launched import lead_or_follow
+from trainmark.cli.launched import run_on_first_process
 from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
+from trainmark.core.version import VERSION
 
 if TYPE_CHECKING:
     from trainmark.cluster.base import Cluster
     from trainmark.compat.dlio.composition import DlioJob
+    from trainmark.runner.debug_log import DebugLog
 
 _FAILED = 1
 _QUIETER = {"error": ("OUTPUT", "WARNING"), "critical": ("OUTPUT", "WARNING", "ERROR")}
@@ -77,18 +78,24 @@ def _show(level: str, message: str) -> None:
 
 
 def _under_any_launcher() -> int:
-    return lead_or_follow(lambda cluster: _run((cluster and cluster.size) or 1, cluster), _guarded)
+    from trainmark.runner.debug_log import debug_log
+
+    with debug_log("--verbose" in sys.argv) as log:  # the log begins before the arguments are parsed
+        return run_on_first_process(
+            lambda cluster: _run((cluster and cluster.size) or 1, cluster, log), _guarded
+        )
 
 
 def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]":
-    """Prints the configuration and exits, if that is what was asked."""
+    """Parse the command line. If it asks for the configuration, print that and exit."""
     parser = _Parser(description=summary, epilog=_GRAMMAR, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="*", help="see below; they must stand together")
-    parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
+    parser.add_argument("--version", action="version", version=f"trainmark {VERSION}")
     for names in (("--config-dir", "-cd"), ("--config-path", "-cp")):
         parser.add_argument(*names, dest="folders", action="append", type=Path, default=[], metavar="DIR")
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="a top-level file in that folder")
     parser.add_argument("--cfg", "-c", choices=("job",), help="print the merged configuration and exit")
+    parser.add_argument("--verbose", action="store_true", help="log what is done, here and in trainmark.log")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     from trainmark.compat.dlio.composition import compose, to_yaml
@@ -103,17 +110,20 @@ def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]
     return job, redact
 
 
-def _run(ranks: int, cluster: "Cluster | None") -> int:
+def _run(ranks: int, cluster: "Cluster | None", log: "DebugLog | None") -> int:
     job, redact = _read_job(ranks, "Run a DLIO workload.")
+    from trainmark.benchmarks.storage.declaration import plan_workload
     from trainmark.cli.signals import interruptions
+    from trainmark.cluster.base import Cluster
     from trainmark.compat.dlio.outputs import Outputs
-    from trainmark.suite.loading import WorkloadRun
+    from trainmark.runner.execute import execute
+    from trainmark.runner.recorder import Recorder
 
     outputs = Outputs(job, _show, redact)
-    run = WorkloadRun(job.request, job.output_folder, True, observer=outputs, cluster=cluster)
+    recorder = Recorder(job.output_folder, True, log)
     with interruptions() as received:
         try:
-            run.run()
+            execute(plan_workload(job.request, observer=outputs), cluster or Cluster(), recorder)
         except UsageError as error:
             for warning in job.unknown:
                 _show("WARNING", warning)
@@ -121,18 +131,18 @@ def _run(ranks: int, cluster: "Cluster | None") -> int:
         except BaseException:
             if not received:
                 raise
-    if run.result:
-        outputs.finish(run.result)
+    if result := recorder.result:
+        outputs.finish(result)
     if received:
         return 128 + received[0]
-    return 0 if run.result and run.result.status == "complete" else _FAILED
+    return 0 if result and result.status == "complete" else _FAILED
 
 
 def _query() -> int:
-    place = find_launch_env(os.environ)
-    if place and place.rank:
+    launch = find_launch_env(os.environ)
+    if launch and launch.rank:
         return 0
-    job, redact = _read_job(place.size if place else 1, "Print the value of ++workload.workflow.query=KEY.")
+    job, redact = _read_job(launch.size if launch else 1, "Print the value of ++workload.workflow.query=KEY.")
     from trainmark.compat.dlio.composition import effective_value
 
     if job.query is None:

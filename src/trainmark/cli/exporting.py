@@ -12,7 +12,7 @@ from trainmark.core.errors import UsageError, one_line
 from trainmark.core.folder import REPORT, RESULT, SAMPLES, load, replacing
 from trainmark.core.result import Result, Samples
 from trainmark.report import csv, junit, markdown, trace
-from trainmark.report.terminal import plain
+from trainmark.report.console import plain
 
 _TEXTS = {"markdown": markdown.render, "csv": csv.render, "junit": junit.render}
 _FORMATS = ("html", *_TEXTS, "trace")

@@ -1,8 +1,9 @@
 """The list of settings under a command's help."""
 
 import textwrap
+from collections.abc import Iterable
 
-from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from trainmark.core import keys
 
@@ -10,10 +11,10 @@ _WIDTH = 78
 _INDENT = 36
 
 
-def describe_settings(model: type[BaseModel], prefix: str = "") -> list[str]:
-    """Each key with its default, as it would be typed, and what it means."""
+def describe_settings(fields: Iterable[tuple[str, FieldInfo]]) -> list[str]:
+    """List each key with its default, as it would be typed, and what it means."""
     lines = []
-    for key, field in keys.fields(model, prefix):
+    for key, field in fields:
         entry = (
             key if field.is_required() else f"{key}={keys.show(field.get_default(call_default_factory=True))}"
         )
@@ -22,9 +23,13 @@ def describe_settings(model: type[BaseModel], prefix: str = "") -> list[str]:
 
 
 def describe_training() -> list[str]:
-    from trainmark.core.settings import Settings
+    from trainmark import all_settings, registry
 
-    return describe_settings(Settings)
+    fields = all_settings.fields()
+    for name in registry.RUNNABLE:
+        if (benchmark := registry.built_in(name)).options and not benchmark.top_level_keys:
+            fields |= keys.fields(benchmark.options, f"{name}.")
+    return describe_settings(fields.items())
 
 
 def describe_workload() -> list[str]:

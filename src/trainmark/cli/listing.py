@@ -1,31 +1,44 @@
 """What `trainmark list` prints."""
 
+import contextlib
+import sys
+from collections.abc import Collection
+
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainmark import registry
+from trainmark import all_settings, registry
 from trainmark.cli.helptext import describe_settings
+from trainmark.core import keys
 from trainmark.core.errors import UsageError
+from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.data.catalog import FORMATS, LOADERS, STORES
-from trainmark.report.terminal import plain
+from trainmark.report.console import plain
 from trainmark.workload.reading import presets
 
 
 def print_list() -> None:
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     table.add_row(Text("Benchmarks", "bold"))
-    for name, summary in registry.BUILT_IN.items():
-        table.add_row(f"  {name}", summary)
+    plug_ins = registry.plug_ins()
+    for name in registry.RUNNABLE:
+        table.add_row(_built_in(name, plug_ins), registry.built_in(name).summary)
     options: list[str] = []
-    for name, entry in registry.plug_ins().items():
+    for name in plug_ins:
         try:
-            benchmark = registry.load_plug_in(entry)
+            with contextlib.redirect_stdout(sys.stderr):  # it may print as it is imported
+                benchmark = registry.load_plug_in(name)
         except UsageError as error:
             table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
         else:
             table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
-            options += describe_settings(benchmark.options, f"{name}.") if benchmark.options else []
+            options += (
+                describe_settings(keys.fields(benchmark.options, f"{name}.")) if benchmark.options else []
+            )
+            options += describe_settings(
+                keys.fields(all_settings.limits_model(benchmark.targets), all_settings.TARGETS)
+            )
     table.add_row(Text("Models", "bold"))
     for name, summary in (
         ("tensors", "Tensors of a given shape, with compute that takes step_time"),
@@ -39,7 +52,7 @@ def print_list() -> None:
     for catalog in (FORMATS, STORES, LOADERS):
         table.add_row(Text(f"{catalog.kind.capitalize()}s for io", "bold"))
         for name, built_in in catalog.built_in.items():
-            table.add_row(f"  {name}", built_in.summary)
+            table.add_row(_built_in(name, catalog.plug_ins()), built_in.summary)
         for name, target in catalog.plug_ins().items():
             table.add_row(plain(f"  {name}"), plain(f"{target} (plug-in)"))
     table.add_row(Text("Workloads for io", "bold"), ", ".join(presets()))
@@ -49,3 +62,7 @@ def print_list() -> None:
         console.print(
             Text("Settings of plug-ins", "bold"), *(plain(f"  {line}") for line in options), sep="\n"
         )
+
+
+def _built_in(name: str, plug_ins: Collection[str]) -> Text:
+    return Text(f"  {BUILT_IN_PREFIX}{name}" if name in plug_ins else f"  {name}")

@@ -1,28 +1,27 @@
 """The commands. Each imports what it needs as it runs, so that help, refusals and plans are instant."""
 
 import contextlib
-import functools
 import io
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
-from trainmark import __version__
-from trainmark.cli import helptext, measuring
-from trainmark.cli.launched import lead_or_follow
+from trainmark.cli import exit_codes, helptext
+from trainmark.cli.launched import run_on_first_process
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
-from trainmark.report.terminal import error_line
-from trainmark.suite.runner import Progress, Runner
+from trainmark.core.version import VERSION
+from trainmark.report.console import error_line
 
 if TYPE_CHECKING:
+    from trainmark.benchmarks.base import Plan
     from trainmark.cluster.base import Cluster
 
 app = typer.Typer(
@@ -52,12 +51,13 @@ Timeout = Annotated[str | None, typer.Option(metavar="TIME", help="How long a ra
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer steps and a shorter duration; all sizes stay.")]
 Json = Annotated[bool, typer.Option("--json", help="Put the result alone on standard output.")]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Write no report.html.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Log what is done, here and in trainmark.log.")]
 ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Turn exits 1 and 4 into 0.")]
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"trainmark {__version__}")
+        typer.echo(f"trainmark {VERSION}")
         raise typer.Exit
 
 
@@ -87,16 +87,39 @@ def _settings(words: list[str], **options: str | None) -> dict[str, object]:
     )
 
 
+def _measure(
+    make_plan: Callable[["Cluster | None"], "Plan"],
+    out: Path | None,
+    overwrite: bool,
+    verbose: bool,
+    stated_timeout: Callable[[], object],
+    **output: bool,
+) -> NoReturn:
+    """Run a plan. Under a launcher only the first process does, and the others start its ranks."""
+    from trainmark.cli.measuring import measure
+    from trainmark.runner.debug_log import debug_log
+    from trainmark.runner.recorder import Recorder
+
+    def supervise(cluster: "Cluster | None") -> int:
+        with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
+            plan = make_plan(cluster)
+        return measure(plan, cluster, Recorder(out, overwrite, log), **output)
+
+    with debug_log(verbose) as log:
+        raise typer.Exit(run_on_first_process(supervise, _guarded, stated_timeout))
+
+
 def _join_timeout(option: str | None, words: list[str], config: Path | None) -> Callable[[], object]:
     def read() -> object:
-        # A pipe can be read only once.
-        stated = keys.read_config(config) if config and config.is_file() else {}
+        stated = (
+            keys.read_config(config) if config and config.is_file() else {}
+        )  # a pipe can be read only once
         return (stated | _settings(words, timeout=option)).get("timeout")
 
     return read
 
 
-def _measuring_command(*, scorecard: bool, only: str | None = None) -> Callable[..., None]:
+def _measuring_command(*, scorecard: bool = False, only: str | None = None) -> Callable[..., None]:
     def command(
         context: typer.Context,
         ranks: Ranks = None,
@@ -109,33 +132,48 @@ def _measuring_command(*, scorecard: bool, only: str | None = None) -> Callable[
         as_json: Json = False,
         no_report: NoReport = False,
         exit_zero: ExitZero = False,
+        verbose: Verbose = False,
     ) -> None:
         names = [] if scorecard or only else [word for word in context.args if "=" not in word]
         words = [word for word in context.args if word not in names]
 
-        def lead(cluster: "Cluster | None") -> int:
-            from trainmark.suite.execution import Execution
-            from trainmark.suite.plan import read_request
+        def make_plan(_: object) -> "Plan":
+            from trainmark.runner.plan import plan_benchmarks
 
             values = _settings(words, ranks=ranks, device=device, timeout=timeout)
-            with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-                plan = read_request(
-                    None if scorecard else [only] if only else names, values, config, quick=quick
-                )
-            make = functools.partial(Execution, plan, out, overwrite, cluster=cluster)
-            return measuring.measure(
-                make, list(plan.benchmarks), as_json=as_json, exit_zero=exit_zero, report=not no_report
+            return plan_benchmarks(
+                None if scorecard else [only] if only else names, values, config, quick=quick
             )
 
-        raise typer.Exit(lead_or_follow(lead, _guarded, _join_timeout(timeout, words, config)))
+        stated_timeout = _join_timeout(timeout, words, config)
+        _measure(
+            make_plan,
+            out,
+            overwrite,
+            verbose,
+            stated_timeout,
+            as_json=as_json,
+            exit_zero=exit_zero,
+            report=not no_report,
+        )
 
     return command
 
 
-for _name, _words, _summary in (
-    ("validate", "", "Run the scorecard: five benchmarks, four targets, one score."),
-    ("run", "BENCHMARK... ", "Run the named benchmarks; trainmark list shows them."),
-    ("tune", "", "Search bucket size, compression and accumulation, and confirm the gain."),
+for _name, _words, _summary, _command in (
+    (
+        "validate",
+        "",
+        "Run the scorecard: five benchmarks, four targets, one score.",
+        _measuring_command(scorecard=True),
+    ),
+    ("run", "BENCHMARK... ", "Run the named benchmarks; trainmark list shows them.", _measuring_command()),
+    (
+        "tune",
+        "",
+        "Search bucket size, compression and accumulation, and confirm the gain.",
+        _measuring_command(only="trainmark:tune"),
+    ),
 ):
     app.command(
         _name,
@@ -143,7 +181,7 @@ for _name, _words, _summary in (
         cls=_listing(helptext.describe_training),
         options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
-    )(_measuring_command(scorecard=_name == "validate", only=_name if _name == "tune" else None))
+    )(_command)
 
 
 @app.command(
@@ -171,41 +209,37 @@ def run_workload(
     as_json: Json = False,
     no_report: NoReport = False,
     exit_zero: ExitZero = False,
+    verbose: Verbose = False,
 ) -> None:
     """Generate data, train on it and checkpoint, to see whether the storage keeps up."""
-    from trainmark.suite.workload import plan_workload
-    from trainmark.workload.reading import read_workload
 
-    def command(cluster: "Cluster | None") -> int:
-        values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
-        launched = (
-            {"ranks": cluster.size, "hosts": len(cluster.layout(cluster.size))}
-            if cluster and cluster.size
-            else {}
+    def make_plan(cluster: "Cluster | None") -> "Plan":
+        from trainmark.benchmarks.storage.declaration import plan_workload
+        from trainmark.workload.reading import read_workload
+
+        values, size = (
+            _settings(overrides or [], ranks=ranks, device=device, timeout=timeout),
+            cluster and cluster.size,
         )
+        launched = {"ranks": size, "hosts": len(cluster.layout(size))} if cluster and size else {}
         request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
         if plan and find_max:
             raise UsageError("--plan and --find-max exclude each other; give one")
-        if plan:
-            with contextlib.redirect_stdout(sys.stderr):
-                result = plan_workload(request)
-            measuring.show(result, as_json)
-            return measuring.MET
-        if (
-            cluster
-            and cluster.size
-            and request.workload.ranks not in range(1 if find_max else cluster.size, cluster.size + 1)
-        ):
-            raise UsageError(f"the launcher has fixed the ranks at {cluster.size}; leave out -n")
-        from trainmark.suite.loading import WorkloadRun
-        from trainmark.suite.search import Search
+        if size and not plan and request.workload.ranks not in range(1 if find_max else size, size + 1):
+            raise UsageError(f"the launcher has fixed the ranks at {size}; leave out -n")
+        return plan_workload(request, only_plan=plan, searches=find_max)
 
-        def make(progress: Progress) -> Runner:
-            return (Search if find_max else WorkloadRun)(request, out, overwrite, progress, cluster=cluster)
-
-        return measuring.measure(make, [], as_json=as_json, exit_zero=exit_zero, report=not no_report)
-
-    raise typer.Exit(lead_or_follow(command, _guarded, _join_timeout(timeout, overrides or [], config)))
+    stated_timeout = _join_timeout(timeout, overrides or [], config)
+    _measure(
+        make_plan,
+        out,
+        overwrite,
+        verbose,
+        stated_timeout,
+        as_json=as_json,
+        exit_zero=exit_zero,
+        report=not no_report,
+    )
 
 
 @app.command()
@@ -234,14 +268,14 @@ def compare(
     baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="A run's folder, or its result.json.")],
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run to judge against it.")],
     threshold: Annotated[
-        str, typer.Option(metavar="FRACTION", help="How much worse a figure may get.")
+        str, typer.Option(metavar="FRACTION", help="How much worse a metric may get.")
     ] = "5%",
     as_json: Annotated[
         bool, typer.Option("--json", help="Put the comparison alone on standard output.")
     ] = False,
     exit_zero: ExitZero = False,
 ) -> None:
-    """Show how each figure changed, and whether one surely got worse."""
+    """Show how each metric changed, and whether one surely got worse."""
     from trainmark.cli.comparing import compare_runs
 
     raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
@@ -252,7 +286,7 @@ def doctor(as_json: Json = False) -> None:
     """Check this installation and this host. Exits with 1 if there is a problem."""
     from trainmark.cli.doctor import print_examination
 
-    raise typer.Exit(measuring.MET if print_examination(as_json) else measuring.MISSED)
+    raise typer.Exit(exit_codes.MET if print_examination(as_json) else exit_codes.MISSED)
 
 
 @app.command("list")
@@ -276,4 +310,4 @@ def _guarded(command: Callable[[], int]) -> int:
     except TrainmarkError as error:
         message = error_line(redact_text(hide_assigned(str(error)), secret_values(os.environ)))
         Console(stderr=True).print(message, soft_wrap=True)
-        return measuring.BAD_INPUT if isinstance(error, UsageError) else measuring.FAILED
+        return exit_codes.BAD_INPUT if isinstance(error, UsageError) else exit_codes.FAILED

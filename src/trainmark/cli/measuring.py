@@ -3,19 +3,22 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 
+from trainmark.benchmarks.base import Plan
+from trainmark.cli.exit_codes import FAILED, MET, MISSED, UNDECIDED
+from trainmark.cli.progress import show_progress
 from trainmark.cli.signals import interruptions
+from trainmark.cluster.base import Cluster
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
 from trainmark.report.saving import save_report
-from trainmark.suite.runner import Progress, Runner
-
-MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)
+from trainmark.runner.execute import execute
+from trainmark.runner.recorder import Recorder
 
 
 class _Console(Console):
@@ -26,22 +29,18 @@ class _Console(Console):
 
 
 def measure(
-    make: Callable[[Progress], Runner], stages: Sequence[str], *, as_json: bool, exit_zero: bool, report: bool
+    plan: Plan, cluster: Cluster | None, recorder: Recorder, *, as_json: bool, exit_zero: bool, report: bool
 ) -> int:
-    from trainmark.cli.progress import show_progress
-
     errors = _Console(stderr=True, highlight=False)
-    execution = None
     with interruptions() as received, _stdout_to_stderr():
         try:
-            with show_progress(errors, stages) as progress:
-                execution = make(progress)
-                execution.run()
+            with show_progress(errors, list(plan.benchmarks)) as progress:
+                execute(plan, cluster or Cluster(), recorder, progress)
         except BaseException:
             # An interrupt that lands in an import can come out as any error.
             if not received:
                 raise
-    result = execution.result if execution else None
+    result = recorder.result
     # A hang-up has taken the terminal away.
     with contextlib.suppress(OSError) if received else contextlib.nullcontext():
         if result is None:
@@ -72,7 +71,7 @@ def show(result: Result, as_json: bool) -> None:
 
 
 def _report(result: Result, errors: Console, as_json: bool) -> None:
-    """After the result is shown, so that nobody waits for the pictures."""
+    """Write the page after the result is shown, so that nobody waits for the charts."""
     with contextlib.suppress(OSError):  # the terminal may be gone
         if path := save_report(result, lambda text: errors.print(terminal.plain(text), soft_wrap=True)):
             _say_saved(errors if as_json else _Console(highlight=False), path)

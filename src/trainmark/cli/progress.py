@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from trainmark.report.terminal import plain
-from trainmark.suite import runner
+from trainmark.benchmarks import base
+from trainmark.report.console import plain
 
 # Drawing takes CPU time from the ranks, so it is rare.
 _REDRAW_S = 0.5
 
 
 @contextlib.contextmanager
-def show_progress(console: Console, names: Sequence[str]) -> Iterator[runner.Progress]:
+def show_progress(console: Console, names: Sequence[str]) -> Iterator[base.Progress]:
     columns = (TimeElapsedColumn(), BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
     display = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
     task = display.add_task("", total=1)

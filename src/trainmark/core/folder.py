@@ -12,6 +12,7 @@ from typing import TextIO
 from pydantic import ValidationError
 
 from trainmark.core.errors import RunError, UsageError
+from trainmark.core.old_results import upgraded
 from trainmark.core.result import SCHEMA, Result, Samples
 from trainmark.core.secrets import redact_text
 
@@ -19,6 +20,8 @@ RESULT = "result.json"
 SAMPLES = "samples.jsonl"
 REPORT = "report.html"
 REPORT_START = "<!DOCTYPE html>\n<!-- trainmark report -->\n"
+DEBUG_LOG = "trainmark.log"
+DEBUG_LOG_START = "trainmark debug log\n"
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -37,14 +40,14 @@ def load(path: str | os.PathLike[str]) -> Result:
             f"{file} has format {tree['schema']}, and this version reads up to {SCHEMA}; upgrade trainmark"
         )
     try:
-        return Result.model_validate(tree | {"folder": file.parent.resolve()})
+        return Result.model_validate(upgraded(tree) | {"folder": file.parent.resolve()})
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{file} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def read_samples(folder: Path) -> Iterator[Samples]:
-    """The series of a run's `samples.jsonl`, one at a time. At a damaged line it raises UsageError."""
+    """Yield the series of a run's `samples.jsonl` one at a time, and raise UsageError at a damaged line."""
     file = folder / SAMPLES
     try:
         with file.open("rb") as lines:
@@ -72,7 +75,7 @@ def refuse_occupied(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` only if the block ends well."""
+    """Open a text file that replaces `path` atomically, unless the block raises."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8") as file:
@@ -85,7 +88,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 class RunFolder:
-    """Writes a run's result and samples. Of the rest of the folder it touches only an earlier report."""
+    """Writes a run's result and samples. It also removes an earlier run's report and debug log."""
 
     def __init__(self, path: Path | None, name: str, overwrite: bool) -> None:
         self._samples_bytes = 0
@@ -95,7 +98,8 @@ class RunFolder:
             refuse_occupied(self.path, overwrite)
             # Exclusive, so that of two runs that race for a folder only one gets it.
             (self.path / SAMPLES).open("w" if overwrite else "x").close()
-            _remove_report(self.path / REPORT)
+            _remove_if_ours(self.path / REPORT, REPORT_START)
+            _remove_if_ours(self.path / DEBUG_LOG, DEBUG_LOG_START)
         except OSError as error:
             raise UsageError(
                 f"cannot write to {error.filename or path}: {error.strerror}; choose another output folder"
@@ -107,7 +111,7 @@ class RunFolder:
             self._samples_bytes = file.tell()
 
     def rewind(self) -> None:
-        """Drop the samples that were added after this copy was made."""
+        """Drop the samples that were added to the file after this object was pickled for a restart."""
         with self._writing():
             os.truncate(self.path / SAMPLES, self._samples_bytes)
 
@@ -124,11 +128,11 @@ class RunFolder:
             raise RunError(f"cannot save to {self.path}: {error.strerror}") from None
 
 
-def _remove_report(path: Path) -> None:
-    """An earlier run's would be taken for this one's, if this one writes none."""
+def _remove_if_ours(path: Path, start: str) -> None:
+    """An earlier run's file would be taken for this run's, if this run writes none."""
     if path.is_file():
         with path.open("rb") as file:
-            is_ours = file.read(len(REPORT_START)) == REPORT_START.encode()
+            is_ours = file.read(len(start)) == start.encode()
         if is_ours:
             path.unlink()
 

@@ -11,10 +11,11 @@ from pydantic_core import ErrorDetails
 
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
-from trainmark.workload.names import TIME_KEYS
 
 Model = TypeVar("Model", bound=BaseModel)
 
+DISTRIBUTION_KEYS = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
+"""The keys of a workload whose value may be a mapping, such as `{mean: 1, stdev: 0.1}`."""
 _TIGHT_COLON = re.compile(r""""[^"]*"|'[^']*'|([{,]\s*[A-Za-z_][\w.]*:)""")
 _RANGES = {
     "greater_than": "must be above {gt:,.10g}",
@@ -52,13 +53,25 @@ def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, object]:
     return flat
 
 
+def nested(values: Mapping[str, object]) -> dict[str, Any]:
+    """Turn dotted keys into nested mappings."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
 def dotted(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
-    """A result's settings by the keys that set them. A time's distribution stays in one piece."""
+    """Flatten a result's settings into the keys and values that a user would type."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, dict) and not (prefix + name).endswith(TIME_KEYS):
+        if isinstance(value, dict) and not (prefix + name).endswith(DISTRIBUTION_KEYS):
             flat |= dotted(value, f"{prefix}{name}.")
-        elif prefix + name == "scenarios" and isinstance(value, list):
+        elif name == "scenarios" and not prefix and isinstance(value, list):
             flat[name] = ",".join(map(_show_scenario, value))
         else:
             flat[prefix + name] = value
@@ -73,7 +86,7 @@ def _show_scenario(scenario: object) -> str:
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, object]:
-    """`KEY=VALUE` words. The last one for a key wins."""
+    """Parse `KEY=VALUE` words. If a key is given twice, the last value wins."""
     values: dict[str, object] = {}
     for word in words:
         key, equals, text = (part.strip() for part in word.partition("="))
@@ -86,7 +99,7 @@ def parse_assignments(words: Iterable[str]) -> dict[str, object]:
 
 
 def parse_value(text: str, key: str) -> Tree:
-    """What follows the `=`. In a mapping, a colon needs no space after it."""
+    """Parse the text after the `=`. In a mapping, a colon needs no space after it."""
     if text.startswith("{"):
         text = _TIGHT_COLON.sub(lambda match: f"{match[1]} " if match[1] else match[0], text)
     return parse_yaml(text, f"the value of {key}") if text.startswith(("[", "{", "'", '"')) else text
@@ -114,17 +127,10 @@ def refuse_unknown(values: Mapping[str, object], known: Iterable[str]) -> None:
 
 
 def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
-    """Check those of `values` that belong to `model`, whose keys begin with `prefix`."""
-    tree: dict[str, Any] = {}
-    for key, _ in fields(model, prefix):
-        if key in values:
-            *sections, name = key.removeprefix(prefix).split(".")
-            branch = tree
-            for section in sections:
-                branch = branch.setdefault(section, {})
-            branch[name] = values[key]
+    """Build `model` from those of `values` that belong to it. Its keys begin with `prefix`."""
+    own = {key.removeprefix(prefix): values[key] for key, _ in fields(model, prefix) if key in values}
     try:
-        return model.model_validate(tree)
+        return model.model_validate(nested(own))
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], values, prefix)) from None
 
@@ -146,7 +152,7 @@ def _explain(error: ErrorDetails, values: Mapping[str, object], prefix: str) -> 
 
 
 def show(value: object) -> str:
-    """A value as it is typed on the command line."""
+    """Format a value as it is typed on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]" if value else "none"
     if isinstance(value, Mapping):

@@ -1,5 +1,7 @@
 """The result of a run: the typed form of `result.json`. Values are seconds, bytes and fractions."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -28,7 +30,7 @@ class Record(BaseModel):
 
 
 class Stats(Record):
-    """The spread of a timing."""
+    """The distribution of a timing's samples."""
 
     count: int
     mean: float
@@ -41,7 +43,7 @@ class Stats(Record):
 
 
 class Metric(Record):
-    """One measured figure."""
+    """One measured value."""
 
     benchmark: str = ""
     """Filled in when the run records the metric."""
@@ -67,6 +69,8 @@ class Samples(Record):
 class Check(Record):
     """A verdict on a target, or on whether the training was correct."""
 
+    benchmark: str = ""
+    """Filled in when the run records the check. Results of the first release lack it."""
     name: str
     verdict: Verdict
     value: float | None = None
@@ -83,7 +87,7 @@ class Check(Record):
 
 
 class Finding(Record):
-    """Something noticed about the cluster, such as a slow rank."""
+    """Something that a run noticed about the cluster, such as a slow rank."""
 
     kind: str
     ranks: list[int] = []
@@ -91,12 +95,12 @@ class Finding(Record):
     cause: Literal["compute", "loading", "communication"] | None = None
     """What a rank, a host or a link is slow at."""
     slower_by: float | None = None
-    """It takes this fraction longer than its peers."""
+    """The fraction by which it takes longer than its peers."""
     message: str
 
 
 class Rule(Record):
-    """Whether a run kept to a rule that others have set, such as MLPerf's. It does not sway the verdict."""
+    """Whether a run kept to a rule that others have set, such as MLPerf's. The verdict ignores it."""
 
     name: str
     verdict: Literal["met", "broken"]
@@ -132,27 +136,95 @@ class Host(Record):
     name: str
     ranks: int
     cores: float | None = None
-    """Those that the run may use, after affinity and container limits."""
+    """The cores that the run may use, after affinity and container limits."""
     memory_bytes: int | None = None
     cpu: str | None = None
     platform: str | None = None
     gpus: list[Gpu] = []
     address: str | None = None
     interface: str | None = None
-    """What Gloo talks to the other hosts over. NCCL makes its own choice."""
+    """The network interface that Gloo uses between hosts. NCCL makes its own choice."""
 
 
 class System(Record):
     device: Device
     backend: str
     hosts: list[Host]
-    """In the order of their ranks."""
+    """The hosts, in the order of their ranks."""
     launcher: str | None = None
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
-    """Variables that steer torch, NCCL, Gloo and threading."""
+    """The environment variables that configure torch, NCCL, Gloo and threading."""
     batch_scheduling: bool = False
     """Whether jobs with more ranks than cores ran under SCHED_BATCH."""
+
+
+@dataclass(frozen=True)
+class MetricDef:
+    """The declaration of a metric. Targets, `compare`, the reports and the reference docs all read it."""
+
+    name: str
+    unit: str
+    definition: str = ""
+    title: str = ""
+    """What reports call it, if not by its name."""
+    better: Literal["higher", "lower"] | None = None
+    """The direction that a target and `compare` judge it in. Without one, it is only shown."""
+    noise: Literal["interval", "job", "spread", "steps", "job_samples", "exact", "unknown"] | None = (
+        "interval"
+    )
+    """Where `compare` finds its noise (see comparison/noise.py). With None, `compare` does not judge it."""
+    min_change: float = 0.0
+    """A smaller change than this, in its own unit, is never a regression."""
+    near_zero: bool = False
+    """It can double by chance and cost nothing, so `compare` takes differences instead of ratios."""
+    judged_labels: dict[str, str | None] = field(default_factory=dict)
+    """Only metrics with these labels are judged. A label given as None must be absent."""
+    optional: bool = False
+    """A run may lack it although its baseline has it."""
+    source: str | None = None
+    """The timing with the same labels that it is calculated from, and whose noise it shares."""
+    count_from: tuple[str, int] | None = None
+    """The metric that counts the samples behind its interval, and what that count is divided by."""
+    link_rate: bool = False
+    """It is shown in decimal units, as networks are rated."""
+
+    def metric(
+        self,
+        value: float,
+        labels: Labels | None = None,
+        ci95: Interval | None = None,
+        stats: Stats | None = None,
+    ) -> Metric:
+        return Metric(
+            name=self.name, unit=self.unit, value=value, labels=labels or {}, ci95=ci95, stats=stats
+        )
+
+    def samples(self, values: Iterable[float], labels: Labels | None = None) -> Samples:
+        return Samples(name=self.name, unit=self.unit, values=list(values), labels=labels or {})
+
+    def is_judged(self, metric: Metric) -> bool:
+        return all(metric.labels.get(label) == value for label, value in self.judged_labels.items())
+
+
+@dataclass(frozen=True)
+class CheckDef:
+    """The declaration of a check."""
+
+    name: str
+    title: str
+    definition: str = ""
+    comparison: Literal["", "<", ">", ">="] = ""
+    """How the check's value must compare with its target, if it has one."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a benchmark declares. A result keeps a plug-in's, so that it can be read without the plug-in."""
+
+    metrics: tuple[MetricDef, ...] = ()
+    checks: tuple[CheckDef, ...] = ()
+    has_model: bool = True
 
 
 class Result(Record):
@@ -165,6 +237,8 @@ class Result(Record):
     score: float
     score_parts: list[ScorePart] = []
     benchmarks: list[str] = []
+    plug_ins: dict[str, Declared] = {}
+    """Those of `benchmarks` that are plug-ins. A built-in with the name of one is called `trainmark:NAME`."""
     started: datetime | None = None
     elapsed_s: float | None = None
     settings: dict[str, JsonValue]
@@ -178,7 +252,7 @@ class Result(Record):
     warnings: list[str] = []
     errors: list[Failure] = []
     folder: Path | None = Field(default=None, exclude=True)
-    """Where the result lies. It is not stored."""
+    """The folder that holds the result. It is not stored."""
 
     @property
     def meets_requirements(self) -> bool:

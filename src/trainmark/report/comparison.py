@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainmark.analysis.comparison.verdict import Change, Comparison, Outcome
+from trainmark.comparison.verdict import Change, Comparison, Outcome
 from trainmark.core.units import format_number, format_value, plural
-from trainmark.report.terminal import plain
+from trainmark.report.console import plain
 from trainmark.report.wording import show_labels, show_value
 
 _MAX_ROWS = 4

@@ -30,7 +30,7 @@ def audit_gradients(trainer: BenchmarkTrainer) -> Audit:
     ranks = group.size()
     with _own_gradients(trainer) as own:
         # Weighted by rank, so that ranks with the same inputs still have something to average.
-        trainer.compute_gradients(weight=1 + group.rank() / ranks)
+        trainer.engine.run_passes(weight=1 + group.rank() / ranks)
     passes_through = [settings.compression, settings.precision if settings.strategy == "fsdp" else "fp32"]
     compared, wrong = 0, []
     for name, weight in trainer.model.module.named_parameters():

@@ -38,15 +38,15 @@ class Engine:
     peers: Peers
     shared: Replicated | Sharded | None
     remedy: str
-    """What to do when the passes run out of memory."""
+    """The advice to give when the passes run out of memory."""
     lag: Callable[[Any], float] | None = None
-    """Injected slowness: the time to add for a batch."""
+    """Gives the time that `inject.slow_by` adds to a batch."""
     micro_batches: Sequence[MicroBatch] = field(default_factory=list)
     """This rank's part of the step."""
 
     @property
     def alone(self) -> Strategy:
-        """No collective at all. A sharded model cannot do that."""
+        """The strategy with no collective at all. A sharded model cannot use it."""
         assert not isinstance(self.shared, Sharded)
         return Alone(self.module)
 
@@ -58,7 +58,7 @@ class Engine:
         midway: Callable[[], None] | None = None,
         computed: Callable[[], None] | None = None,
     ) -> list[torch.Tensor]:
-        """Leave the ranks' mean gradient of `weight` times the loss, and return each piece's loss.
+        """Compute the ranks' mean gradient of `weight` x loss, and return the loss of each micro-batch.
 
         `midway` is called between forward and backward, and `computed` once this rank has its own gradients
         and only the wait for the others' is left.
@@ -83,6 +83,14 @@ class Engine:
                     scaled.backward()
                 losses.append(loss.detach())
         return losses
+
+    def time_aligned(self, work: Callable[[], object]) -> float:
+        """Time work that all ranks begin together, with the device idle at both ends."""
+        self.peers.align()
+        start = time.perf_counter()
+        work()
+        synchronize(self.peers.device)
+        return time.perf_counter() - start
 
     def update(self) -> None:
         remedy = "the optimizer's state does not fit, so use a smaller model"

@@ -2,28 +2,30 @@
 
 import contextlib
 import gc
-import statistics
-import time
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 
+from trainmark.analysis import formulas
+from trainmark.analysis.formulas import PairedSteps
+from trainmark.analysis.stats import mean
 from trainmark.core.allocator import keep_freed_tensors
 from trainmark.training.batches import count_samples, resized
-from trainmark.training.devices import PeakMeter, own_random_numbers, synchronize
+from trainmark.training.devices import PeakMeter, own_random_numbers
 from trainmark.training.engine import Engine, MicroBatch
 from trainmark.training.strategies import Replicated, Strategy
 
-# Each trains alone while all others wait, so a large job is sampled.
+# A rank trains alone while all others wait, so in a large job only some ranks are timed.
 _MAX_SOLO_RANKS = 8
 
 
 @contextlib.contextmanager
 def restoring_state(engine: Engine) -> Iterator[None]:
-    """Trial passes change buffers, gradients and random numbers. Every rank must enter."""
+    """Put back the buffers, gradients and random numbers that trial passes change. Every rank must enter."""
     micro_batches = engine.micro_batches
-    gradients = [(weight, _parked(weight.grad)) for weight in engine.module.parameters()]
+    gradients = [(weight, _on_cpu(weight.grad)) for weight in engine.module.parameters()]
     buffers = [
         (layer, name, buffer, buffer.to("cpu", copy=True))
         for layer in engine.module.modules()
@@ -46,50 +48,74 @@ def restoring_state(engine: Engine) -> Iterator[None]:
 
 def time_passes(engine: Engine, strategy: Strategy | None, *, takes_part: bool = True) -> float:
     """This rank's time for one step's passes, which all ranks begin together."""
-    engine.peers.align()
-    if not takes_part:
-        return 0.0
-    start = time.perf_counter()
-    engine.run_passes(strategy)
-    synchronize(engine.peers.device)
-    return time.perf_counter() - start
+    return engine.time_aligned(lambda: takes_part and engine.run_passes(strategy))
+
+
+def time_pairs(
+    engine: Engine,
+    steps: int,
+    local: Callable[[], object] | None,
+    update: Callable[[], object],
+    on_step: Callable[[int], None] = lambda _: None,
+) -> PairedSteps:
+    """Time synchronised steps, each beside one call of `local`, which does the passes with no collective."""
+    pairs = PairedSteps()
+
+    def timed(work: Callable[[], object], step: int) -> float:
+        on_step(step)
+        return engine.time_aligned(work)
+
+    for step in range(steps):
+        if local and step % 2:  # each kind goes first in half of the pairs
+            pairs.local_s.append(timed(local, step))
+        pairs.synchronised_s.append(timed(engine.run_passes, step))
+        # The update is timed apart: a sharded one is cheaper, and that is no gain in communication.
+        pairs.update_s.append(timed(update, step))
+        if local and not step % 2:
+            pairs.local_s.append(timed(local, step))
+    return pairs
 
 
 def communication_overhead(engine: Engine, steps: int, update_s: float) -> float:
-    """A synchronised step minus one with no collective, over the synchronised step."""
+    """Nothing may be updated here, so `update_s` stands for the update."""
     if engine.shared is None or engine.peers.size == 1:
         return 0.0
-    kinds: list[Strategy] = [engine.shared, engine.alone]
-    totals_s = [0.0, 0.0]
     with restoring_state(engine):
-        for turn in range(-1, steps):  # the first warms up
-            for kind in (1, 0) if turn % 2 else (0, 1):
-                totals_s[kind] += engine.peers.largest(time_passes(engine, kinds[kind])) * (turn >= 0)
-    return (totals_s[0] - totals_s[1]) / (totals_s[0] + steps * update_s)
+        own = time_pairs(engine, steps + 1, lambda: engine.run_passes(engine.alone), lambda: None)
+    # The first pair only warms up.
+    synchronised_s, local_s = (
+        list(map(max, engine.peers.gather(*each[1:]))) for each in (own.synchronised_s, own.local_s)
+    )
+    pairs = PairedSteps(synchronised_s, local_s, [update_s] * steps)
+    return formulas.communication_overhead(pairs.exposed_s, pairs.step_s).value
 
 
 def scaling_efficiency(engine: Engine, ranks: int, steps: int, update_s: float) -> float:
-    """The throughput of the first `ranks` ranks together, over `ranks` times the median of theirs alone."""
+    """Time the first `ranks` ranks together, and alone. `update_s` stands for the update."""
     if ranks == 1:
         return 1.0
     peers = engine.peers
-    soloists = range(0, ranks, -(-ranks // _MAX_SOLO_RANKS))
-    solo_s = together_s = 0.0
+    solo_s: dict[int, list[float]] = {
+        rank: [] for rank in range(0, ranks, math.ceil(ranks / _MAX_SOLO_RANKS))
+    }
+    together_s = []
     with restoring_state(engine), _first_ranks(engine, ranks) as wrappers:
-        for turn in range(-1, steps):  # the first warms up
-            for soloist in soloists:
-                solo_s += time_passes(engine, engine.alone, takes_part=peers.rank == soloist) * (turn >= 0)
+        for _ in range(steps + 1):  # the first step only warms up
+            for rank, times_s in solo_s.items():
+                own_s = time_passes(engine, engine.alone, takes_part=peers.rank == rank)
+                times_s.append(peers.largest(own_s) + update_s)
             own_s = time_passes(engine, next(iter(wrappers), None), takes_part=peers.rank < ranks)
-            together_s += peers.largest(own_s) * (turn >= 0)
-    samples, alone_s = peers.gather(
-        sum(count_samples(micro_batch.batch) for micro_batch in engine.micro_batches), solo_s
+            together_s.append(peers.largest(own_s) + update_s)
+    [samples] = peers.gather(sum(count_samples(each.batch) for each in engine.micro_batches))
+    alone = formulas.solo_throughput(
+        [samples[rank] for rank in solo_s], [each[1:] for each in solo_s.values()]
     )
-    alone = statistics.median_high(samples[rank] / (alone_s[rank] / steps + update_s) for rank in soloists)
-    return sum(samples[:ranks]) / (together_s / steps + update_s) / (ranks * alone)
+    together = formulas.throughput(sum(samples[:ranks]), mean(together_s[1:]))
+    return formulas.scaling_efficiency(together, alone, ranks).value
 
 
 def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
-    """Each rank's peak in a step's passes, with its pieces `scale` times as large."""
+    """Each rank's peak in a step's passes, with its micro-batches `scale` times as large."""
     micro_batches = engine.micro_batches
     if scale != 1:
         sizes = [max(1, int(count_samples(micro_batch.batch) * scale + 0.5)) for micro_batch in micro_batches]
@@ -111,7 +137,7 @@ def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
 
 @contextlib.contextmanager
 def _first_ranks(engine: Engine, ranks: int) -> Iterator[list[Replicated]]:
-    """A second wrapper on those ranks, unless they are all. In a list, so that it can be dropped here."""
+    """Wrap the model again for the first `ranks` ranks. The wrapper is in a list, so that this can free it."""
     if ranks == engine.peers.size:
         yield []
         return
@@ -126,5 +152,5 @@ def _first_ranks(engine: Engine, ranks: int) -> Iterator[list[Replicated]]:
         dist.destroy_process_group(group)
 
 
-def _parked(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _on_cpu(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return None if gradient is None else gradient.to("cpu", copy=True)

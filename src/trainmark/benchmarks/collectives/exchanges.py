@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from trainmark.core.messages import shares
+from trainmark.benchmarks.collectives.operations import shares
 from trainmark.core.units import TORCH_NAMES, WIDTHS
 from trainmark.training import torchapi
 
@@ -16,72 +16,74 @@ _ROOT = 0
 _PERIOD = 113
 
 _Part = tuple[torch.Tensor, list[int]]
-"""A stretch of a buffer, and the values that repeat along it. Every data type holds them exactly."""
+"""A slice of a buffer, and the values that repeat along it. Every data type holds them exactly."""
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Collective:
     call: Callable[[], object]
     inputs: list[_Part]
     outputs: list[_Part]
 
     def count_wrong(self) -> int:
-        """Makes one call on known values, and then clears them, so that repeated sums cannot overflow."""
+        """Make one call on known values, and then clear them, so that repeated sums cannot overflow."""
         for tensor, _ in self.outputs:
             tensor.zero_()
         for part in self.inputs:
-            for stretch, values in _stretches(*part):
-                stretch.copy_(values)
+            for rows, values in _periods(*part):
+                rows.copy_(values)
         self.call()
         wrong = sum(
-            int((got != values).count_nonzero()) for part in self.outputs for got, values in _stretches(*part)
+            int((got != values).count_nonzero()) for part in self.outputs for got, values in _periods(*part)
         )
         for tensor, _ in self.inputs:
             tensor.zero_()
         return wrong
 
 
-def exchange(operation: str, size_bytes: int, datatype: str, device: torch.device) -> Exchange:
+def exchange(operation: str, size_bytes: int, datatype: str, device: torch.device) -> Collective:
     me, ranks = dist.get_rank(), dist.get_world_size()
     count = size_bytes // WIDTHS[datatype]
     share, everyone, is_root = count // shares(operation, ranks), range(ranks), me == _ROOT
     new = partial(torch.zeros, dtype=_DTYPES[datatype], device=device)
     if operation == "barrier":
-        return Exchange(
+        return Collective(
             partial(dist.barrier, device_ids=[device.index] if device.type == "cuda" else None), [], []
         )
     whole = new(count if is_root or operation not in ("gather", "scatter") else 0)
     if operation == "all_reduce":
-        return Exchange(partial(dist.all_reduce, whole), [(whole, _addend(me, ranks))], [(whole, _total(0))])
+        return Collective(
+            partial(dist.all_reduce, whole), [(whole, _addend(me, ranks))], [(whole, _total(0))]
+        )
     if operation == "reduce":
-        return Exchange(
+        return Collective(
             partial(dist.reduce, whole, _ROOT), [(whole, _addend(me, ranks))], [(whole, _total(0))] * is_root
         )
     if operation == "broadcast":
         part = whole, _sent(_ROOT)
-        return Exchange(partial(dist.broadcast, whole, _ROOT), [part] * is_root, [part])
+        return Collective(partial(dist.broadcast, whole, _ROOT), [part] * is_root, [part])
     if operation == "send_recv":
         ahead, behind, received = (me + 1) % ranks, (me - 1) % ranks, new(count)
         moves = [dist.P2POp(dist.isend, whole, ahead), dist.P2POp(dist.irecv, received, behind)]
-        return Exchange(partial(_move, moves), [(whole, _sent(me))], [(received, _sent(behind))])
+        return Collective(partial(_move, moves), [(whole, _sent(me))], [(received, _sent(behind))])
     if operation.startswith("all_to_all"):
         sizes = [share * (1 if operation == "all_to_all" else (me + peer) % ranks + 1) for peer in everyone]
         received = new(count)
-        return Exchange(
+        return Collective(
             partial(dist.all_to_all_single, received, whole, sizes, sizes),
-            [(piece, _sent(me, peer)) for peer, piece in enumerate(whole.split(sizes))],
-            [(piece, _sent(peer, me)) for peer, piece in enumerate(received.split(sizes))],
+            [(chunk, _sent(me, peer)) for peer, chunk in enumerate(whole.split(sizes))],
+            [(chunk, _sent(peer, me)) for peer, chunk in enumerate(received.split(sizes))],
         )
-    own, pieces = new(share), list(whole.split(share)) if len(whole) else []
-    mine, all_ranks = [(own, _sent(me))], [(piece, _sent(peer)) for peer, piece in enumerate(pieces)]
+    own, chunks = new(share), list(whole.split(share)) if len(whole) else []
+    mine, all_ranks = [(own, _sent(me))], [(chunk, _sent(peer)) for peer, chunk in enumerate(chunks)]
     if operation == "all_gather":
-        return Exchange(partial(torchapi.all_gather, whole, own), mine, all_ranks)
+        return Collective(partial(torchapi.all_gather, whole, own), mine, all_ranks)
     if operation == "gather":
-        return Exchange(partial(dist.gather, own, pieces or None, _ROOT), mine, all_ranks)
+        return Collective(partial(dist.gather, own, chunks or None, _ROOT), mine, all_ranks)
     if operation == "scatter":
-        return Exchange(partial(dist.scatter, own, pieces or None, _ROOT), all_ranks, mine)
+        return Collective(partial(dist.scatter, own, chunks or None, _ROOT), all_ranks, mine)
     call = partial(torchapi.reduce_scatter, own, whole, None)
-    return Exchange(call, [(whole, _addend(me, ranks))], [(own, _total(me * share))])
+    return Collective(call, [(whole, _addend(me, ranks))], [(own, _total(me * share))])
 
 
 def _move(moves: list[dist.P2POp]) -> None:
@@ -102,8 +104,8 @@ def _total(first: int) -> list[int]:
     return [2 * (1 + (first + index) % 3) for index in range(3)]
 
 
-def _stretches(tensor: torch.Tensor, values: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The whole periods as rows, and the rest, each with values that broadcast over it."""
+def _periods(tensor: torch.Tensor, values: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Split a tensor into whole periods (as rows) and the rest, each with values that broadcast over it."""
     period = torch.tensor(values, dtype=tensor.dtype, device=tensor.device)
     rows, rest = divmod(len(tensor), len(period))
     return [

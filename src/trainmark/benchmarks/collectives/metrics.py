@@ -1,41 +1,50 @@
-"""The figures of collectives."""
+"""The metrics of `collectives`. Their labels are `op`, `ranks`, `dtype` and, except for the fit, `size_bytes`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from trainmark.analysis import stats
-from trainmark.core.messages import bus_factor
-from trainmark.core.result import Labels, Metric, Samples
+from trainmark.analysis.stats import timing
+from trainmark.benchmarks.collectives.operations import bus_factor
+from trainmark.core.result import CheckDef, Labels, Metric, MetricDef, Samples
 
+LATENCY = MetricDef(
+    "latency",
+    "seconds",
+    "The time of a call, on the rank whose calls took longest in all",
+    better="lower",
+    noise="job",
+)
+ALGORITHM_BANDWIDTH = MetricDef("algorithm_bandwidth", "bytes/s", "Message size / latency", link_rate=True)
+BUS_BANDWIDTH = MetricDef(
+    "bus_bandwidth",
+    "bytes/s",
+    "Algorithm bandwidth x the operation's factor, as in nccl-tests",
+    better="higher",
+    noise="job",
+    source="latency",
+    link_rate=True,
+)
+WRONG_VALUES = MetricDef("wrong_values", "count", "The wrong elements in two untimed calls, before and after")
+FITTED_LATENCY = MetricDef("fitted_latency", "seconds", "L in the fit: median time = L + size / B")
+FITTED_BANDWIDTH = MetricDef("fitted_bandwidth", "bytes/s", "B in that fit", link_rate=True)
+CORRECT = CheckDef("collectives_correct", "Collectives correct", "No element was wrong")
 _MIN_SIZES = 3
 
 
-def figures(times_by_rank: Sequence[Sequence[float]], labels: Labels) -> Iterator[Metric | Samples]:
-    """From the rank whose calls took longest in all. The slowest of each call would count a wait twice."""
-    times_s = list(max(times_by_rank, key=math.fsum))
-    mean = stats.mean(times_s)
-    yield Samples(name="latency", unit="seconds", labels=labels, values=times_s)
-    yield Metric(
-        name="latency",
-        unit="seconds",
-        labels=labels,
-        value=mean.value,
-        ci95=mean.ci95,
-        stats=stats.describe(times_s),
-    )
+def of_calls(times_by_rank: Sequence[Sequence[float]], labels: Labels) -> Iterator[Metric | Samples]:
+    """Use the rank whose calls took longest in all. The slowest rank of each call would count a wait twice."""
+    times_s = max(times_by_rank, key=math.fsum)
+    yield from timing(LATENCY, times_s, labels)
     if size_bytes := int(labels["size_bytes"]):
-        factor = bus_factor(str(labels["op"]), int(labels["ranks"]))
-        for name, moved_bytes in (
-            ("algorithm_bandwidth", size_bytes),
-            ("bus_bandwidth", size_bytes * factor),
-        ):
-            yield Metric(name=name, unit="bytes/s", labels=labels, value=moved_bytes / mean.value)
+        rate = size_bytes * len(times_s) / math.fsum(times_s)
+        yield ALGORITHM_BANDWIDTH.metric(rate, labels)
+        yield BUS_BANDWIDTH.metric(rate * bus_factor(str(labels["op"]), int(labels["ranks"])), labels)
 
 
 def fit(times_s: Mapping[int, float]) -> tuple[float, float] | None:
-    """The latency and the bandwidth for which latency + size / bandwidth has the least relative errors.
+    """Fit time = latency + size / bandwidth with the least relative errors, and return the two.
 
-    None if the sizes are too few, or too alike to show both.
+    Return None if the sizes are too few, or too alike to show both.
     """
     if len(times_s) < _MIN_SIZES or max(times_s.values()) < 2 * min(times_s.values()):
         return None

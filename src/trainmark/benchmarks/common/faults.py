@@ -1,4 +1,4 @@
-"""Staging a real fault in a job, of which the supervisor is told only the time."""
+"""Injecting a real fault into a job. The supervisor is told only when it happened, and must detect it."""
 
 import os
 import signal
@@ -20,27 +20,27 @@ class _Signalled:
     at: float
 
 
-class Struck(NamedTuple):
+class FaultTimes(NamedTuple):
     signalled_at: float
     detected_at: float
 
 
-def strike(rank: Rank, fault: str, pids: Sequence[int]) -> None:
+def inject_fault(rank: Rank, fault: str, pids: Sequence[int]) -> None:
     """Kill or stop these processes of this host, in this order."""
     rank.report(_Signalled(rank.now()))
     for pid in pids:
         os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
 
 
-def run_until_struck(
+def run_until_fault(
     context: Context,
     function: Callable[..., object],
     *args: object,
     ranks: int,
     restarts: int = 0,
     on_report: Callable[[int, Any], None] = lambda *_: None,
-) -> Struck | None:
-    """None if the job finished. Raises RankError for a failure that `strike` did not cause."""
+) -> FaultTimes | None:
+    """Run a job until an injected fault ends it, or return None if it finishes. Any other failure is raised."""
     signalled_at: list[float] = []
 
     def take(rank: int, report: object) -> None:
@@ -49,7 +49,7 @@ def run_until_struck(
         else:
             on_report(rank, report)
 
-    # The survivors complain at length of the fault, which matters only if it is not the staged one.
+    # The surviving ranks print long errors, which matter only if the fault is not the injected one.
     with tempfile.TemporaryFile("ab+") as output:
         executor = replace(context.executor, output_fds=(output.fileno(), output.fileno()))
         with executor.start(function, *args, ranks=ranks, restarts=restarts) as job:
@@ -60,7 +60,7 @@ def run_until_struck(
             else:
                 return None
         if signalled_at:  # the hosts' clocks agree only to within a round trip
-            return Struck(min(*signalled_at, detected_at), detected_at)
+            return FaultTimes(min(*signalled_at, detected_at), detected_at)
         output.seek(0)
         failure.traceback += output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
         raise failure

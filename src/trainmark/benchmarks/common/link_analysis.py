@@ -1,27 +1,23 @@
-"""Which pairs are timed when, the figures of a link, and which links or hosts are slow."""
+"""The schedule in which pairs of ranks are timed, and finding the slow links and hosts."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from trainmark.analysis import stats
-from trainmark.core.result import Finding, Labels, Metric, Samples
+from trainmark.core.result import Finding
 from trainmark.core.units import format_link_rate, format_seconds, name_all, name_ranks
 
 Pair = tuple[int, int]
 """A source rank and a target rank."""
 
-MAX_ENDS_IN_FULL = 64
-"""With more, the links are too many for `result.json`, and only `samples.jsonl` has them all."""
-
-_NARROWER = 1.4
-_LATER = 3.0
+_SLOWER_TRANSFER = 1.4
+_SLOWER_LATENCY = 3.0
 _FAR_AHEAD = 3.0
 
 
-class Timed(NamedTuple):
-    """One direction of a link."""
+class LinkTimes(NamedTuple):
+    """The times measured in one direction of a link."""
 
     transfers_s: list[float]
     latencies_s: list[float]
@@ -29,7 +25,7 @@ class Timed(NamedTuple):
 
 
 class End(NamedTuple):
-    """What lies behind a rank whose links are timed."""
+    """One end of the timed links: a host, for which its first rank stands, or a single rank."""
 
     host: str
     ranks: Sequence[int]
@@ -43,51 +39,18 @@ def round_count(ends: int) -> int:
     return ends - 1 + ends % 2
 
 
-def partner(end: int, ends: int, turn: int) -> int | None:
-    """In the rounds of a tournament, each end meets each other once. Of an odd number, one sits out."""
+def partner(end: int, ends: int, round_index: int) -> int | None:
+    """The partner of an end in one round of a round robin. With an odd number of ends, one has none."""
     ring = round_count(ends)
     if end == ring:
-        return turn
-    other = (2 * turn - end) % ring
+        return round_index
+    other = (2 * round_index - end) % ring
     return other if other != end else ring if ring < ends else None
 
 
-def figures(
-    links: Mapping[Pair, Timed], size_bytes: int, slow: Sequence[Finding]
-) -> Iterator[Metric | Samples]:
-    """A link's bandwidth is its bytes over its time, and its latency the median."""
-    rates = {pair: size_bytes / statistics.fmean(each.transfers_s) for pair, each in links.items()}
-    latencies_s = {pair: statistics.median(each.latencies_s) for pair, each in links.items()}
-    targets = defaultdict(list)
-    for source, target in sorted(links):
-        targets[source].append(target)
-    in_full = len(targets) <= MAX_ENDS_IN_FULL
-    named = {tuple(sorted(each.ranks)) for each in slow if each.kind == "slow_link"}
-    for name, unit, values in (
-        ("link_bandwidth", "bytes/s", rates),
-        ("link_latency", "seconds", latencies_s),
-    ):
-        yield _spread(f"median_{name}", unit, {}, list(values.values()))
-        for source, others in targets.items():
-            row = [values[source, target] for target in others]
-            yield Samples(name=name, unit=unit, labels={"source": source}, values=row)
-            yield _spread(f"median_{name}", unit, {"source": source}, row)
-            for target, value in zip(others, row, strict=True):
-                if in_full or _link(source, target) in named:
-                    labels: Labels = {"source": source, "target": target}
-                    raw_s = links[source, target].latencies_s
-                    spread = stats.describe(raw_s) if unit == "seconds" else None
-                    yield Metric(name=name, unit=unit, labels=labels, value=value, stats=spread)
-
-
-def _link(one: int, other: int) -> Pair:
-    """The same for both directions."""
+def undirected(one: int, other: int) -> Pair:
+    """Name a link in the same way for both directions."""
     return min(one, other), max(one, other)
-
-
-def _spread(name: str, unit: str, labels: Labels, values: Sequence[float]) -> Metric:
-    spread = stats.describe(values)
-    return Metric(name=name, unit=unit, labels=labels, value=spread.median, stats=spread)
 
 
 class _Lag(NamedTuple):
@@ -95,18 +58,18 @@ class _Lag(NamedTuple):
     detail: str
 
 
-def suspects(links: Mapping[Pair, Timed], size_bytes: int) -> dict[Pair, _Lag]:
-    """The links that even at their best are well behind the usual one."""
+def suspects(links: Mapping[Pair, LinkTimes], size_bytes: int) -> dict[Pair, _Lag]:
+    """The links whose best time is much worse than the typical link's median."""
     usual_transfer_s, usual_latency_s = (
         _usual({pair: statistics.median(each[part]) for pair, each in links.items()}) for part in (0, 1)
     )
     found = {}
     for pair, each in links.items():
-        if min(each.transfers_s) > _NARROWER * usual_transfer_s:
+        if min(each.transfers_s) > _SLOWER_TRANSFER * usual_transfer_s:
             own_s = statistics.fmean(each.transfers_s)
             rates = (format_link_rate(size_bytes / time_s) for time_s in (own_s, usual_transfer_s))
             found[pair] = _Lag(own_s / usual_transfer_s - 1, "{} where {} is usual".format(*rates))
-        elif min(each.latencies_s) > _LATER * usual_latency_s:
+        elif min(each.latencies_s) > _SLOWER_LATENCY * usual_latency_s:
             own_s = statistics.median(each.latencies_s)
             detail = f"a latency of {format_seconds(own_s)} where {format_seconds(usual_latency_s)} is usual"
             found[pair] = _Lag(own_s / usual_latency_s - 1, detail)
@@ -114,7 +77,7 @@ def suspects(links: Mapping[Pair, Timed], size_bytes: int) -> dict[Pair, _Lag]:
 
 
 def _usual(times_s: Mapping[Pair, float]) -> float:
-    """The median over the ends of each one's median. One bad host of three has most of the links."""
+    """The median of each source's median. A plain median would fail: one bad host of three has most links."""
     by_source = defaultdict(list)
     for (source, _), time_s in times_s.items():
         by_source[source].append(time_s)
@@ -122,13 +85,13 @@ def _usual(times_s: Mapping[Pair, float]) -> float:
 
 
 def _cut_off(peers: Mapping[int, set[int]], slow: set[Pair], culprits: set[int]) -> list[set[int]]:
-    """The groups, but for the largest, within which the links are sound and out of which none is."""
+    """Find groups of ends that are fast among themselves and slow to all others. The largest is not one."""
     groups, unseen = [], peers.keys() - culprits
     while unseen:
         group, edge = set(), [unseen.pop()]
         while edge:
             group.add(rank := edge.pop())
-            near = [each for each in peers[rank] & unseen if _link(rank, each) not in slow]
+            near = [each for each in peers[rank] & unseen if undirected(rank, each) not in slow]
             edge += near
             unseen -= {*near}
         groups.append(group)
@@ -136,8 +99,8 @@ def _cut_off(peers: Mapping[int, set[int]], slow: set[Pair], culprits: set[int])
     return [group for group in smaller if len(group) > 1 and any(len(group & {*pair}) == 1 for pair in slow)]
 
 
-def unevenness(links: Mapping[Pair, Timed], size_bytes: int) -> str | None:
-    """Slow links go unnamed where they are the most."""
+def unevenness(links: Mapping[Pair, LinkTimes], size_bytes: int) -> str | None:
+    """Warn if most links are slow, since none of them then stands out from the typical one."""
     times_s = {pair: statistics.median(each.transfers_s) for pair, each in links.items()}
     if (usual_s := _usual(times_s)) < _FAR_AHEAD * (best_s := min(times_s.values())):
         return None
@@ -147,8 +110,8 @@ def unevenness(links: Mapping[Pair, Timed], size_bytes: int) -> str | None:
     )
 
 
-def findings(links: Mapping[Pair, Timed], size_bytes: int, ends: Mapping[int, End]) -> Iterator[Finding]:
-    """An end that is slow with all its peers is itself at fault. Any other slow link is."""
+def findings(links: Mapping[Pair, LinkTimes], size_bytes: int, ends: Mapping[int, End]) -> Iterator[Finding]:
+    """Name each end that is slow with all its peers, each group behind a slow uplink, and other slow links."""
     slow = suspects(links, size_bytes)
     peers, slow_with = defaultdict(set), defaultdict(list)
     for source, target in links:
@@ -175,11 +138,11 @@ def findings(links: Mapping[Pair, Timed], size_bytes: int, ends: Mapping[int, En
                 message=f"{who} is slow {way} {count} of {len(peers[rank])} peers: {lag.detail}. "
                 "Check its adapter, its port on the switch and its settings.",
             )
-    left = {_link(*pair) for pair in slow if not culprits & {*pair}}
+    left = {undirected(*pair) for pair in slow if not culprits & {*pair}}
     for group in _cut_off(peers, left, culprits):
         crossing = {pair for pair in left if len(group & {*pair}) == 1}
         left -= crossing
-        lags = sorted(lag for pair, lag in slow.items() if _link(*pair) in crossing)
+        lags = sorted(lag for pair, lag in slow.items() if undirected(*pair) in crossing)
         lag, members = lags[len(lags) // 2], [ends[rank] for rank in sorted(group)]
         yield Finding(
             kind="slow_link",

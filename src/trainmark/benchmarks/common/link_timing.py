@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.common import link_analysis
-from trainmark.benchmarks.common.link_analysis import End, Pair, Timed
+from trainmark.benchmarks.common.link_analysis import End, LinkTimes, Pair
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.result import Finding
 from trainmark.training.devices import synchronize
@@ -26,30 +26,32 @@ _PROBE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Tournament:
+class RoundRobin:
     ranks: Sequence[int]
-    turns: Sequence[int]
+    round_indexes: Sequence[int]
     size_bytes: int
     only: frozenset[Pair] | None = None
-    """If not all the pairs of these rounds."""
+    """The pairs to time, if not all those of these rounds."""
 
-    def partner(self, rank: int, turn: int) -> int | None:
+    def partner(self, rank: int, round_index: int) -> int | None:
         if rank not in self.ranks:
             return None
-        if (end := link_analysis.partner(self.ranks.index(rank), len(self.ranks), turn)) is None:
+        if (end := link_analysis.partner(self.ranks.index(rank), len(self.ranks), round_index)) is None:
             return None
         other = self.ranks[end]
         return other if self.only is None or self.only & {(rank, other), (other, rank)} else None
 
 
-def play(rank: Rank, tournament: Tournament) -> dict[Pair, Timed]:
-    """The links from this rank."""
+def time_rounds(rank: Rank, schedule: RoundRobin) -> dict[Pair, LinkTimes]:
+    """Return the times of the links from this rank."""
     found = {}
-    large = torch.ones(tournament.size_bytes * (rank.index in tournament.ranks), dtype=torch.uint8)
+    large = torch.ones(schedule.size_bytes * (rank.index in schedule.ranks), dtype=torch.uint8)
     large, small = large.to(rank.device), torch.zeros(2, dtype=torch.int32, device=rank.device)
-    for done, turn in enumerate(tournament.turns):
-        rank.progress(f"timing round {done + 1} of {len(tournament.turns)}", done / len(tournament.turns))
-        if (other := tournament.partner(rank.index, turn)) is not None:
+    for done, round_index in enumerate(schedule.round_indexes):
+        rank.progress(
+            f"timing round {done + 1} of {len(schedule.round_indexes)}", done / len(schedule.round_indexes)
+        )
+        if (other := schedule.partner(rank.index, round_index)) is not None:
             for source in sorted((rank.index, other)):
                 if source == rank.index:
                     found[source, other] = _drive(rank, other, large, small)
@@ -59,7 +61,7 @@ def play(rank: Rank, tournament: Tournament) -> dict[Pair, Timed]:
     return found
 
 
-def _drive(rank: Rank, other: int, large: torch.Tensor, small: torch.Tensor) -> Timed:
+def _drive(rank: Rank, other: int, large: torch.Tensor, small: torch.Tensor) -> LinkTimes:
     """A send may return while its bytes lie in a buffer, so each is timed up to the other's answer.
 
     On a fast link several go out together, or the time would be Python's.
@@ -82,7 +84,7 @@ def _drive(rank: Rank, other: int, large: torch.Tensor, small: torch.Tensor) -> 
     latencies_s = [round_trip(small) / 2 for _ in range(_PINGS)]
     answer_s = statistics.median(latencies_s)
     trips_s = [round_trip(*[large] * burst) for _ in range(bursts)]
-    return Timed([max(each - answer_s, each / 2) / burst for each in trips_s], latencies_s)
+    return LinkTimes([max(each - answer_s, each / 2) / burst for each in trips_s], latencies_s)
 
 
 def _echo(rank: Rank, other: int, large: torch.Tensor, small: torch.Tensor) -> None:
@@ -105,25 +107,27 @@ def _move(operation: Callable[..., Any], tensors: Sequence[torch.Tensor], other:
         request.wait()
 
 
-def time_links(context: Context, tournament: Tournament, ranks: int) -> dict[Pair, Timed]:
+def time_links(context: Context, schedule: RoundRobin, ranks: int) -> dict[Pair, LinkTimes]:
     """Links that seem slow are timed again while the others are idle, and the better time stands."""
 
-    def played(each: Tournament) -> dict[Pair, Timed]:
-        return {pair: timed for own in context.run(play, each, ranks=ranks) for pair, timed in own.items()}
+    def timed_in(each: RoundRobin) -> dict[Pair, LinkTimes]:
+        return {
+            pair: timed for own in context.run(time_rounds, each, ranks=ranks) for pair, timed in own.items()
+        }
 
-    found = played(tournament)
-    if suspects := frozenset(link_analysis.suspects(found, tournament.size_bytes)):
-        again = Tournament(tournament.ranks, tournament.turns, tournament.size_bytes, suspects)
-        for pair, timed in played(again).items():
+    found = timed_in(schedule)
+    if suspects := frozenset(link_analysis.suspects(found, schedule.size_bytes)):
+        again = RoundRobin(schedule.ranks, schedule.round_indexes, schedule.size_bytes, suspects)
+        for pair, timed in timed_in(again).items():
             if pair in suspects:
                 better = (min(both, key=statistics.median) for both in zip(found[pair], timed, strict=True))
-                found[pair] = Timed(*better)
+                found[pair] = LinkTimes(*better)
     return found
 
 
 def ends_of(context: Context, ranks: int) -> dict[int, End]:
     """The first rank of each host, or every rank if there is one host."""
-    cluster = context.executor.cluster
+    cluster = context.cluster
     if len(hosts := cluster.hosts(ranks)) == 1:
         return {rank: End(hosts[0].name, [rank], is_host=False) for rank in range(ranks)}
     return {
@@ -132,14 +136,20 @@ def ends_of(context: Context, ranks: int) -> dict[int, End]:
     }
 
 
-def probe(context: Context, ranks: int) -> Iterator[Finding]:
-    """Who communicates slowly. A collective cannot tell, since all wait for the slowest, but a few rounds
-    of pairs can. Among one host's CPUs they would only time its scheduler."""
+def find_slow_ends(context: Context) -> Iterator[Finding]:
+    """Find the hosts or GPUs that communicate slowly, unless `links` is in the run to do it thoroughly.
+
+    A collective cannot tell, since all ranks wait for the slowest, but a few rounds of pairs can. Among one
+    host's CPUs they would only time its scheduler.
+    """
+    if context.plan.name_of("links") in context.plan.benchmarks:
+        return
+    ranks = context.settings.ranks[-1]
     ends = ends_of(context, ranks)
     if len(ends) >= 3 and (ends[0].is_host or context.settings.device == "cuda"):
         rounds = link_analysis.round_count(len(ends))
-        turns = sorted({rounds * part // _PROBE_ROUNDS for part in range(_PROBE_ROUNDS)})
-        found = time_links(context, Tournament(list(ends), turns, _PROBE_BYTES), ranks)
+        round_indexes = sorted({rounds * part // _PROBE_ROUNDS for part in range(_PROBE_ROUNDS)})
+        found = time_links(context, RoundRobin(list(ends), round_indexes, _PROBE_BYTES), ranks)
         # Within a host, some pairs of GPUs are further apart by design.
         findings = link_analysis.findings(found, _PROBE_BYTES, ends)
         yield from (each for each in findings if ends[0].is_host or each.kind == "slow_rank")

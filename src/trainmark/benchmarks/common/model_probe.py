@@ -1,22 +1,21 @@
-"""Before anything is timed, one rank looks at the model and the devices.
+"""Before anything is timed, one rank inspects the model and the devices.
 
-It runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
+This runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
 """
 
 import statistics
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from trainmark.benchmarks.common.training import build_trainer
+from trainmark.benchmarks.common.trainers import build_trainer
 from trainmark.cluster.base import usable_bytes
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.gpu_discovery import describe_gpu
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import UsageError, one_line
-from trainmark.core.jobs import WITHOUT_MODEL
 from trainmark.core.result import Gpu
 from trainmark.core.settings import BUILT_IN_MODELS, Settings
 from trainmark.core.units import format_bytes, plural
@@ -31,42 +30,54 @@ _SPARSE = "has sparse gradients, whose size trainmark cannot measure; build it w
 class ModelProbe:
     spec: TrainingSpec
     spare_bytes: int
+    """The memory that was free before the run: on the first GPU, or on the hosts."""
+    free_memory: list[tuple[int, int]]
+    """The free bytes of each host or GPU, and the number of its ranks."""
     gpus: list[Gpu]
     versions: dict[str, str]
     threads: int
 
 
-def survey(executor: JobExecutor, settings: Settings, benchmarks: Collection[str]) -> ModelProbe:
-    """Raises UsageError for a model that cannot be built, or that does not fit."""
-    free = executor.cluster.free_memory(settings.largest_job)
-    [answer] = executor.run(_survey_or_refusal, settings, list(benchmarks), free, ranks=1)
+def probe_model(
+    executor: JobExecutor,
+    settings: Settings,
+    sizes: Sequence[int],
+    *,
+    builds: bool = True,
+    keeps_copy: bool = False,
+) -> ModelProbe:
+    """Raise UsageError if the model is to be built, and cannot be or does not fit at one of these world sizes."""
+    free = executor.cluster.free_memory(max(sizes))
+    [answer] = executor.run(_probe_or_refusal, settings, sizes, free, builds, keeps_copy, ranks=1)
     if isinstance(answer, UsageError):
         raise answer
     return answer
 
 
-def _survey_or_refusal(
-    rank: Rank, settings: Settings, benchmarks: list[str], free: list[tuple[int, int]]
+def _probe_or_refusal(
+    rank: Rank,
+    settings: Settings,
+    sizes: Sequence[int],
+    free: list[tuple[int, int]],
+    builds: bool,
+    keeps_copy: bool,
 ) -> ModelProbe | UsageError:
     rank.progress("inspecting the model")
-    gpus, versions = [], {}
+    gpus, versions, spec = [], {}, TrainingSpec(settings)
     spare_bytes = usable_bytes(free)
     if settings.device == "cuda":
-        count = min(settings.largest_job, torch.cuda.device_count())
-        gpus = [describe_gpu(index) for index in range(count)]
+        gpus = [describe_gpu(index) for index in range(min(max(sizes), torch.cuda.device_count()))]
         versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
         spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
-        free = [(spare_bytes, 1)] * settings.largest_job
+        free = [(spare_bytes, 1)] * max(sizes)
     try:
-        if "collectives" in benchmarks:
-            _refuse_oversized_messages(settings, free)
-        if benchmarks and {*benchmarks} <= {*WITHOUT_MODEL}:
-            return ModelProbe(TrainingSpec(settings), spare_bytes, gpus, versions, torch.get_num_threads())
-        spec = _describe(settings)
-        _refuse_oversized(spec, free, bool({"gradient-sync", "tune"} & {*benchmarks}))
-        return ModelProbe(_try_out(rank, spec), spare_bytes, gpus, versions, torch.get_num_threads())
+        if builds:
+            spec = _describe(settings)
+            _refuse_oversized(spec, sizes, free, keeps_copy)
+            spec = _try_out(rank, spec)
     except UsageError as error:
         return UsageError(str(error))
+    return ModelProbe(spec, spare_bytes, free, gpus, versions, torch.get_num_threads())
 
 
 def _describe(settings: Settings) -> TrainingSpec:
@@ -107,10 +118,10 @@ def _locate(error: BaseException) -> str:
     return one_line(error) + where
 
 
-def _shortfalls(
+def shortfalls(
     settings: Settings, free: list[tuple[int, int]], ranks: int, rank_bytes: int
 ) -> Iterator[tuple[int, int]]:
-    """Needed against available, for each host or GPU in `free` that cannot hold its part of a job."""
+    """Yield the needed and the free bytes of each host or GPU that cannot hold its part of a job."""
     first, inject = 0, settings.inject
     for free_bytes, count in free:
         own = range(first, min(ranks, first + count))
@@ -120,18 +131,20 @@ def _shortfalls(
         first += count
 
 
-def _refuse_oversized(spec: TrainingSpec, free: list[tuple[int, int]], keeps_copy: bool) -> None:
+def _refuse_oversized(
+    spec: TrainingSpec, sizes: Sequence[int], free: list[tuple[int, int]], keeps_copy: bool
+) -> None:
     """Activations are not known yet, so this refuses only what surely cannot fit."""
     settings = spec.settings
     on_gpu = settings.device == "cuda"
-    for ranks in sorted({*settings.ranks, settings.largest_job}, reverse=True):
+    for ranks in sorted(sizes, reverse=True):
         rank_bytes = spec.state_bytes(ranks)
-        if settings.strategy == "fsdp":  # it is built whole, and gradient-sync trains a whole copy beside it
+        if settings.strategy == "fsdp":  # the model is built whole before it is sharded
             whole_bytes = sum(weight.size_bytes for weight in spec.weights)
             gradient_bytes = sum(weight.size_bytes for weight in spec.weights if weight.trained)
             copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
             rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
-        for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, rank_bytes):
+        for needed_bytes, spare_bytes in shortfalls(settings, free, ranks, rank_bytes):
             what = "weights, gradients and momentum" + (
                 " with inject.ballast" if settings.inject.ballast else ""
             )
@@ -140,21 +153,6 @@ def _refuse_oversized(spec: TrainingSpec, free: list[tuple[int, int]], keeps_cop
                 f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "
                 f"use a smaller model{'' if on_gpu or ranks == 1 else ', or fewer ranks'}"
             )
-
-
-def _refuse_oversized_messages(settings: Settings, free: list[tuple[int, int]]) -> None:
-    """A rank holds what it sends and what it receives, and the backend may copy one of them."""
-    ranks, on_gpu = settings.ranks[-1], settings.device == "cuda"
-    largest = max(
-        (size for op, each in settings.collectives for size in settings.message_sizes(op, ranks, each)),
-        default=0,
-    )
-    for needed_bytes, spare_bytes in _shortfalls(settings, free, ranks, 3 * largest):
-        raise UsageError(
-            f"messages of {format_bytes(largest)} on {plural(ranks, 'rank')} need "
-            f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "
-            f"{'GPU' if on_gpu else 'host'}; lower max_size"
-        )
 
 
 def _try_out(rank: Rank, spec: TrainingSpec) -> TrainingSpec:

@@ -1,9 +1,10 @@
-"""Each rank's steps with the times at which they began, in a bounded size."""
+"""The start and the length of each rank's steps, which the trace export draws."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from trainmark.benchmarks.base import Track
 from trainmark.core.result import Labels, Samples
 
 STARTS, TIMES = "rank_step_start", "rank_step_time"
@@ -13,18 +14,18 @@ _DIGITS = 7
 
 
 class StepSeries(NamedTuple):
-    """Steps of one rank, each of which began where the last ended."""
+    """Consecutive steps of one rank, with no gap between them."""
 
     times_s: list[float]
     ended_at: float
-    """By the supervisor's clock."""
+    """The end of the last step, by the supervisor's clock."""
 
 
-def samples(stretches: Mapping[tuple[int, int], Sequence[StepSeries]]) -> Iterator[Samples]:
-    """The first steps of each job size and rank. All get an equal share of the room."""
-    origin = min(each.ended_at - sum(each.times_s) for own in stretches.values() for each in own)
-    room = max(1, _MAX_STEPS // len(stretches))
-    for (size, rank), own in sorted(stretches.items()):
+def samples(all_series: Mapping[tuple[int, int], Sequence[StepSeries]]) -> Iterator[Samples]:
+    """Yield the first steps of each (world size, rank). A limit on their total bounds the file's size."""
+    origin = min(each.ended_at - sum(each.times_s) for own in all_series.values() for each in own)
+    room = max(1, _MAX_STEPS // len(all_series))
+    for (size, rank), own in sorted(all_series.items()):
         labels: Labels = {"ranks": size, "rank": rank, "steps": sum(len(each.times_s) for each in own)}
         kept = list(itertools.islice((step for each in own for step in _steps(each, origin)), room))
         for name, values in zip((STARTS, TIMES), zip(*kept, strict=True), strict=False):
@@ -32,6 +33,14 @@ def samples(stretches: Mapping[tuple[int, int], Sequence[StepSeries]]) -> Iterat
             yield Samples(name=name, unit="seconds", labels=labels, values=rounded)
 
 
-def _steps(stretch: StepSeries, origin: float) -> Iterator[tuple[float, float]]:
-    start_s = stretch.ended_at - sum(stretch.times_s) - origin
-    return zip(itertools.accumulate(stretch.times_s, initial=start_s), stretch.times_s, strict=False)
+def track(job: str, series: Mapping[str, Samples]) -> Track | None:
+    if not (STARTS in series and TIMES in series):
+        return None
+    return Track(
+        job, series[STARTS].values, series[TIMES].values, float(series[TIMES].labels.get("steps", 0))
+    )
+
+
+def _steps(series: StepSeries, origin: float) -> Iterator[tuple[float, float]]:
+    start_s = series.ended_at - sum(series.times_s) - origin
+    return zip(itertools.accumulate(series.times_s, initial=start_s), series.times_s, strict=False)

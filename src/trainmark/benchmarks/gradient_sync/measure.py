@@ -1,4 +1,4 @@
-"""How long gradient synchronisation takes, and how much of it a step has to wait for."""
+"""Timing steps with and without communication, and checking the gradients."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,28 +6,23 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from trainmark.analysis import formulas
-from trainmark.analysis.stats import mean, paired_ratio
+from trainmark.analysis.formulas import PairedSteps
+from trainmark.analysis.stats import mean, timing
 from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.common.paired_steps import JobTurns, Turns, time_together, time_turns
-from trainmark.benchmarks.common.training import (
-    build_trainer,
-    figure,
-    report_shares,
-    slow_side_by_side,
-    timing,
-    warn_of_overrun,
-)
+from trainmark.benchmarks.common.trainers import build_trainer, time_pairs
+from trainmark.benchmarks.common.training import report_shares, slow_side_by_side, warn_of_overrun
+from trainmark.benchmarks.gradient_sync import metrics
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.result import Check, Labels, Metric, Samples
+from trainmark.core.result import Check, Labels, Samples
 from trainmark.training.audit import Audit, audit_gradients
 from trainmark.training.models.spec import TrainingSpec
 
-_CHECK = "gradients_correct"
+_CHECK = metrics.CORRECT.name
 
 
 @dataclass(frozen=True)
 class Measured:
-    turns: Turns
+    pairs: PairedSteps
     sync_s: list[float]
     size_bytes: int
     messages: int
@@ -38,14 +33,18 @@ class Measured:
 def measure(rank: Rank, spec: TrainingSpec) -> Measured:
     settings = spec.settings
     trainer = build_trainer(rank, spec, dist.group.WORLD)
-    turns = time_turns(rank, spec, trainer, f"timing {rank.world_size} ranks")
+    pairs = time_pairs(rank, spec, trainer, f"timing {rank.world_size} ranks")
     rank.progress("checking the gradients")
     audit = audit_gradients(trainer)
     rank.progress("timing the messages alone")
-    exchange = trainer.exchange()
+    assert trainer.engine.shared
+    exchange = trainer.engine.shared.exchange()
     rank.time(exchange.send, repeat=min(settings.warmup, 2))
-    sync_s = [time_together(rank, trainer, exchange.send) for _ in range(settings.steps)]
-    return Measured(turns, sync_s, exchange.size_bytes, exchange.messages, audit, trainer.batch_sizes)
+    sync_s = []
+    for _ in range(settings.steps):
+        rank.tick()
+        sync_s.append(trainer.engine.time_aligned(exchange.send))
+    return Measured(pairs, sync_s, exchange.size_bytes, exchange.messages, audit, trainer.batch_sizes)
 
 
 def run(context: Context) -> Iterator[Observation]:
@@ -58,7 +57,7 @@ def run(context: Context) -> Iterator[Observation]:
             yield from report_shares(context, "gradient-sync", by_rank[0].batch_sizes)
             if size == context.settings.ranks[-1]:
                 yield from slow_side_by_side(
-                    context, [measured.turns.local_s for measured in by_rank], by_rank[0].batch_sizes
+                    context, [measured.pairs.local_s for measured in by_rank], by_rank[0].batch_sizes
                 )
     yield _check(audits)
 
@@ -66,14 +65,14 @@ def run(context: Context) -> Iterator[Observation]:
 def _report(context: Context, by_rank: list[Measured]) -> Iterator[Observation]:
     size = len(by_rank)
     labels: Labels = {"ranks": size}
-    turns = JobTurns.of([measured.turns for measured in by_rank])
-    warn_of_overrun(context, size, context.settings.fixed_step_s(size), mean(turns.local_s).value)
-    yield Metric(name="gradient_bytes", unit="bytes", labels=labels, value=by_rank[0].size_bytes)
-    yield Metric(name="gradient_messages", unit="count", labels=labels, value=by_rank[0].messages)
-    yield from timing("sync_time", labels, formulas.slowest([measured.sync_s for measured in by_rank]))
-    yield from timing("exposed_sync_time", labels, turns.exposed_s)
-    yield Samples(name="synchronised_step_time", unit="seconds", labels=labels, values=turns.step_s)
-    yield figure("communication_overhead", "fraction", labels, paired_ratio(turns.exposed_s, turns.step_s))
+    pairs = PairedSteps.of_job([measured.pairs for measured in by_rank])
+    warn_of_overrun(context, size, context.settings.fixed_step_s(size), mean(pairs.local_s).value)
+    yield metrics.BYTES.metric(by_rank[0].size_bytes, labels)
+    yield metrics.MESSAGES.metric(by_rank[0].messages, labels)
+    yield from timing(metrics.SYNC_TIME, formulas.slowest([measured.sync_s for measured in by_rank]), labels)
+    yield from timing(metrics.EXPOSED_TIME, pairs.exposed_s, labels)
+    yield Samples(name="synchronised_step_time", unit="seconds", labels=labels, values=pairs.step_s)
+    yield formulas.communication_overhead(pairs.exposed_s, pairs.step_s).metric(metrics.OVERHEAD, labels)
 
 
 def _check(audits: dict[int, list[Audit]]) -> Check:

@@ -1,4 +1,4 @@
-"""Each rank's peak memory while it trains, and how much the peaks differ."""
+"""Measuring each rank's peak memory over a few steps."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,11 @@ import torch.distributed as dist
 
 from trainmark.analysis import formulas
 from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.common.training import build_trainer, report_shares
+from trainmark.benchmarks.common.trainers import build_trainer
+from trainmark.benchmarks.common.training import report_shares
+from trainmark.benchmarks.memory.metrics import ALLOCATOR_PEAK, IMBALANCE, PEAK
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.result import Labels, Metric
+from trainmark.core.result import Labels
 from trainmark.core.units import plural
 from trainmark.training.devices import PeakMeter
 from trainmark.training.models.spec import TrainingSpec
@@ -19,7 +21,7 @@ _STEPS = 3
 
 
 def measure(rank: Rank, spec: TrainingSpec) -> tuple[int, int | None, list[int]]:
-    """The peak, on a GPU also the allocator's, and the balancer's shares."""
+    """Return this rank's peak, the allocator's peak on a GPU, and the balancer's shares."""
     meter, inject = PeakMeter(rank.device), spec.settings.inject
     ballast_bytes = inject.ballast if inject.ballast and rank.index == inject.ballast_rank else 0
     _ballast = torch.ones(ballast_bytes, dtype=torch.uint8, device=rank.device)
@@ -27,9 +29,9 @@ def measure(rank: Rank, spec: TrainingSpec) -> tuple[int, int | None, list[int]]
     meter.begin_training()
     for step in range(_STEPS):
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
-        trainer.compute_gradients(midway=meter.sample)
-        trainer.update()
-        trainer.align()
+        trainer.engine.run_passes(midway=meter.sample)
+        trainer.engine.update()
+        trainer.peers.align()
         meter.sample()
     return meter.peak_bytes(), meter.allocator_peak_bytes(), trainer.batch_sizes
 
@@ -39,10 +41,9 @@ def run(context: Context) -> Iterator[Observation]:
         peaks = context.run(measure, context.spec, ranks=size)
         for index, (peak_bytes, allocator_bytes, _) in enumerate(peaks):
             labels: Labels = {"ranks": size, "rank": index}
-            yield Metric(name="peak_memory", unit="bytes", labels=labels, value=peak_bytes)
+            yield PEAK.metric(peak_bytes, labels)
             if allocator_bytes is not None:
-                yield Metric(name="allocator_peak_memory", unit="bytes", labels=labels, value=allocator_bytes)
+                yield ALLOCATOR_PEAK.metric(allocator_bytes, labels)
         yield from report_shares(context, "memory", peaks[0][2])
         if size > 1:
-            imbalance = formulas.imbalance([peak_bytes for peak_bytes, *_ in peaks])
-            yield Metric(name="memory_imbalance", unit="fraction", labels={"ranks": size}, value=imbalance)
+            yield IMBALANCE.metric(formulas.imbalance([peak for peak, *_ in peaks]), {"ranks": size})

@@ -1,21 +1,22 @@
-"""The supervisor's account of a rehearsal's wall time."""
+"""Dividing a rehearsal's wall time into its parts, from what the ranks report."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
 from trainmark.analysis import stats
-from trainmark.benchmarks.rehearsal import goodput
-from trainmark.benchmarks.rehearsal.attempt import Entered, Ready
-from trainmark.benchmarks.rehearsal.goodput import PARTS, CheckpointInterval
+from trainmark.benchmarks.rehearsal import goodput, metrics
+from trainmark.benchmarks.rehearsal.attempt import FirstBatch, Ready
+from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval
+from trainmark.benchmarks.rehearsal.metrics import PARTS
 from trainmark.core.result import Check, Labels, Metric, Samples
 from trainmark.core.units import name_ranks, plural
 
-_CHECK = "resumed_in_place"
+_CHECK = metrics.RESUMED.name
 
 
 class TimeBreakdown:
-    """A stint counts once every rank has reported it. What came after the last such was lost."""
+    """An interval is kept once every rank has reported it. A failure loses all that came after the last."""
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
@@ -27,25 +28,25 @@ class TimeBreakdown:
         self.intervals_s: list[float] = []
         self.restarts_s: list[float] = []
         self.computes_s: list[list[float]] = [[] for _ in range(ranks)]
-        """Each rank's mean in each stint."""
+        """Each rank's mean compute time in each interval."""
         self.samples: list[Samples] = []
         self._started_at = self._reached_at = 0.0
-        self._struck_at: list[float] = []
+        self._failed_at: list[float] = []
         self._checkpoint_bytes = 0
         self._arriving: dict[object, dict[int, Ready | CheckpointInterval]] = defaultdict(dict)
-        self._entered: dict[int, Entered] = {}
+        self._first_batches: dict[int, FirstBatch] = {}
         self._compared, self._misplaced = 0, set[int]()
 
     @property
     def wall_s(self) -> float:
         return self._reached_at - self._started_at
 
-    def take(self, rank: int, report: Ready | Entered | CheckpointInterval) -> None:
-        if isinstance(report, Entered):
-            if (before := self._entered.get(rank)) and before.step == report.step:
+    def take(self, rank: int, report: Ready | FirstBatch | CheckpointInterval) -> None:
+        if isinstance(report, FirstBatch):
+            if (before := self._first_batches.get(rank)) and before.step == report.step:
                 self._compared += rank == 0
                 self._misplaced |= {rank} if before.ids != report.ids else set()
-            self._entered[rank] = report
+            self._first_batches[rank] = report
             return
         key = "ready" if isinstance(report, Ready) else report.first_step
         self._arriving[key][rank] = report
@@ -57,20 +58,20 @@ class TimeBreakdown:
                 self._keep([each for each in by_rank if isinstance(each, CheckpointInterval)])
 
     def lose(self, signalled_at: float) -> None:
-        # It may be struck again before all have said that they are back.
-        if len(self.restarts_s) < len(self._struck_at):
+        # The job may fail again before all ranks have said that they are back.
+        if len(self.restarts_s) < len(self._failed_at):
             self._end_restart(signalled_at)
         self._started_at = self._started_at or signalled_at
         self._reached_at = self._reached_at or signalled_at
         self._arriving.clear()
         self.spent_s["redo"] += max(0.0, signalled_at - self._reached_at)
         self._reached_at = max(self._reached_at, signalled_at)
-        self._struck_at.append(self._reached_at)
+        self._failed_at.append(self._reached_at)
 
     def _resume(self, by_rank: list[Ready]) -> None:
         self.ready, at = by_rank[0], statistics.fmean(each.at for each in by_rank)
         self._misplaced |= {rank for rank, each in enumerate(by_rank) if each.step != self.steps}
-        if self._struck_at:
+        if self._failed_at:
             self._end_restart(at)
         else:
             self._started_at = self._reached_at = at
@@ -102,27 +103,28 @@ class TimeBreakdown:
                 )
         labels = {"step": first.first_step, "end_s": round(self.wall_s, 3)}
         values = [parts.get(part, 0.0) for part in PARTS]
-        self.samples.append(Samples(name="time_spent", unit="seconds", labels=labels, values=values))
+        self.samples.append(metrics.TIME_SPENT.samples(values, labels))
 
-    def figures(self) -> Iterator[Metric | Samples | Check]:
+    def observations(self) -> Iterator[Metric | Samples | Check]:
         labels: Labels = {"ranks": self.ranks}
         yield from self.samples
-        struck_s = [at - self._started_at for at in self._struck_at]
-        yield Samples(name="failure_time", unit="seconds", labels=labels, values=struck_s)
-        for name, unit, value in (
-            ("wall_time", "seconds", self.wall_s),
-            ("goodput", "fraction", self.spent_s["compute"] / self.wall_s),
-            ("failures", "count", len(self._struck_at)),
-            ("kept_steps", "count", self.steps),
-            *[("checkpoint_bytes", "bytes", self._checkpoint_bytes)] * bool(self.checkpoints_s),
-        ):
-            yield Metric(name=name, unit=unit, labels=labels, value=value)
+        failed_s = [at - self._started_at for at in self._failed_at]
+        yield Samples(name="failure_time", unit="seconds", labels=labels, values=failed_s)
+        yield metrics.WALL_TIME.metric(self.wall_s, labels)
+        yield metrics.GOODPUT.metric(self.spent_s["compute"] / self.wall_s, labels)
+        yield metrics.FAILURES.metric(len(self._failed_at), labels)
+        yield metrics.KEPT_STEPS.metric(self.steps, labels)
+        if self.checkpoints_s:
+            yield metrics.CHECKPOINT_BYTES.metric(self._checkpoint_bytes, labels)
         for part, seconds in self.spent_s.items():
-            yield Metric(name="time_spent", unit="seconds", labels=labels | {"part": part}, value=seconds)
-        for name, times_s in (("checkpoint_time", self.checkpoints_s), ("restart_time", self.restarts_s)):
+            yield metrics.TIME_SPENT.metric(seconds, labels | {"part": part})
+        for timing, times_s in (
+            (metrics.CHECKPOINT_TIME, self.checkpoints_s),
+            (metrics.RESTART_TIME, self.restarts_s),
+        ):
             if times_s:
                 spread = stats.describe(times_s)
-                yield Metric(name=name, unit="seconds", labels=labels, value=spread.mean, stats=spread)
+                yield timing.metric(spread.mean, labels, stats=spread)
         yield self._check()
 
     def _check(self) -> Check:

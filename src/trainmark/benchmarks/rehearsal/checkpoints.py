@@ -1,4 +1,4 @@
-"""A rehearsal's checkpoints: the trainer's state, filled up to the size of the workload's model."""
+"""A rehearsal's checkpoints: the real training state, padded to the size of the workload's model."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,58 +7,62 @@ import numpy as np
 
 from trainmark.cluster import folders
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.errors import DataError
+from trainmark.core.errors import DataError, RunError
 from trainmark.data import pagecache
 from trainmark.data.checkpoints.backend import SLOWEST_SYNC_BYTES_PER_S
 from trainmark.data.random_bytes import WORD, RandomBytes
 from trainmark.data.stores.local import sync_path
-from trainmark.training import state
 from trainmark.training.benchmark_trainer import BenchmarkTrainer
+from trainmark.training.checkpoint import Checkpointer
 
 SLOTS = 2
-"""One is written while the other stays whole."""
+"""A checkpoint counts only once every rank has written its part, so the last one must stay meanwhile."""
 
 _CHUNK_BYTES = 8 << 20
 
 
-class Stock:
+class PaddedCheckpoints:
     def __init__(
-        self, rank: Rank, trainer: BenchmarkTrainer, places: Sequence[Path], least_bytes: int
+        self, rank: Rank, trainer: BenchmarkTrainer, checkpoint_folders: Sequence[Path], least_bytes: int
     ) -> None:
         self._rank, self._trainer, self._least_bytes = rank, trainer, least_bytes
-        self._folder, self._number = folders.shelf(rank, places)
-        self._buffer = np.zeros(_CHUNK_BYTES // WORD.itemsize * bool(least_bytes), WORD)
+        self._folder, self._number = folders.shelf(rank, checkpoint_folders)
+        self._buffer = np.zeros(_CHUNK_BYTES // WORD.itemsize if least_bytes else 0, WORD)
 
     def save(self, count: int, steps_done: int) -> int:
-        """Write the run's checkpoint number `count` through to the storage. Returns this rank's bytes."""
-        folder = self._slot(count)
+        """Write checkpoint number `count` through to the storage, and return this rank's bytes."""
+        folder, checkpointer = self._slot(count), self._checkpointer(count)
+        tensors = self._trainer.model.module.parameters()
+        state_bytes = 2 * sum(each.numel() * each.element_size() for each in tensors)  # with the momentum
         try:
             folder.mkdir(exist_ok=True)
-            files = list(filter(None, [state.save(self._trainer, folder, self._number, steps_done)]))
-            if (left_bytes := self._least_bytes - sum(each.stat().st_size for each in files)) > 0:
-                files.append(self._filler(count))
-                with files[-1].open("wb") as file:
-                    file.writelines(self._noise(left_bytes, steps_done))
-            size_bytes = sum(each.stat().st_size for each in files)
-            with self._rank.extend_timeout(size_bytes / SLOWEST_SYNC_BYTES_PER_S):
-                for path in (*files, *[folder] * bool(files)):
-                    sync_path(path)
-        except (OSError, RuntimeError) as error:  # torch.save raises the second
+            with self._rank.extend_timeout(max(state_bytes, self._least_bytes) / SLOWEST_SYNC_BYTES_PER_S):
+                checkpointer.save(together=False, steps_done=steps_done)
+                size_bytes = checkpointer.file.stat().st_size if checkpointer.writes else 0
+                if size_bytes < self._least_bytes:
+                    with self._filler(count).open("wb") as file:
+                        file.writelines(self._random_bytes(self._least_bytes - size_bytes, steps_done))
+                    sync_path(self._filler(count))
+                if size_bytes := max(size_bytes, self._least_bytes):
+                    sync_path(folder)
+        except (OSError, RunError) as error:
             raise DataError(f"cannot write a checkpoint to {folder}: {error}") from None
         return size_bytes
 
     def load(self, count: int) -> int:
-        """From the storage, as a new host would. Returns the steps that were done by then."""
-        folder, filler = self._slot(count), self._filler(count)
-        for path in (
-            (state.file_of(self._trainer, folder, self._number), filler) if pagecache.CAN_EVICT else ()
-        ):
+        """Read a checkpoint from the storage, as a new host would, and return the steps done by then."""
+        checkpointer, filler = self._checkpointer(count), self._filler(count)
+        for path in (checkpointer.file, filler) if pagecache.CAN_EVICT else ():
             pagecache.evict(path, sync=False)
         if filler.exists():
             with filler.open("rb", buffering=0) as file:
                 while file.readinto(self._buffer.data):
                     self._rank.tick()
-        return state.restore(self._trainer, folder, self._number)
+        checkpointer.restore(state := checkpointer.read())
+        return int(state["steps_done"])
+
+    def _checkpointer(self, count: int) -> Checkpointer:
+        return Checkpointer(self._trainer.engine, self._slot(count), self._number)
 
     def _slot(self, count: int) -> Path:
         return self._folder / f"slot-{count % SLOTS}"
@@ -66,7 +70,7 @@ class Stock:
     def _filler(self, count: int) -> Path:
         return self._slot(count) / f"filler-{self._rank.index}"
 
-    def _noise(self, size_bytes: int, step: int) -> Iterator[memoryview]:
+    def _random_bytes(self, size_bytes: int, step: int) -> Iterator[memoryview]:
         noise = RandomBytes((self._rank.index, step))
         for start in range(0, size_bytes, _CHUNK_BYTES):
             self._rank.tick()

@@ -1,4 +1,4 @@
-"""A rank's way through the data, from any step on."""
+"""A rank's position in the data, which can start at any step."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from trainmark.data.loaders.base import Loader
 
 
 class DataCursor:
-    """Epochs follow one another without end. Making one starts its loaders, and goes to `step`."""
+    """Gives batches epoch after epoch. The constructor starts the loaders and skips ahead to `step`."""
 
     def __init__(self, feed: Feed, step: int, tick: Callable[[], None]) -> None:
         self._feed, kind = feed, LOADERS.load(feed.workload.loader_key)

@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-PARTS = ("compute", "data", "communication", "checkpoint", "recovery", "redo", "other")
-
 
 @dataclass
 class CheckpointInterval:
@@ -18,17 +16,17 @@ class CheckpointInterval:
     waits_s: list[float] = field(default_factory=list)
     computes_s: list[float] = field(default_factory=list)
     syncs_s: list[float] = field(default_factory=list)
-    """From the end of its own passes until it had the others' gradients."""
-    warming_s: float = 0.0
-    """What the first step after a restart took beyond a usual one."""
+    """The time from the end of this rank's passes until it had the others' gradients."""
+    warmup_s: float = 0.0
+    """How much longer than usual the first step after a restart took."""
     checkpoint_s: float | None = None
-    """None for the last of a run, which needs none."""
+    """The time of its checkpoint, or None for the run's last interval, which has none."""
     checkpoint_bytes: int = 0
     ids: list[int] = field(default_factory=list)
 
 
 def split(by_rank: Sequence[CheckpointInterval]) -> dict[str, float]:
-    """The parts of a stint, as means over the ranks.
+    """Split an interval into its parts, as means over the ranks.
 
     A rank that waits for gradients may be waiting for another's data. So a step's data wait is that of the
     rank that was ready last, and the rest of the waiting is communication.
@@ -43,7 +41,7 @@ def split(by_rank: Sequence[CheckpointInterval]) -> dict[str, float]:
         "data": data_s,
         "communication": waiting_s - data_s,
         "checkpoint": statistics.fmean(each.checkpoint_s or 0.0 for each in by_rank),
-        "recovery": statistics.fmean(each.warming_s for each in by_rank),
+        "recovery": statistics.fmean(each.warmup_s for each in by_rank),
     }
     span_s = statistics.fmean(each.ended_at - each.started_at for each in by_rank)
     return parts | {"other": max(0.0, span_s - sum(parts.values()))}
@@ -57,17 +55,17 @@ class Costs:
     restart_s: float
 
     def goodput(self, interval_s: float, mtbf_s: float | None) -> float:
-        """In the long run, if failures come at random while the job runs.
+        """The goodput in the long run, if failures come at random while the job runs.
 
         An interval and its checkpoint then take (mtbf + restart) * (e ** (their time / mtbf) - 1).
         """
-        stint_s = interval_s + self.checkpoint_s
+        cycle_s = interval_s + self.checkpoint_s
         if mtbf_s is not None:
-            stint_s = (mtbf_s + self.restart_s) * math.expm1(min(stint_s / mtbf_s, 700))
-        return self.computing * interval_s / stint_s
+            cycle_s = (mtbf_s + self.restart_s) * math.expm1(min(cycle_s / mtbf_s, 700))
+        return self.computing * interval_s / cycle_s
 
     def best_interval_s(self, mtbf_s: float) -> float:
-        """Where `goodput` peaks: near Young's sqrt(2 * checkpoint * mtbf) if failures are rare."""
+        """The interval at which `goodput` peaks. It is near Young's sqrt(2 * checkpoint * mtbf) if failures are rare."""
         low, high = 0.0, 1.0  # as a share of the mtbf
         for _ in range(60):
             share = (low + high) / 2

@@ -1,4 +1,4 @@
-"""The whole job at once: real data, gradients and checkpoints, and ranks that are lost at random times."""
+"""The supervisor's side of a rehearsal: it starts attempt after attempt, each of which may lose a rank."""
 
 import contextlib
 import random
@@ -11,8 +11,9 @@ from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.common import faults
 from trainmark.benchmarks.common.training import slow_side_by_side
 from trainmark.benchmarks.rehearsal import projection, staging
-from trainmark.benchmarks.rehearsal.attempt import Attempt, RehearsalConfig, live
+from trainmark.benchmarks.rehearsal.attempt import Attempt, RehearsalConfig, run_attempt
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
+from trainmark.benchmarks.rehearsal.workload import RehearsalWorkload
 from trainmark.benchmarks.storage.dataset import Dataset
 from trainmark.cluster import folders
 from trainmark.core.units import plural
@@ -22,9 +23,8 @@ _MAX_UNSAVED = 0.25
 
 
 def run(context: Context) -> Iterator[Observation]:
-    rehearsed = context.workload
-    assert rehearsed
-    cluster, ranks = context.executor.cluster, context.settings.ranks[-1]
+    rehearsed: RehearsalWorkload = context.prepared
+    cluster, ranks = context.cluster, context.settings.ranks[-1]
     with contextlib.ExitStack() as stack:
 
         def new_folders(parent: Path | None, prefix: str) -> tuple[Path, ...]:
@@ -33,7 +33,7 @@ def run(context: Context) -> Iterator[Observation]:
             return made
 
         request = rehearsed.reading
-        if rehearsed.is_own:
+        if rehearsed.is_generated:
             request = staging.with_data_in(request, new_folders(context.folder, "data-")[0])
         workload = request.workload
         dataset = staging.checked_dataset(request, cluster, context.warn)
@@ -47,63 +47,70 @@ def run(context: Context) -> Iterator[Observation]:
         if parent := rehearsed.checkpoint_folder:
             parent.mkdir(parents=True, exist_ok=True)
         spec = replace(context.spec, settings=rehearsed.training(context.settings))
-        script = RehearsalConfig(
+        config = RehearsalConfig(
             spec,
             dataset.feeds(secrets.randbits(48))[0],
             dataset.is_evicted(),
             new_folders(None, "trainmark-"),
             new_folders(parent or context.folder, "checkpoint-"),
             rehearsed.layout,
+            context.options.checkpoint_every,
         )
-        account = TimeBreakdown(ranks)
+        breakdown = TimeBreakdown(ranks)
         try:
-            _rehearse(context, script, account)
+            _rehearse(context, config, breakdown)
         except (Exception, KeyboardInterrupt):
-            yield from account.figures() if account.steps else ()
+            yield from breakdown.observations() if breakdown.steps else ()
             raise
-        _tidy(context, script, account, dataset)
-    yield from account.figures()
-    yield projection.biggest_loss(account)
+        _finish(context, config, breakdown, dataset)
+    yield from breakdown.observations()
+    yield projection.biggest_loss(breakdown)
     if context.settings.balance == "none":
-        yield from slow_side_by_side(context, account.computes_s, [])
-    yield from projection.projections(context, account)
+        yield from slow_side_by_side(context, breakdown.computes_s, [])
+    yield from projection.projections(context, breakdown)
 
 
-def _rehearse(context: Context, script: RehearsalConfig, account: TimeBreakdown) -> None:
-    settings, ranks = context.settings, context.settings.ranks[-1]
-    generator, life = random.Random(settings.seed), Attempt()
+def _rehearse(context: Context, config: RehearsalConfig, breakdown: TimeBreakdown) -> None:
+    mtbf_s, ranks = context.options.mtbf, context.settings.ranks[-1]
+    generator, attempt = random.Random(context.settings.seed), Attempt()
     while True:
-        if settings.mtbf:
-            after_s = generator.expovariate(1 / settings.mtbf)
-            life = replace(life, victim=generator.randrange(ranks), strike_after_s=after_s)
-        struck = faults.run_until_struck(
-            context, live, script, life, ranks=ranks, restarts=len(account.restarts_s), on_report=account.take
+        if mtbf_s:
+            after_s = generator.expovariate(1 / mtbf_s)
+            attempt = replace(attempt, victim=generator.randrange(ranks), fault_after_s=after_s)
+        fault = faults.run_until_fault(
+            context,
+            run_attempt,
+            config,
+            attempt,
+            ranks=ranks,
+            restarts=len(breakdown.restarts_s),
+            on_report=breakdown.take,
         )
-        if struck is None or account.has_ended:
+        if fault is None or breakdown.has_ended:
             return
-        if ready := account.ready:  # else the clock has not started, and nothing is lost
-            account.lose(struck.signalled_at)
-            life = Attempt(
-                len(account.checkpoints_s), ready.ends_at, ready.usual_compute_s, ready.batch_sizes
+        if ready := breakdown.ready:  # else the clock has not started, and nothing is lost
+            breakdown.lose(fault.signalled_at)
+            attempt = Attempt(
+                len(breakdown.checkpoints_s), ready.ends_at, ready.usual_compute_s, ready.batch_sizes
             )
 
 
-def _tidy(context: Context, script: RehearsalConfig, account: TimeBreakdown, dataset: Dataset) -> None:
-    assert context.workload
-    workload, steps = script.feed.workload, script.feed.phase.steps
-    if context.workload.is_own:
+def _finish(context: Context, config: RehearsalConfig, breakdown: TimeBreakdown, dataset: Dataset) -> None:
+
+    workload, steps = config.feed.workload, config.feed.phase.steps
+    if context.prepared.is_generated:
         context.warn("With no workload, the data is a few small files, which say nothing about the storage.")
-    elif account.steps > steps and script.evicts and workload.reader.cache != "drop":
+    elif breakdown.steps > steps and config.evicts and workload.reader.cache != "drop":
         context.warn(
             f"An epoch has {plural(steps, 'step')}, so later ones may have come from the page cache. "
             "Use more data, or io.reader.cache=drop."
         )
-    if account.restarts_s and account.unsaved_steps > _MAX_UNSAVED * account.steps:
+    if breakdown.restarts_s and breakdown.unsaved_steps > _MAX_UNSAVED * breakdown.steps:
         context.warn(
-            f"{account.unsaved_steps:,} of the {account.steps:,} kept steps came after the last checkpoint, "
+            f"{breakdown.unsaved_steps:,} of the {breakdown.steps:,} kept steps came after the last checkpoint, "
             "and count only because the run ended first. Raise duration, or lower checkpoint_every."
         )
-    if context.executor.cluster.launcher and account.restarts_s:
+    if context.cluster.launcher and breakdown.restarts_s:
         context.warn("trainmark restarted the ranks itself. A launcher or a scheduler takes longer.")
     if not workload.dataset.keep_files:
         dataset.remove()

@@ -1,9 +1,12 @@
-"""Getting a rehearsal's data ready, or refusing it."""
+"""Reading a rehearsal's workload and checking its data, before anything is written."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from trainmark.benchmarks.base import Context
+from trainmark.benchmarks.rehearsal.settings import WORKLOAD_PREFIX
+from trainmark.benchmarks.rehearsal.workload import RehearsalWorkload, read_rehearsed
 from trainmark.benchmarks.storage import preflight
 from trainmark.benchmarks.storage.dataset import Dataset
 from trainmark.cluster.base import Cluster
@@ -12,8 +15,20 @@ from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import schedule_of
 
 
+def prepare(context: Context) -> RehearsalWorkload:
+    given, prefix = context.plan.given, WORKLOAD_PREFIX
+    values = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
+    rehearsed = read_rehearsed(context.settings, context.options.workload, given, values)
+    if not rehearsed.is_generated:
+        checked_dataset(rehearsed.reading, context.cluster, lambda _: None).unlock()
+    context.store_setting("io", rehearsed.request.workload.model_dump(mode="json"))
+    for key, value in rehearsed.overrides.items() if len(context.plan.benchmarks) == 1 else ():
+        context.store_setting(key, value)
+    return rehearsed
+
+
 def checked_dataset(request: WorkloadRequest, cluster: Cluster, warn: Callable[[str], None]) -> Dataset:
-    """Raises UsageError, and changes no data. The caller unlocks it."""
+    """Check the data set without changing it, or raise UsageError. The caller must unlock it."""
     workload = request.workload
     phases = phases_of(workload)
     preflight.refuse_contradictions(workload, phases, schedule_of(workload, phases[0].steps))

@@ -1,31 +1,35 @@
 """A workload as a rehearsal uses it: its data, its batch, its compute time and the size of its model."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from trainmark.benchmarks.base import Command
+from trainmark.benchmarks.rehearsal.settings import WORKLOAD_PREFIX
+from trainmark.benchmarks.storage.repeat import can_read, changed_keys
 from trainmark.core.errors import UsageError
+from trainmark.core.result import Result
 from trainmark.core.settings import Settings
 from trainmark.workload.locations import FILE_SYSTEMS, at_checkpoints, store_name
 from trainmark.workload.reading import WorkloadRequest, read_workload
 from trainmark.workload.shards import Layout
 
-PREFIX = "io."
-
-_OWN_STEPS = 32
-_OWN_BATCH = 4
+_GENERATED_STEPS = 32
+_GENERATED_BATCH = 4
 _FIXED = {"workflow.train": True, "workflow.evaluation": False, "workflow.checkpoint": False}
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class RehearsalWorkload:
     request: WorkloadRequest
     reading: WorkloadRequest
-    """The same, with all of a step's accumulated batches as one."""
-    is_own: bool
+    """The same request, with all of a step's accumulated batches as one batch."""
+    is_generated: bool
     """No data was named, so some is generated for this run alone."""
     layout: Layout | None
-    """Of the workload's checkpoints, if it has any."""
+    """The layout of the workload's checkpoints, if it has any."""
     checkpoint_folder: Path | None
     overrides: Mapping[str, object]
     """The settings that the workload decides."""
@@ -34,18 +38,27 @@ class Rehearsed:
         return settings.model_copy(update=self.overrides)
 
 
-def read_rehearsed(settings: Settings, given: Collection[str], values: Mapping[str, object]) -> Rehearsed:
-    """`values` are the `io.` keys without that prefix. A setting that was `given` wins over the workload."""
-    ranks, source = settings.ranks[-1], settings.workload
+def read_rehearsed(
+    settings: Settings, source: str | None, given: Collection[str], values: Mapping[str, object]
+) -> RehearsalWorkload:
+    """Read the workload with its `io.` keys, which `values` has without the prefix.
+
+    A setting that the user has `given` wins over the workload.
+    """
+    ranks = settings.ranks[-1]
     if fixed := {"ranks", "timeout", "device"} & values.keys():
-        raise UsageError(f"{PREFIX}{min(fixed)} is the run's own setting; give it as {min(fixed)}")
+        raise UsageError(f"{WORKLOAD_PREFIX}{min(fixed)} is the run's own setting; give it as {min(fixed)}")
     if settings.strategy == "fsdp" and settings.device != "emulated":
         raise UsageError(
             "under FSDP a rehearsal cannot tell real compute from gathering; use ddp, or emulated"
         )
     base: dict[str, object] = {}
     if source is None:
-        base = {"reader.data_loader": "native", "reader.batch_size": _OWN_BATCH, "train.computation_time": 0}
+        base = {
+            "reader.data_loader": "trainmark:native",
+            "reader.batch_size": _GENERATED_BATCH,
+            "train.computation_time": 0,
+        }
         base |= {"workflow.generate_data": True, "dataset.num_files_eval": 0}
     if "batch_size" in given:
         base["reader.batch_size"] = settings.rank_batch(ranks)
@@ -53,7 +66,7 @@ def read_rehearsed(settings: Settings, given: Collection[str], values: Mapping[s
     stated = read_workload(source or "default", *layers).workload
     step_samples = stated.reader.batch_size * settings.accumulate
     if source is None and "dataset.num_files_train" not in values:
-        files = -(-_OWN_STEPS * ranks * step_samples // stated.dataset.num_samples_per_file)
+        files = math.ceil(_GENERATED_STEPS * ranks * step_samples / stated.dataset.num_samples_per_file)
         base["dataset.num_files_train"] = files
     request = read_workload(source or "default", *layers, _FIXED)
     reading = read_workload(source or "default", *layers, _FIXED, {"reader.batch_size": step_samples})
@@ -71,7 +84,31 @@ def read_rehearsed(settings: Settings, given: Collection[str], values: Mapping[s
     folder = None
     if stated.workflow.checkpoint or "checkpoint.checkpoint_folder" in values:
         if store_name(at_checkpoints(stated)) not in FILE_SYSTEMS:
-            raise UsageError(f"a rehearsal checkpoints to a folder; set {PREFIX}checkpoint.checkpoint_folder")
+            raise UsageError(
+                f"a rehearsal checkpoints to a folder; set {WORKLOAD_PREFIX}checkpoint.checkpoint_folder"
+            )
         folder = Path(stated.checkpoint.checkpoint_folder).expanduser()
-    is_own = source is None and not {"dataset.data_folder", "storage.storage_root"} & values.keys()
-    return Rehearsed(request, reading, is_own, Layout(stated) if saves else None, folder, overrides)
+    is_generated = source is None and not {"dataset.data_folder", "storage.storage_root"} & values.keys()
+    return RehearsalWorkload(
+        request, reading, is_generated, Layout(stated) if saves else None, folder, overrides
+    )
+
+
+def repeat(result: Result, command: Command) -> None:
+    """Add the `io.` keys in which the stored workload differs from what the other settings give."""
+    stored: dict[str, Any] = result.settings
+    if "io" not in stored:
+        return
+    settings = Settings.model_validate({key: stored[key] for key in Settings.model_fields if key in stored})
+    if (source := stored.get("workload")) and not can_read(source, command):
+        source = command.values["workload"] = "default"
+    if len(result.benchmarks) == 1:  # the workload decides these two unless they are given
+        command.values |= (
+            {"step_time": settings.step_time} if stored["io"]["train"]["computation_time"] else {}
+        )
+        command.values |= {"batch_size": settings.batch_size} if source else {}
+    given = set(command.values)
+    changes = changed_keys(
+        stored["io"], lambda each: read_rehearsed(settings, source, given, each).request.workload
+    )
+    command.values |= {WORKLOAD_PREFIX + key: value for key, value in changes.items()}

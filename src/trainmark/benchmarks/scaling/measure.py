@@ -1,4 +1,4 @@
-"""Throughput at each size, against that of one rank alone.
+"""Timing the steps at each world size.
 
 One pool of ranks serves all sizes through subgroups. The steps are split into rounds, and each round
 visits every size, in the opposite order to the last, so that a host that drifts treats all sizes alike.
@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainmark.analysis import formulas, stragglers
-from trainmark.analysis.stats import mean
+from trainmark.analysis.stats import mean, timing
 from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.common import timeline
 from trainmark.benchmarks.common.timeline import StepSeries
-from trainmark.benchmarks.common.training import build_trainer, figure, report_shares, timing, warn_of_overrun
+from trainmark.benchmarks.common.trainers import build_trainer
+from trainmark.benchmarks.common.training import report_shares, warn_of_overrun
+from trainmark.benchmarks.scaling.metrics import EFFICIENCY, SOLO_STEP_TIME, STEP_TIME, THROUGHPUT
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.result import Labels
 from trainmark.core.settings import Settings
@@ -29,37 +31,37 @@ _SHORT_STEP_S = 1.0
 
 
 @dataclass(frozen=True)
-class Block:
+class StepBlock:
     """Steps that `members` take while the other ranks are idle."""
 
     members: Sequence[int]
     size: int
-    """Of each job that they form. Ranks on different hosts can all be alone at once."""
+    """The world size of the job that they form. At size 1, a rank on each host trains alone at once."""
     steps: int
 
 
-def schedule(settings: Settings, layout: Sequence[int]) -> list[Block]:
-    """`layout` is the number of ranks on each host."""
+def schedule(settings: Settings, layout: Sequence[int]) -> list[StepBlock]:
+    """Order the blocks of steps. `layout` is the number of ranks on each host."""
     pool, steps = settings.ranks[-1], settings.steps
     rounds = 4 if steps >= 40 else 2 if steps >= 4 else 1
     solo_steps = max(math.ceil(steps / pool), min(steps, _MIN_SOLO_STEPS))
     hosts = list(zip(itertools.accumulate([0, *layout]), layout, strict=False))
     totals = [
-        Block([first + local for first, count in hosts if local < count], 1, solo_steps)
+        StepBlock([first + local for first, count in hosts if local < count], 1, solo_steps)
         for local in range(max(layout))
     ]
-    totals += [Block(range(size), size, steps) for size in settings.ranks if size > 1]
+    totals += [StepBlock(range(size), size, steps) for size in settings.ranks if size > 1]
     return [
-        replace(total, steps=total.steps * (turn + 1) // rounds - total.steps * turn // rounds)
-        for turn in range(rounds)
-        for total in (totals[::-1] if turn % 2 else totals)
+        replace(total, steps=total.steps * (round_index + 1) // rounds - total.steps * round_index // rounds)
+        for round_index in range(rounds)
+        for total in (totals[::-1] if round_index % 2 else totals)
     ]
 
 
 def time_blocks(
-    rank: Rank, spec: TrainingSpec, blocks: list[Block], keep_trainers: bool
+    rank: Rank, spec: TrainingSpec, blocks: list[StepBlock], keep_trainers: bool
 ) -> tuple[list[StepSeries | None], dict[int, list[int]]]:
-    """This rank's step times in each block, none where it was idle, and the balancer's shares by size."""
+    """Return this rank's step times in each block (None if it was idle), and the shares at each size."""
     shares: dict[int, list[int]] = {}
     settings = spec.settings
     groups = {size: rank.subgroup(size) if size > 1 else None for size in settings.ranks}
@@ -70,14 +72,14 @@ def time_blocks(
         trainer = build_trainer(rank, spec, groups[size])
         shares[size] = trainer.batch_sizes
         rank.progress(f"warming up at {plural(size, 'rank')}")
-        step_s = trainer.largest(min(rank.time(trainer.step, repeat=settings.warmup), default=math.inf))
+        step_s = trainer.peers.largest(min(rank.time(trainer.step, repeat=settings.warmup), default=math.inf))
         # A real device loses its clocks and caches while it is idle, which shows in a short step.
         return trainer, int(settings.device != "emulated" and step_s < _SHORT_STEP_S)
 
-    def time_block(block: Block) -> StepSeries:
+    def time_block(block: StepBlock) -> StepSeries:
         trainer, lead_in = warm_trainer(block.size)
         rank.progress(f"timing {plural(block.size, 'rank')}")
-        trainer.align()
+        trainer.peers.align()
         return StepSeries(rank.time(trainer.step, warmup=lead_in, repeat=block.steps), rank.now())
 
     for size in settings.ranks if keep_trainers else ():
@@ -98,49 +100,50 @@ def time_blocks(
 
 def run(context: Context) -> Iterator[Observation]:
     settings, pool = context.settings, context.settings.ranks[-1]
-    blocks = schedule(settings, context.executor.cluster.layout(pool))
+    blocks = schedule(settings, context.cluster.layout(pool))
     by_rank = context.run(time_blocks, context.spec, blocks, _room_for_all_sizes(context), ranks=pool)
     solo_s: list[list[float]] = [[] for _ in range(pool)]
     step_s: dict[int, list[float]] = {}
-    stretches: dict[tuple[int, int], list[StepSeries]] = {}
+    all_series: dict[tuple[int, int], list[StepSeries]] = {}
     for index, block in enumerate(blocks):
         own_s = []
         for member in block.members:
-            stretch = by_rank[member][0][index]
-            assert stretch
-            stretches.setdefault((block.size, member), []).append(stretch)
-            own_s.append(stretch.times_s)
+            series = by_rank[member][0][index]
+            assert series
+            all_series.setdefault((block.size, member), []).append(series)
+            own_s.append(series.times_s)
         if block.size > 1:
             step_s.setdefault(block.size, []).extend(formulas.job_step_times(own_s))
         else:
             for member, times_s in zip(block.members, own_s, strict=True):
                 solo_s[member] += times_s
 
-    baseline_s = formulas.baseline_step(solo_s)
-    alone = formulas.throughput(settings.samples_per_step(1), baseline_s)
-    warn_of_overrun(context, 1, settings.batch_s(1) * settings.accumulate, baseline_s.value)
+    alone = formulas.solo_throughput([settings.samples_per_step(1)] * pool, solo_s)
+    solo_step_s = settings.samples_per_step(1) / alone.value
+    warn_of_overrun(context, 1, settings.batch_s(1) * settings.accumulate, solo_step_s)
     for index, times_s in enumerate(solo_s):
-        yield from timing("solo_step_time", {"rank": index}, times_s)
-    yield from stragglers.computing_alone(solo_s, context.rank_to_host(pool))
-    yield figure("throughput", "samples/s", {"ranks": 1}, alone)
-    yield from timing("step_time", {"ranks": 1}, formulas.healthy_steps(solo_s))
+        yield from timing(SOLO_STEP_TIME, times_s, {"rank": index})
+    yield from stragglers.computing_alone(solo_s, stragglers.RankToHost(context.cluster.hosts(pool)))
+    yield alone.metric(THROUGHPUT, {"ranks": 1})
+    yield from timing(STEP_TIME, formulas.healthy_steps(solo_s), {"ranks": 1})
     for size in settings.ranks[1:]:
         labels: Labels = {"ranks": size}
         together = formulas.throughput(settings.samples_per_step(size), mean(step_s[size]))
-        yield figure("throughput", "samples/s", labels, together)
-        yield from timing("step_time", labels, step_s[size])
+        yield together.metric(THROUGHPUT, labels)
+        yield from timing(STEP_TIME, step_s[size], labels)
         yield from report_shares(context, "scaling", by_rank[0][1][size])
-        yield figure(
-            "scaling_efficiency", "fraction", labels, formulas.scaling_efficiency(together, alone, size)
-        )
-    yield from timeline.samples(stretches)
+        yield formulas.scaling_efficiency(together, alone, size).metric(EFFICIENCY, labels)
+    yield from timeline.samples(all_series)
 
 
 def _room_for_all_sizes(context: Context) -> bool:
     """Whether each size can keep its own model between rounds, and leave most memory for activations."""
     spec, sizes = context.spec, context.settings.ranks
     if context.settings.device == "cuda":
-        return sum(map(spec.state_bytes, sizes)) < context.spare_bytes / 4
-    first = context.executor.cluster.layout(sizes[-1])[0]  # the first host has a part in every size
+        return sum(map(spec.state_bytes, sizes)) < context.probe().spare_bytes / 4
+    first = context.cluster.layout(sizes[-1])[0]  # the first host has a part in every size
     copies = {size: min(size, first) * sizes[-1] / first for size in sizes} | {1: sizes[-1]}
-    return sum(spec.state_bytes(size) * count for size, count in copies.items()) < context.spare_bytes / 2
+    return (
+        sum(spec.state_bytes(size) * count for size, count in copies.items())
+        < context.probe().spare_bytes / 2
+    )

@@ -1,25 +1,25 @@
 """The verdict on a phase's utilization, and what was in the way."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.analysis.verdicts import NOTICEABLE_CORES
-from trainmark.benchmarks.storage.epoch_stats import EpochStats, Span
+from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
+from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import format_bytes, format_seconds, plural
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
-
-CHECKS = {"train": "accelerator_utilization", "eval": "eval_accelerator_utilization"}
 
 _SATURATED = 0.85
 _MOSTLY = 0.5
 _MOSTLY_CACHED = 0.9
 _SLOWER_READER = 1.5
 _SLOWER_COMPUTE = 1.08
+_NOTABLE_SHARE, _NOTABLE_S = 0.1, 0.1
 _THREADED_LOADERS = ("native", "tensorflow")
 
 
@@ -36,7 +36,7 @@ class Cause(NamedTuple):
 class Evidence:
     workload: Workload
     phase: Phase
-    span: Span
+    span: PhaseStats
     cores: float
     rank_to_host: RankToHost | None = None
 
@@ -50,7 +50,7 @@ class Evidence:
 
 def judge(evidence: Evidence) -> tuple[Check, Finding | None]:
     span, phase, threshold = evidence.span, evidence.phase, evidence.workload.metric.au
-    check = Check(name=CHECKS[phase.name], verdict="skipped", target=threshold, unit="fraction")
+    check = Check(name=PHASE_CHECKS[phase.name].name, verdict="skipped", target=threshold, unit="fraction")
     if not phase.compute.expected_s:
         return check.model_copy(update={"reason": "the workload has no compute", "requested": False}), None
     reason = f"over {plural(span.epochs, 'epoch')}"
@@ -83,7 +83,7 @@ def _lost_s(ranks: Sequence[EpochStats]) -> float:
 
 
 def _outlier(ranks: Sequence[EpochStats], measure: Callable[[EpochStats], float]) -> tuple[int, float, float]:
-    """The rank with the most, its value, and the median of the others'."""
+    """Return the rank with the highest value, that value, and the median of the other ranks' values."""
     values = list(map(measure, ranks))
     rank = values.index(max(values))
     return rank, values[rank], statistics.median(values[:rank] + values[rank + 1 :])
@@ -109,7 +109,7 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
             "compute",
             own_s / usual_s - 1,
         )
-    # Behind a barrier all waiting gathers at whichever rank is a little slower, so its readers must be too.
+    # With a barrier, all the waiting shows on whichever rank is slightly slower, so its readers must be slow too.
     rank, own_s, usual_s = _outlier(ranks, lambda each: each.busy_s)
     waits_most = _outlier(ranks, lambda each: each.wait_s)[0] == rank
     if waits_most and own_s > _SLOWER_READER * usual_s > 0 and ranks[rank].wait_s > _MOSTLY * lost_s:
@@ -123,12 +123,34 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
     return None
 
 
+def slow_ranks(
+    span: PhaseStats, rank_to_host: RankToHost, *, readers: int, even_compute: bool
+) -> Iterator[Finding]:
+    """Find the slow ranks, even if they hold nothing up yet. Times are per byte, as files differ in size."""
+    usual_compute_s = statistics.median_low(each.compute_s for each in span.ranks)
+    usual_s_per_byte = statistics.median_low(each.read_s / (each.bytes_read or 1) for each in span.ranks)
+    notable_s = max(_NOTABLE_S, _NOTABLE_SHARE * span.elapsed_s) * max(1, readers)
+    for rank, each in enumerate(span.ranks):
+        if (
+            even_compute
+            and usual_compute_s
+            and (excess := each.compute_s / usual_compute_s - 1) > _SLOWER_COMPUTE - 1
+        ):
+            yield rank_to_host.slow_rank(
+                rank, "compute", excess, f"computes {excess:.0%} longer than its peers"
+            )
+        usual_s = usual_s_per_byte * each.bytes_read
+        if usual_s and each.read_s - usual_s > max(notable_s, (_SLOWER_READER - 1) * usual_s):
+            predicate = f"takes {each.read_s / usual_s:.1f} times as long as its peers to read as much"
+            yield rank_to_host.slow_rank(rank, "loading", each.read_s / usual_s - 1, predicate)
+
+
 def _usual_bytes(ranks: Sequence[EpochStats]) -> float:
     return statistics.median_low(each.bytes_read for each in ranks) or 1
 
 
 def between_steps(evidence: Evidence) -> Cause | None:
-    """Time that was lost with no rank waiting for its readers."""
+    """Explain a loss during which no rank was waiting for its readers."""
     span, total = evidence.span, evidence.span.total
     lost_s, steps = _lost_s(span.ranks), span.ranks[0].counted_steps
     # One rank's wait holds up all the others, unless there is no barrier.
@@ -164,26 +186,26 @@ def _decodes(evidence: Evidence) -> bool:
 
 
 def _lighter(evidence: Evidence) -> str:
-    return "reader.data_loader=native, " * (evidence.workload.loader_key not in ("native", "synthetic"))
+    return "" if evidence.workload.loader_key in ("native", "synthetic") else "reader.data_loader=native, "
 
 
-def in_readers(evidence: Evidence, tally: EpochStats, *, gil_bound: bool = False) -> Cause:
+def in_readers(evidence: Evidence, stats: EpochStats, *, gil_bound: bool = False) -> Cause:
     workload, span = evidence.workload, evidence.span
     reader = workload.reader
     parts = {
-        "read": tally.read_s,
-        "decode": tally.decode_s,
-        "preprocess": tally.preprocess_s,
-        "verify": tally.verify_s,
+        "read": stats.read_s,
+        "decode": stats.decode_s,
+        "preprocess": stats.preprocess_s,
+        "verify": stats.verify_s,
     }
     largest = max(parts, key=parts.__getitem__)
     saturated = evidence.busy_cores + span.other_cores > _full(evidence)
     # Threads share the GIL, so a read that has ended may wait for another reader's decoding.
-    gil_bound |= workload.loader_key in _THREADED_LOADERS and tally.user_s > _SATURATED * tally.elapsed_s
-    if largest == "read" and gil_bound and reader.decode and tally.decode_s > _MOSTLY * tally.read_s:
+    gil_bound |= workload.loader_key in _THREADED_LOADERS and stats.user_s > _SATURATED * stats.elapsed_s
+    if largest == "read" and gil_bound and reader.decode and stats.decode_s > _MOSTLY * stats.read_s:
         largest = "decode"
-    share = f"{parts[largest] / (tally.busy_s or 1):.0%} of the readers' time"
-    each = f"{format_seconds(parts[largest] / tally.samples)} a sample"
+    share = f"{parts[largest] / (stats.busy_s or 1):.0%} of the readers' time"
+    each = f"{format_seconds(parts[largest] / stats.samples)} a sample"
     more_readers = f"Raise reader.read_threads from {reader.read_threads}"
     if largest == "preprocess":
         return Cause("preprocessing", f"Preprocessing takes {share}, {each}.", f"{more_readers}.")
@@ -200,7 +222,7 @@ def in_readers(evidence: Evidence, tally: EpochStats, *, gil_bound: bool = False
     # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
     pair = workload.loader_key, workload.format_key
     opaque = pair == ("tensorflow", "tfrecord") or workload.loader_key == "native_dali"
-    if largest == "read" and opaque and tally.user_s > _MOSTLY * min(tally.elapsed_s, tally.read_s):
+    if largest == "read" and opaque and stats.user_s > _MOSTLY * min(stats.elapsed_s, stats.read_s):
         return Cause(
             "decoding",
             f"The loader's own work: {reader.data_loader} kept {evidence.busy_cores:.1f} of "
@@ -208,9 +230,9 @@ def in_readers(evidence: Evidence, tally: EpochStats, *, gil_bound: bool = False
             "Run with reader.data_loader=native, which times the storage apart.",
         )
     if largest == "read" and not saturated and not gil_bound and span.cached_fraction < _MOSTLY_CACHED:
-        wanted = tally.bytes_read / tally.steps / evidence.phase.compute.expected_s * workload.metric.au
-        wanted *= len(span.ranks) if tally.steps == span.total.steps else 1
-        got = tally.bytes_read / span.elapsed_s
+        wanted = stats.bytes_read / stats.steps / evidence.phase.compute.expected_s * workload.metric.au
+        wanted *= len(span.ranks) if stats.steps == span.total.steps else 1
+        got = stats.bytes_read / span.elapsed_s
         text = (
             f"The storage: reading takes {share}, and gave {format_bytes(got)}/s where the threshold needs "
             f"{format_bytes(wanted)}/s."

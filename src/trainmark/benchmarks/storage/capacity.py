@@ -1,25 +1,24 @@
-"""The most accelerators that are fed: which count to try next, and what the trials show."""
+"""The logic of `--find-max`: which number of accelerators to try next, and what the trials show."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainmark.benchmarks.storage import bottleneck
+from trainmark.benchmarks.storage.metrics import FED
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import plural
-
-MAX_ACCELERATORS = "max_accelerators"
 
 
 @dataclass(frozen=True)
 class Trial:
     utilization: float
-    """What would hold over a long run."""
+    """The utilization that would hold over a long run."""
     cause: bottleneck.Cause | None
-    """None if it reached the threshold."""
+    """Why it missed the threshold, or None if it reached it."""
 
 
 def judge(evidence: bottleneck.Evidence) -> Trial:
-    """What readers fetch during the first step flatters a short epoch, so their own pace must keep up too."""
+    """Prefetching during the first step flatters a short epoch, so the readers' own rate must keep up too."""
     phase, total = evidence.phase, evidence.span.total
     supplied_s = max(each.supplied_s for each in evidence.span.ranks)
     pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
@@ -37,7 +36,7 @@ def bounds(trials: Mapping[int, Trial]) -> tuple[int, int | None]:
 
 
 def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
-    """Doubling up to the first miss, and then halving the gap."""
+    """Double the count up to the first miss, and then bisect."""
     fed, missed = bounds(trials)
     count = min(max(1, 2 * fed), ceiling) if missed is None else min((fed + missed) // 2, ceiling)
     return count if count > fed else None
@@ -46,7 +45,7 @@ def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
 def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
     """`stop` says why no more ranks were tried, in case that ended the search."""
     fed, missed = bounds(trials)
-    check = Check(name=MAX_ACCELERATORS, verdict="inconclusive", value=fed, unit="count")
+    check = Check(name=FED.name, verdict="inconclusive", value=fed, unit="count")
     if missed != fed + 1 or (cause := trials[fed + 1].cause) is None:
         update = {"verdict": "pass" if stop.kind == "asked_limit" else "inconclusive", "cause": stop.message}
         return check.model_copy(update=update | {"reason": "or more"}), stop

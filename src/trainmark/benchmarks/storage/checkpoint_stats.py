@@ -1,4 +1,4 @@
-"""The figures of checkpoints, from what each rank recorded of each."""
+"""What each rank records of a checkpoint, and the metrics that follow from it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainmark.analysis import stats
+from trainmark.benchmarks.storage import metrics
 from trainmark.core.result import Finding, Labels, Metric, Samples
 from trainmark.core.units import format_bytes
 from trainmark.workload.schema import Workload
 from trainmark.workload.shards import Layout
 
 _LIMITING_SHARE = 0.1
-_TELLING_BYTES = 32 << 20
-"""With less than this on a rank, a wait for bytes is only that for a thread to wake."""
+_MIN_SHARE_BYTES = 32 << 20
+"""With a smaller share on each rank, the wait for bytes is only the time for a thread to wake."""
 _NOTABLY_CACHED = 0.05
 
 
@@ -23,7 +24,7 @@ class CheckpointRecord:
     epoch: int
     step: int
     started: float
-    """By the wall clock."""
+    """The start, by the wall clock."""
     elapsed_s: float = 0.0
     blocked_s: float = 0.0
     making_s: float = 0.0
@@ -50,16 +51,16 @@ class CheckpointRecord:
         )
 
 
-class CheckpointFigures:
+class CheckpointCollector:
     def __init__(self, workload: Workload, layout: Layout, *, sees_cache: bool, counts_retries: bool) -> None:
         self.finished: dict[str, list[CheckpointRecord]] = defaultdict(list)
-        """By phase, those that every rank has reported."""
+        """The checkpoints that every rank has reported, by phase."""
         self._workload, self._layout = workload, layout
         self._sees_cache, self._counts_retries = sees_cache, counts_retries
         self._arriving: dict[tuple[str, int, int], dict[int, CheckpointRecord]] = defaultdict(dict)
 
     def take(self, rank: int, record: CheckpointRecord) -> Iterator[Samples]:
-        """Once a checkpoint's last rank has reported, each rank's time."""
+        """Take a rank's record. Once the last rank has reported, yield each rank's time."""
         key = record.phase, record.epoch, record.step
         self._arriving[key][rank] = record
         if len(self._arriving[key]) < self._workload.ranks:
@@ -67,41 +68,33 @@ class CheckpointFigures:
         ranks = [each for _, each in sorted(self._arriving.pop(key).items())]
         self.finished[record.phase].append(CheckpointRecord.of_all(ranks))
         labels: Labels = {"phase": record.phase, "epoch": record.epoch, "step": record.step}
-        yield Samples(
-            name="checkpoint_time", unit="seconds", labels=labels, values=[each.elapsed_s for each in ranks]
-        )
+        yield metrics.CHECKPOINT_TIME.samples((each.elapsed_s for each in ranks), labels)
 
-    def metrics(self) -> Iterator[Metric]:
+    def totals(self) -> Iterator[Metric]:
         size_bytes = self._layout.size_bytes
         for phase, records in self.finished.items():
             labels: Labels = {"phase": phase}
-            timings = {"checkpoint_time": [each.elapsed_s for each in records]}
-            if phase == "save":
-                timings["checkpoint_blocked_time"] = [each.blocked_s for each in records]
-            figures = [
-                ("checkpoints", "count", len(records)),
-                ("checkpoint_bytes", "bytes", size_bytes),
-                ("checkpoint_file_bytes", "bytes", sum(each.file_bytes for each in records) / len(records)),
-                (
-                    "checkpoint_bandwidth",
-                    "bytes/s",
-                    size_bytes * len(records) / sum(timings["checkpoint_time"]),
-                ),
-            ]
+            times_s = [each.elapsed_s for each in records]
+            yield metrics.CHECKPOINTS.metric(len(records), labels)
+            yield metrics.CHECKPOINT_BYTES.metric(size_bytes, labels)
+            yield metrics.CHECKPOINT_FILE_BYTES.metric(
+                sum(each.file_bytes for each in records) / len(records), labels
+            )
+            yield metrics.CHECKPOINT_BANDWIDTH.metric(size_bytes * len(records) / sum(times_s), labels)
             if phase == "save" and self._layout.kind != "dcp":
-                figures.append(("checkpoint_making_share", "fraction", self._making_share))
+                yield metrics.MAKING_SHARE.metric(self._making_share, labels)
             if phase == "load" and self._sees_cache:
-                figures.append(("cached_fraction", "fraction", self.cached_fraction))
+                yield metrics.CACHED.metric(self.cached_fraction, labels)
             if self._counts_retries:
-                figures.append(("retries", "count", sum(each.retries for each in records)))
-            for name, unit, value in figures:
-                yield Metric(name=name, unit=unit, value=value, labels=labels)
-            for name, values in timings.items():
-                spread = stats.describe(values)
-                yield Metric(name=name, unit="seconds", value=spread.mean, stats=spread, labels=labels)
+                yield metrics.RETRIES.metric(sum(each.retries for each in records), labels)
+            spread = stats.describe(times_s)
+            yield metrics.CHECKPOINT_TIME.metric(spread.mean, labels, stats=spread)
+            if phase == "save":
+                spread = stats.describe([each.blocked_s for each in records])
+                yield metrics.BLOCKED_TIME.metric(spread.mean, labels, stats=spread)
 
     def findings(self) -> Iterator[Finding]:
-        if self._making_share > _LIMITING_SHARE and self._layout.largest_rank_bytes >= _TELLING_BYTES:
+        if self._making_share > _LIMITING_SHARE and self._layout.largest_rank_bytes >= _MIN_SHARE_BYTES:
             yield Finding(
                 kind="checkpoint_client_cpu",
                 message=f"The client limited the rate of saving: {self._making_share:.0%} of the time went "

@@ -1,4 +1,4 @@
-"""A run's checkpoints, as its supervisor sees them: refusing what cannot work, and tidying up."""
+"""The supervisor's side of a workload's checkpoints: refusing what cannot work, and cleaning up."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from trainmark.benchmarks.storage import preflight
-from trainmark.benchmarks.storage.checkpoint_stats import CheckpointFigures
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointCollector
 from trainmark.benchmarks.storage.saving import CheckpointJob
 from trainmark.cluster.base import Cluster
 from trainmark.core.errors import UsageError
@@ -21,7 +21,7 @@ from trainmark.workload.shards import Layout, Schedule, folder_name
 
 
 class Checkpoints:
-    """Making one and `check` raise UsageError, and change nothing."""
+    """The constructor and `check` may raise UsageError, and change nothing."""
 
     def __init__(
         self,
@@ -39,70 +39,75 @@ class Checkpoints:
         store = store_type(placed)
         method = pagecache.method_for(store.folder)
         self.job = CheckpointJob(workload, schedule, store_type, seed, method)
-        self.figures = CheckpointFigures(
+        self.collector = CheckpointCollector(
             workload, layout, sees_cache=method is not None, counts_retries=store.retries is not None
         )
-        self.modules = [store_type.__module__, *["trainmark.data.checkpoints.dcp"] * (layout.kind == "dcp")]
-        """Those that the ranks will need."""
+        self.modules = [
+            store_type.__module__,
+            *(["trainmark.data.checkpoints.dcp"] if layout.kind == "dcp" else []),
+        ]
+        """The modules that the ranks will need."""
         self.is_synced = workload.checkpoint.fsync or store.folder is None
         self.location = store.location
-        self._shelf = CheckpointDirectory(store, layout)
+        self._directory = CheckpointDirectory(store, layout)
         self._interrupted: list[str] = []
 
     def check(self) -> None:
-        shelf, schedule = self._shelf, self._schedule
+        directory, schedule = self._directory, self._schedule
         advice = "use checkpoint.mechanism=files, which streams" if self.layout.kind == "dcp" else "lower -n"
         preflight.refuse_too_much_memory(
             self._cluster, self._ranks, self.layout.memory_bytes, "checkpointing", advice
         )
-        preflight.refuse_unreachable(shelf.store)
+        preflight.refuse_unreachable(directory.store)
         try:
             if schedule.writes:
                 self._check_writing()
             else:
-                shelf.refuse_unless_whole(
+                directory.refuse_unless_whole(
                     (folder_name(1, step) for step in schedule.reads), len(schedule.reads)
                 )
         except OSError as error:
-            raise UsageError(f"cannot look at {shelf.store.location}: {error.strerror or error}") from None
+            raise UsageError(
+                f"cannot look at {directory.store.location}: {error.strerror or error}"
+            ) from None
         if schedule.writes and not self.is_synced:
             self._warn("checkpoint.fsync is false, so the rate of saving may be that of the page cache.")
 
     @contextlib.contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Removes the half-written files of earlier runs, and this one's if it fails."""
+    def removing_drafts(self) -> Iterator[None]:
+        """Remove the half-written files of earlier runs, and this one's if it fails."""
         self._sweep(self._interrupted)
         try:
             yield
         except BaseException:
-            done = len(self.figures.finished.get("save", ()))
+            done = len(self.collector.finished.get("save", ()))
             self._sweep(list(itertools.islice(self._schedule.written(), done, done + 2)))
             raise
 
     def _sweep(self, folders: list[str]) -> None:
         with contextlib.suppress(OSError):
             for folder in folders:
-                self._shelf.sweep(folder)
+                self._directory.sweep(folder)
 
     def _check_writing(self) -> None:
-        shelf = self._shelf
-        if root := shelf.store.folder:
+        directory = self._directory
+        if root := directory.store.folder:
             parent = nearest_existing(root)
             if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
                 raise UsageError(
                     f"{parent} is not a folder that can be written; set checkpoint.checkpoint_folder"
                 )
             preflight.refuse_unshared(self._cluster, self._ranks, root, "checkpoint.checkpoint_folder")
-        replaced = shelf.replaced(self._schedule)
-        foreign = [folder for folder, names in replaced.items() if not shelf.is_ours(folder, names)]
+        replaced = directory.replaced(self._schedule)
+        foreign = [folder for folder, names in replaced.items() if not directory.is_ours(folder, names)]
         if foreign and not self._request.drop_in:
             raise UsageError(
                 f"this would replace {plural(len(foreign), 'checkpoint')} that trainmark did not write, "
-                f"such as {shelf.store.where(foreign[0])}; remove them, or set checkpoint.checkpoint_folder"
+                f"such as {directory.store.where(foreign[0])}; remove them, or set checkpoint.checkpoint_folder"
             )
-        shelf.refuse_too_large(self._schedule.writes, replaced)
+        directory.refuse_too_large(self._schedule.writes, replaced)
         self._interrupted = [folder for folder, names in replaced.items() if UNFINISHED in names]
         if replaced:
             self._warn(
-                f"This replaces {plural(len(replaced), 'earlier checkpoint')} in {shelf.store.location}."
+                f"This replaces {plural(len(replaced), 'earlier checkpoint')} in {directory.store.location}."
             )

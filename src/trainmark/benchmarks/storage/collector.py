@@ -1,4 +1,4 @@
-"""From the ranks' records to metrics, checks and warnings."""
+"""Collecting the ranks' records of each epoch into metrics, checks and warnings."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from trainmark.analysis import stragglers
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.storage import bottleneck, epoch_stats
-from trainmark.benchmarks.storage.epoch_stats import Span
+from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.epochs import EpochRecord
+from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.cluster.base import Cluster
 from trainmark.core.result import Check, Finding, Labels, Metric, Samples
 from trainmark.core.units import format_bytes, plural
@@ -22,7 +23,7 @@ _NOTABLE_READ_AHEAD = 2
 _STRAY_BYTES = 8 << 20
 
 
-class Figures:
+class EpochCollector:
     def __init__(self, workload: Workload, phases: Sequence[Phase], cluster: Cluster) -> None:
         self._cores, self._rank_to_host = (
             cluster.cores(workload.ranks),
@@ -32,12 +33,12 @@ class Figures:
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
-        self.spans: dict[str, Span] = {}
-        """For each phase, its epochs so far."""
+        self.spans: dict[str, PhaseStats] = {}
+        """The sums over each phase's epochs so far."""
         self._cached_epochs: list[int] = []
 
     def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
-        """An epoch's figures, once its last rank has reported."""
+        """Take a rank's record. Once the last rank has reported, yield the epoch's metrics and samples."""
         key, name = (record.phase, record.epoch), record.phase
         self._arriving[key][rank] = record
         if len(self._arriving[key]) < self._workload.ranks:
@@ -46,7 +47,7 @@ class Figures:
         waits, reads = (
             Timings.merged(getattr(each, part) for each in records) for part in ("waits", "reads")
         )
-        span = Span.of_epoch([each.tally for each in records], waits, reads)
+        span = PhaseStats.of_epoch([each.stats for each in records], waits, reads)
         self.spans[name] = self.spans[name] + span if name in self.spans else span
         if name == "train" and span.cached_fraction > _MOSTLY_CACHED:
             self._cached_epochs.append(record.epoch)
@@ -67,15 +68,15 @@ class Figures:
         for name, span in self.spans.items():
             yield from self._metrics(span, name, {"phase": name})
 
-    def _metrics(self, span: Span, name: str, labels: Labels) -> Iterator[Metric]:
-        return epoch_stats.metrics(
+    def _metrics(self, span: PhaseStats, name: str, labels: Labels) -> Iterator[Metric]:
+        return epoch_stats.to_metrics(
             span, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
         )
 
     def conclusions(self) -> Iterator[Check | Finding]:
         for name, phase in self._phases.items():
             if (span := self.spans.get(name)) is None:
-                yield Check(name=bottleneck.CHECKS[name], verdict="skipped", reason="no epoch finished")
+                yield Check(name=PHASE_CHECKS[name].name, verdict="skipped", reason="no epoch finished")
                 continue
             check, finding = bottleneck.judge(
                 bottleneck.Evidence(self._workload, phase, span, self._cores, self._rank_to_host)
@@ -86,13 +87,13 @@ class Figures:
             yield check
             yield from self._findings(phase, span, finding)
 
-    def _findings(self, phase: Phase, span: Span, cause: Finding | None) -> Iterator[Finding]:
-        """The cause of a miss, and the slow ranks, whether or not they are the cause."""
+    def _findings(self, phase: Phase, span: PhaseStats, cause: Finding | None) -> Iterator[Finding]:
+        """Yield the cause of a miss, and the slow ranks whether or not they are that cause."""
         if cause:
             yield cause.model_copy(update={"hosts": [self._rank_to_host.host(rank) for rank in cause.ranks]})
         if phase.name == "train":
             readers, even = self._workload.readers, phase.compute.constant
-            for each in stragglers.in_loading(span, self._rank_to_host, readers=readers, even_compute=even):
+            for each in bottleneck.slow_ranks(span, self._rank_to_host, readers=readers, even_compute=even):
                 crowded = (
                     each.cause == "loading" and span.total.cpu_s > _MOSTLY_BUSY * self._cores * span.elapsed_s
                 )

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from trainmark.benchmarks.storage import epochs, preflight, requirements
+from trainmark.benchmarks.storage import epochs, metrics, preflight, requirements
 from trainmark.cluster import folders
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
@@ -28,7 +28,7 @@ _WRITERS_SHARE_OF_MEMORY = 0.05
 
 
 class Dataset:
-    """Making one and `check` raise UsageError, and change no data."""
+    """The constructor and `check` may raise UsageError, and change no data."""
 
     def __init__(
         self, request: WorkloadRequest, cluster: Cluster, phases: Sequence[Phase], warn: Callable[[str], None]
@@ -44,7 +44,7 @@ class Dataset:
         }
         self.reads = workload.loader_key != "synthetic"
         self.modules = [FORMATS.module(workload.format_key), self._store_type.__module__]
-        """Those that the ranks will need."""
+        """The modules that the ranks will need."""
         self._tasks: list[lifecycle.SplitTask] = []
         self._files: dict[str, Files] = {}
         self._lock = contextlib.ExitStack()
@@ -94,7 +94,7 @@ class Dataset:
 
     @property
     def ruled_bytes(self) -> float:
-        """A sample's size for MLPerf's rule: as the workload says, unless the files are quite otherwise."""
+        """A sample's size for MLPerf's rule. It is the workload's, unless the files differ widely from that."""
         wanted, files = self._wanted["train"], self._files.get("train")
         if files is None or Inventory.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
             return requirements.ruled_bytes(wanted)
@@ -125,19 +125,19 @@ class Dataset:
             with self._writing():
                 lifecycle.finish(inventory, tasks)
         files, size_bytes = sum(each.files for each in shares), sum(each.size_bytes for each in shares)
-        yield Metric(name="generated_files", unit="count", value=files)
-        yield Metric(name="generated_bytes", unit="bytes", value=size_bytes)
+        yield metrics.GENERATED_FILES.metric(files)
+        yield metrics.GENERATED_BYTES.metric(size_bytes)
         if files:
             elapsed_s = max(each.ended for each in shares) - min(each.started for each in shares)
-            yield Metric(name="generate_bandwidth", unit="bytes/s", value=size_bytes / elapsed_s)
+            yield metrics.GENERATE_BANDWIDTH.metric(size_bytes / elapsed_s)
         if self.store.retries is not None:
             retries = self.store.retries + sum(each.retries for each in shares)
-            yield Metric(name="retries", unit="count", value=retries, labels={"phase": "generate"})
+            yield metrics.RETRIES.metric(retries, {"phase": "generate"})
         if kept := sum(each.files for each in series) - files:
             self._warn(f"{kept:,} of the files were there before, and were kept.")
 
     def feeds(self, random_seed: int) -> list[Feed]:
-        """One for each phase, as rank 0 has it."""
+        """Make rank 0's feed for each phase."""
         workload, types = self._workload, (self._format_type, self._store_type)
         feeds = [
             Feed(workload, each, self._files[each.name], *types, 0, random_seed) for each in self._phases
@@ -159,7 +159,7 @@ class Dataset:
         return pagecache.CAN_EVICT
 
     def remove(self) -> None:
-        """The sets that the workload names, also a split that this run did not read."""
+        """Remove the generated files that the workload names, even a split that this run did not read."""
         inventory = self._inventory
         named = [
             each for each in inventory.manifest.finished if any(map(each.has_names_of, self._wanted.values()))
@@ -170,11 +170,13 @@ class Dataset:
             lifecycle.remove_empty_folders(self.store.folder, named)
         used = [files for files in self._files.values() if self.reads]
         others = removed < sum(each.files for each in named) or any(each.series not in named for each in used)
-        left = "; it left the files that trainmark did not generate, or did under other names" * others
+        left = (
+            "; it left the files that trainmark did not generate, or did under other names" if others else ""
+        )
         if removed and self.store.folder:
             ranks, first = self._workload.ranks, [self.store.folder / named[0].namer()(0)]
             here, *elsewhere = self._cluster.on_hosts(ranks, folders.sizes, first)
-            left += "; it left the other hosts' own copies" * any(each != here for each in elsewhere)
+            left += "; it left the other hosts' own copies" if any(each != here for each in elsewhere) else ""
         self._warn(f"dataset.keep_files=false removed {plural(removed, 'file')}{left}.")
 
     def _refuse_unreadable(self, phase: Phase, files: Files) -> None:

@@ -1,21 +1,25 @@
-"""Generates the data, trains on it, checkpoints and tidies up, and says what it observes as it goes."""
+"""One pass through a workload: generate the data, train on it, write checkpoints and clean up."""
 
 import contextlib
 import secrets
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from trainmark.analysis import hosts
-from trainmark.benchmarks.storage import epochs, preflight, saving
+from trainmark.analysis import stats
+from trainmark.analysis.hosts import Readings
+from trainmark.benchmarks.base import Context
+from trainmark.benchmarks.hosts import measure as hosts
+from trainmark.benchmarks.storage import epochs, metrics, preflight, saving
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.checkpoints import Checkpoints
-from trainmark.benchmarks.storage.collector import Figures
+from trainmark.benchmarks.storage.collector import EpochCollector
 from trainmark.benchmarks.storage.dataset import Dataset
 from trainmark.cluster import folders
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
-from trainmark.cluster.executor import STDERR, JobExecutor
+from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
-from trainmark.core.result import Finding, Metric, Samples
+from trainmark.core.result import Finding, Labels, Metric, Samples
 from trainmark.data import pagecache
 from trainmark.data.catalog import LOADERS
 from trainmark.workload.phases import phases_of
@@ -23,21 +27,21 @@ from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import schedule_of
 
 Record = epochs.EpochRecord | CheckpointRecord
-Witness = Callable[[int, Record], None]
+OnRecord = Callable[[int, Record], None]
 """Is given each rank's records as they arrive. Those of epochs then list every step."""
 
 
 class Driver:
-    """Making one and entering it raise UsageError, and change no data. `run` does the work."""
+    """The constructor and `__enter__` may raise UsageError, and change no data. `run` does the work."""
 
     def __init__(
         self,
         request: WorkloadRequest,
         cluster: Cluster,
         warn: Callable[[str], None],
-        witness: Witness | None = None,
+        on_record: OnRecord | None = None,
     ) -> None:
-        self.cluster, self._warn, self._witness = cluster, warn, witness
+        self.cluster, self._warn, self._on_record = cluster, warn, on_record
         self.workload = workload = request.workload
         self._phases = phases = phases_of(workload)
         schedule = schedule_of(workload, phases[0].steps if phases else 0)
@@ -52,13 +56,13 @@ class Driver:
         self.checkpoints = (
             Checkpoints(request, cluster, schedule, self.random_seed, warn) if schedule else None
         )
-        self.figures = Figures(workload, phases, cluster)
-        self.profile: dict[str, hosts.Readings] = {}
-        """By host, if the workload asks for profiling."""
+        self.collector = EpochCollector(workload, phases, cluster)
+        self.profile: dict[str, Readings] = {}
+        """Each host's counters, if the workload asks for profiling."""
         through_dcp = bool(schedule) and workload.checkpoint.mechanism != "files"
         self.has_group = through_dcp or (bool(phases or schedule) and workload.ranks > 1)
-        self.libraries: tuple[str, ...] = LOADING_LIBRARIES + GROUP_LIBRARIES * self.has_group
-        """For the fork server to import."""
+        self.libraries: tuple[str, ...] = LOADING_LIBRARIES + (GROUP_LIBRARIES if self.has_group else ())
+        """The modules for the fork server to import."""
         if phases:
             module = LOADERS.module(workload.loader_key)
             self.libraries += (module,) if workload.loader_key in LOADERS.built_in else ()
@@ -74,39 +78,40 @@ class Driver:
         if self.dataset:
             self.dataset.unlock()
 
-    def run(
-        self, on_heartbeat: Callable[[Heartbeat], None], record: Callable[[Metric | Samples], None]
-    ) -> None:
+    def run(self, context: Context, stage: str, record: Callable[[Metric | Samples], None]) -> None:
+        """`stage` is what the progress line calls the work that follows generating."""
         dataset, checkpoints = self.dataset, self.checkpoints
 
+        def on_heartbeat(heartbeat: Heartbeat) -> None:
+            if heartbeat.done is not None and heartbeat.phase != "returning its value":
+                generates = heartbeat.phase == "generating"
+                context.progress("generating" if generates else stage, heartbeat.phase, heartbeat.done)
+
         def on_report(rank: int, report: Record) -> None:
-            if self._witness:
-                self._witness(rank, report)
+            if self._on_record:
+                self._on_record(rank, report)
             observations: Iterator[Metric | Samples]
             if isinstance(report, epochs.EpochRecord):
-                observations = self.figures.take(rank, report)
+                observations = self.collector.take(rank, report)
             else:
                 assert checkpoints
-                observations = checkpoints.figures.take(rank, report)
+                observations = checkpoints.collector.take(rank, report)
             for observation in observations:
                 record(observation)
 
         modules = (name for part in (dataset, checkpoints) if part for name in part.modules)
         preload = [name for name in modules if name.startswith("trainmark.")]
-        executor = JobExecutor(
-            cuda=False,
-            timeout_s=self.workload.timeout,
+        executor = replace(
+            context.executor,
             preload=preload,
-            output_fds=(STDERR, STDERR),
             on_heartbeat=on_heartbeat,
-            cluster=self.cluster,
             group=self.has_group,
             on_report=on_report,
         )
         with self._monitoring(record):
             for metric in dataset.generate(executor) if dataset else ():
                 record(metric)
-            with checkpoints.sweeping() if checkpoints else contextlib.nullcontext():
+            with checkpoints.removing_drafts() if checkpoints else contextlib.nullcontext():
                 if dataset and self._phases:
                     self._train(executor, dataset)
                 elif checkpoints:
@@ -117,12 +122,12 @@ class Driver:
     def _train(self, executor: JobExecutor, dataset: Dataset) -> None:
         workload, folder = self.workload, dataset.store.folder
         method = pagecache.method_for(folder) if dataset.reads else None
-        self.figures.sees_cache = method is not None
-        self.figures.counts_retries = dataset.store.retries is not None
+        self.collector.sees_cache = method is not None
+        self.collector.counts_retries = dataset.store.retries is not None
         if workload.reader.odirect and method == "residency":
             method = None  # what is resident does not serve a direct read
         job = self.checkpoints.job if self.checkpoints else None
-        feeds, lists_steps = dataset.feeds(self.random_seed), self._witness is not None
+        feeds, lists_steps = dataset.feeds(self.random_seed), self._on_record is not None
         scratch = folders.make(self.cluster, workload.ranks, None, "trainmark-")
         try:
             training = epochs.Training(feeds, dataset.is_evicted(), method, scratch, job, lists_steps)
@@ -134,7 +139,7 @@ class Driver:
     def _monitoring(self, record: Callable[[Metric | Samples], None]) -> Iterator[None]:
         profiling = self.workload.profiling
         profiles = self.workload.workflow.profiling and profiling.profiler != "none"
-        readings: dict[str, hosts.Readings] = {}
+        readings: dict[str, Readings] = {}
         try:
             disks = profiling.iostat_devices if profiles else None
             with self.cluster.monitoring(self.workload.ranks, disks=disks) as readings:
@@ -147,9 +152,20 @@ class Driver:
             for name, each in self.profile.items():
                 if missing := ", ".join(each.missing_disks):
                     self._warn(f"profiling.iostat_devices: {name} has no disk {missing}.")
-                for counter in hosts.counters(each, name):
+                for counter in _profile(each, name):
                     saved.add(counter.name)
                     record(counter)
             for observation in hosts.observations(readings, "io"):
                 if not isinstance(observation, Finding) and observation.name not in saved:
                     record(observation)
+
+
+def _profile(readings: Readings, host: str) -> Iterator[Metric | Samples]:
+    """Yield the samples of a host's CPUs and disks, and their means."""
+    definitions = {each.name: each for each in metrics.PROFILING}
+    for (name, unit, device), values in readings.series.items():
+        labels: Labels = {"host": host, "device": device} if device else {"host": host}
+        if name.startswith(("cpu_", "disk_", "sample_time")):
+            yield Samples(name=name, unit=unit, labels=labels, values=values)
+        if name in definitions:
+            yield definitions[name].metric(readings.mean(values), labels, stats=stats.describe(values))

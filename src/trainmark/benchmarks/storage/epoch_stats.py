@@ -1,9 +1,10 @@
-"""The figures of data loading, from what each rank tallied in each epoch."""
+"""What each rank adds up in an epoch, and the metrics of data loading that follow from it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 
 from trainmark.analysis.timings import Timings
+from trainmark.benchmarks.storage import metrics
 from trainmark.core.result import Labels, Metric
 from trainmark.workload.phases import Phase
 
@@ -16,10 +17,10 @@ class EpochStats:
     samples: int = 0
     elapsed_s: float = 0.0
     supplied_s: float = 0.0
-    """Until the readers had the last batch ready."""
+    """The time until the readers had the last batch ready."""
 
     counted_steps: int = 0
-    """These and the next four leave out the steps that utilization does."""
+    """This and the next four fields cover only the steps that count towards utilization."""
     counted_s: float = 0.0
     compute_s: float = 0.0
     wait_s: float = 0.0
@@ -30,23 +31,23 @@ class EpochStats:
     paged_bytes: int = 0
     """`bytes_read`, with files rounded up to whole pages."""
     missed_bytes: float = 0.0
-    """Of `paged_bytes`, what did not come from the page cache."""
+    """The part of `paged_bytes` that did not come from the page cache."""
     fetched_bytes: float = 0.0
     """What the kernel took from storage, with all that it read ahead; 0 if it does not say."""
     retries: int = 0
 
     busy_s: float = 0.0
-    """These and the next three are summed over the rank's readers."""
+    """This and the next three fields are summed over the rank's readers."""
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
 
     cpu_s: float = 0.0
-    """Of the rank and its workers, without the next."""
+    """The CPU time of the rank and its workers, without `saving_cpu_s`."""
     saving_cpu_s: float = 0.0
     user_s: float = 0.0
     host_user_s: float = 0.0
-    """Of every process on the host; only the host's first rank gives it."""
+    """The user time of every process on the host. Only the host's first rank gives it."""
 
     def __add__(self, other: "EpochStats") -> "EpochStats":
         return EpochStats(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
@@ -61,8 +62,8 @@ class EpochStats:
 
 
 @dataclass
-class Span:
-    """One epoch of a phase on all ranks, or several."""
+class PhaseStats:
+    """All ranks' sums over one epoch of a phase, or over several."""
 
     ranks: Sequence[EpochStats]
     epochs: int
@@ -73,12 +74,12 @@ class Span:
     reads: Timings = field(default_factory=Timings)
 
     @classmethod
-    def of_epoch(cls, ranks: Sequence[EpochStats], waits: Timings, reads: Timings) -> "Span":
+    def of_epoch(cls, ranks: Sequence[EpochStats], waits: Timings, reads: Timings) -> "PhaseStats":
         elapsed_s, counted_s = max(each.elapsed_s for each in ranks), max(each.counted_s for each in ranks)
         return cls(ranks, 1, elapsed_s, counted_s, waits, reads)
 
-    def __add__(self, other: "Span") -> "Span":
-        return Span(
+    def __add__(self, other: "PhaseStats") -> "PhaseStats":
+        return PhaseStats(
             [ours + theirs for ours, theirs in zip(self.ranks, other.ranks, strict=True)],
             self.epochs + other.epochs,
             self.elapsed_s + other.elapsed_s,
@@ -103,40 +104,36 @@ class Span:
 
     @property
     def other_cores(self) -> float:
-        """Cores' worth of work that was not ours. The counters say little about a span under a second."""
+        """The mean number of cores that other work kept busy. The counters need a second to show it."""
         total = self.total
         return max(0.0, total.host_user_s - total.user_s) / max(self.elapsed_s, 1.0)
 
 
-def metrics(
-    span: Span, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
+def to_metrics(
+    span: PhaseStats, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
 ) -> Iterator[Metric]:
     total = span.total
     overhead_s = max(0.0, total.counted_s - total.compute_s - total.wait_s - total.barrier_s)
-    figures = [
-        ("steps", "count", span.ranks[0].steps),
-        ("samples", "count", total.samples),
-        ("dropped_samples", "count", phase.available * span.epochs - total.samples),
-        ("elapsed_time", "seconds", span.elapsed_s),
-        ("accelerator_utilization", "fraction", span.utilization),
-        ("throughput", "samples/s", total.samples / span.elapsed_s),
-        ("steady_throughput", "samples/s", total.counted_steps * phase.batch_size / span.counted_s),
-        ("step_overhead", "seconds", overhead_s / total.counted_steps),
-        ("bytes_read", "bytes", total.bytes_read),
-        ("read_bandwidth", "bytes/s", total.bytes_read / span.elapsed_s),
-    ]
+    yield metrics.STEPS.metric(span.ranks[0].steps, labels)
+    yield metrics.SAMPLES.metric(total.samples, labels)
+    yield metrics.DROPPED_SAMPLES.metric(phase.available * span.epochs - total.samples, labels)
+    yield metrics.ELAPSED_TIME.metric(span.elapsed_s, labels)
+    yield metrics.UTILIZATION.metric(span.utilization, labels)
+    yield metrics.THROUGHPUT.metric(total.samples / span.elapsed_s, labels)
+    yield metrics.STEADY_THROUGHPUT.metric(total.counted_steps * phase.batch_size / span.counted_s, labels)
+    yield metrics.STEP_OVERHEAD.metric(overhead_s / total.counted_steps, labels)
+    yield metrics.BYTES_READ.metric(total.bytes_read, labels)
+    yield metrics.READ_BANDWIDTH.metric(total.bytes_read / span.elapsed_s, labels)
     if total.bytes_read:
-        figures.append(("read_amplification", "ratio", total.bytes_read / total.stored_bytes))
-        figures.append(("client_cpu_per_gib", "s/GiB", total.cpu_s / total.bytes_read * 2**30))
+        yield metrics.AMPLIFICATION.metric(total.bytes_read / total.stored_bytes, labels)
+        yield metrics.CLIENT_CPU.metric(total.cpu_s / total.bytes_read * 2**30, labels)
         if sees_cache:
-            figures.append(("cached_fraction", "fraction", span.cached_fraction))
+            yield metrics.CACHED.metric(span.cached_fraction, labels)
     if total.fetched_bytes:
-        figures.append(("fetched_bytes", "bytes", total.fetched_bytes))
+        yield metrics.FETCHED_BYTES.metric(total.fetched_bytes, labels)
     if counts_retries:
-        figures.append(("retries", "count", total.retries))
-    for name, unit, value in figures:
-        yield Metric(name=name, unit=unit, value=value, labels=labels)
-    for name, timings in (("batch_wait", span.waits), ("read_latency", span.reads)):
+        yield metrics.RETRIES.metric(total.retries, labels)
+    for definition, timings in ((metrics.BATCH_WAIT, span.waits), (metrics.READ_LATENCY, span.reads)):
         if timings.count:
             stats = timings.describe()
-            yield Metric(name=name, unit="seconds", value=stats.mean, stats=stats, labels=labels)
+            yield definition.metric(stats.mean, labels, stats=stats)

@@ -1,6 +1,7 @@
 """What a rank does: it writes its share of the data, or steps through the epochs."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -14,7 +15,7 @@ from time import perf_counter
 
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.storage.epoch_stats import EpochStats
-from trainmark.benchmarks.storage.saving import CheckpointJob, Saver
+from trainmark.benchmarks.storage.saving import CheckpointJob, CheckpointWorker
 from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
 from trainmark.core import allocator
@@ -34,18 +35,18 @@ _PROGRESS_EVERY_S = 0.2
 _FOLD_EVERY = 2048
 _TIMER_LATENCY_S = 250e-6
 _RESIDENCY_FILES = 256
-_MOST = 0.9
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
 class Training:
     feeds: Sequence[Feed]
-    """One for each phase, as rank 0 has it."""
+    """Rank 0's feed for each phase."""
     evicts: bool
     cache_method: str | None
     """`kernel` or `residency`; None if the store shows no cache."""
     scratch: Sequence[Path]
-    """A folder for each host."""
+    """A temporary folder on each host."""
     checkpoints: CheckpointJob | None
     lists_steps: bool
 
@@ -59,9 +60,9 @@ class StepList:
     busy_s: "array[float]" = field(default_factory=lambda: array("d"))
     """From the start of the wait to the end of the compute."""
     wholes_s: "array[float]" = field(default_factory=lambda: array("d"))
-    """With the barrier."""
+    """The same, with the barrier."""
     blocks: list[tuple[int, float]] = field(default_factory=list)
-    """The first step of each, and its start by the wall clock."""
+    """The first step of each block, and its start by the wall clock."""
     counted: range = range(0)
 
 
@@ -69,7 +70,7 @@ class StepList:
 class EpochRecord:
     phase: str
     epoch: int
-    tally: EpochStats = field(default_factory=EpochStats)
+    stats: EpochStats = field(default_factory=EpochStats)
     waits: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     step_times: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     reads: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
@@ -91,7 +92,7 @@ def use_scratch(scratch: Path) -> None:
 
 
 def evict(worker: Worker, feed: Feed, *, sync: bool) -> None:
-    """This rank's part of its host's work: any host may hold any file."""
+    """Evict this rank's share of all the files from its host's cache, since any host may hold any file."""
     for path in _paths(feed, range(worker.local_index, feed.phase.files, worker.local_size), companions=True):
         pagecache.evict(path, sync=sync)
         worker.tick()
@@ -104,7 +105,7 @@ def train(worker: Worker, training: Training) -> None:
     workload = feeds[0].workload
     worker.progress("starting its loader")
     loaders = [LOADERS.load(workload.loader_key)(feed) for feed in feeds]
-    saver = Saver(worker, training.checkpoints) if training.checkpoints else None
+    saver = CheckpointWorker(worker, training.checkpoints) if training.checkpoints else None
     for epoch in range(1, workload.train.epochs + 1):
         worker.report(_run_epoch(worker, training, loaders[0], epoch, saver))
         if saver and saver.is_due(epoch, past_the_last := feeds[0].phase.steps + 1):
@@ -113,14 +114,14 @@ def train(worker: Worker, training: Training) -> None:
             if epoch in loader.feed.phase.epochs:
                 worker.report(_run_epoch(worker, training, loader, epoch, None))
     if saver:
-        saver.settle()
+        saver.finish_save()
     worker.progress("stopping its loader")
     for loader in loaders:
         loader.close()
 
 
 def _run_epoch(
-    worker: Worker, training: Training, loader: Loader, epoch: int, saver: Saver | None
+    worker: Worker, training: Training, loader: Loader, epoch: int, saver: CheckpointWorker | None
 ) -> EpochRecord:
     feed, phase = loader.feed, loader.feed.phase
     worker.progress(f"preparing epoch {epoch}")
@@ -137,29 +138,31 @@ def _run_epoch(
     worker.barrier()
     batches = _run_steps(worker, loader, record, saver)
     worker.idle_barrier()  # so that nothing below competes with a rank that is still being timed
-    tally = record.tally
-    cpu_s, tally.user_s, fetched_bytes = meter.read()
-    tally.cpu_s = max(0.0, cpu_s - tally.saving_cpu_s)
-    tally.host_user_s = counters.host_user_s() - host_before if worker.placement.first_on_machine else 0.0
-    tally.missed_bytes = tally.paged_bytes * (1 - (resident or 0.0))
+    stats = record.stats
+    cpu_s, stats.user_s, fetched_bytes = meter.read()
+    stats.cpu_s = max(0.0, cpu_s - stats.saving_cpu_s)
+    stats.host_user_s = counters.host_user_s() - host_before if worker.placement.first_on_machine else 0.0
+    stats.missed_bytes = stats.paged_bytes * (1 - (resident or 0.0))
     if training.cache_method == "kernel":
-        tally.fetched_bytes, tally.missed_bytes = fetched_bytes, min(fetched_bytes, tally.missed_bytes)
+        stats.fetched_bytes, stats.missed_bytes = fetched_bytes, min(fetched_bytes, stats.missed_bytes)
     if (surplus := next(batches, None)) is not None:
         raise DataError(surplus.failure or f"the loader gave more than {phase.steps:,} batches")
     return record
 
 
-def _run_steps(worker: Worker, loader: Loader, record: EpochRecord, saver: Saver | None) -> Iterator[Batch]:
+def _run_steps(
+    worker: Worker, loader: Loader, record: EpochRecord, saver: CheckpointWorker | None
+) -> Iterator[Batch]:
     """The timed loop. A step is the wait for a batch, the compute, and in training a barrier.
 
     The clock stands still during a checkpoint.
     """
-    feed, tally = loader.feed, record.tally
+    feed, stats = loader.feed, record.stats
     phase, doing = feed.phase, f"{feed.phase.activity} in epoch {record.epoch}"
     counted = counted_steps(feed)
     accelerator = _Accelerator(feed, record.epoch)
     has_barrier = phase.name == "train" and worker.world_size > 1
-    cost = ReadStats()
+    read_stats = ReadStats()
     waits_s: list[float] = []
     steps_s: list[float] = []
     keeps_ids = feed.workload.reader.verify
@@ -177,12 +180,12 @@ def _run_steps(worker: Worker, loader: Loader, record: EpochRecord, saver: Saver
             )
         accelerator.begin(arrived)
         # Bookkeeping runs while the emulated accelerator does, as a host's work would.
-        cost.add(batch.cost)
+        read_stats.add(batch.cost)
         waits_s.append(arrived - mark)
         if keeps_ids:
             record.ids.extend(batch.ids[: RAW_VALUES - len(record.ids)])
-        if len(waits_s) + len(cost.latencies_s) >= _FOLD_EVERY:
-            _fold(record, waits_s, steps_s, cost)
+        if len(waits_s) + len(read_stats.latencies_s) >= _FOLD_EVERY:
+            _fold(record, waits_s, steps_s, read_stats)
         if arrived - shown > _PROGRESS_EVERY_S:
             worker.progress(doing, step / phase.steps)
             shown = arrived
@@ -192,10 +195,10 @@ def _run_steps(worker: Worker, loader: Loader, record: EpochRecord, saver: Saver
             worker.barrier()
         ended = perf_counter()
         if step in counted:
-            tally.counted_s += ended - mark
-            tally.compute_s += compute_s
-            tally.wait_s += arrived - mark
-            tally.barrier_s += ended - computed
+            stats.counted_s += ended - mark
+            stats.compute_s += compute_s
+            stats.wait_s += arrived - mark
+            stats.barrier_s += ended - computed
         steps_s.append(ended - mark)
         if listed:
             listed.waits_s.append(arrived - mark)
@@ -206,34 +209,45 @@ def _run_steps(worker: Worker, loader: Loader, record: EpochRecord, saver: Saver
         if saver and saver.is_due(record.epoch, step + 1):
             cpu_s = time.process_time()
             saver.save(record.epoch, step + 1)
-            tally.saving_cpu_s += time.process_time() - cpu_s
+            stats.saving_cpu_s += time.process_time() - cpu_s
             worker.progress(doing)
             worker.barrier()
             if listed:
                 listed.blocks.append((step + 1, time.time()))
             mark = perf_counter()
             start += mark - ended
-    _fold(record, waits_s, steps_s, cost)
-    tally.steps, tally.counted_steps = phase.steps, len(counted)
-    tally.samples = phase.steps * phase.batch_size
-    tally.elapsed_s, tally.supplied_s = mark - start, max(0.0, (cost.ended or arrived) - start)
-    tally.bytes_read, tally.paged_bytes = cost.bytes_read, cost.bytes_read + cost.slack_bytes
-    tally.stored_bytes, tally.busy_s, tally.read_s = cost.stored_bytes, cost.busy_s, cost.read_s
-    tally.preprocess_s, tally.verify_s, tally.retries = cost.preprocess_s, cost.verify_s, cost.retries
+    _fold(record, waits_s, steps_s, read_stats)
+    stats.steps, stats.counted_steps = phase.steps, len(counted)
+    stats.samples = phase.steps * phase.batch_size
+    stats.elapsed_s, stats.supplied_s = mark - start, max(0.0, (read_stats.ended or arrived) - start)
+    stats.bytes_read, stats.paged_bytes = (
+        read_stats.bytes_read,
+        read_stats.bytes_read + read_stats.slack_bytes,
+    )
+    stats.stored_bytes, stats.busy_s, stats.read_s = (
+        read_stats.stored_bytes,
+        read_stats.busy_s,
+        read_stats.read_s,
+    )
+    stats.preprocess_s, stats.verify_s, stats.retries = (
+        read_stats.preprocess_s,
+        read_stats.verify_s,
+        read_stats.retries,
+    )
     return batches
 
 
 def counted_steps(feed: Feed) -> range:
-    """Those that utilization is taken over: all of them if the exclusions would leave none."""
+    """The steps that count towards utilization. If the exclusions would leave none, all count."""
     excluded, steps = feed.workload.output.metric, feed.phase.steps
     return range(excluded.exclude_start_steps, steps - excluded.exclude_end_steps) or range(steps)
 
 
-def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], cost: ReadStats) -> None:
+def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], read_stats: ReadStats) -> None:
     for timings, values in (
         (record.waits, waits_s),
         (record.step_times, steps_s),
-        (record.reads, cost.latencies_s),
+        (record.reads, read_stats.latencies_s),
     ):
         timings.add(values)
         values.clear()
@@ -258,7 +272,7 @@ class _Accelerator:
         self._asked_s = self._time.draw(self._generator) * self._factor - self._ahead_s
 
     def finish(self) -> float:
-        """The seconds that count as compute."""
+        """Sleep to the end of the step's compute, and return the seconds that count as compute."""
         if self._asked_s <= 0:
             self._ahead_s = -self._asked_s
             return 0.0
@@ -276,16 +290,16 @@ def _paths(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[
 
 
 def _needs_residency(feed: Feed, method: str | None) -> bool:
-    """Also where files are read in part, since the kernel's reading ahead in some hides hits in others."""
+    """Where files are read in part, read-ahead in some hides cache hits in others from the kernel's count."""
     if method != "kernel" or feed.workload.reader.odirect or feed.open_format().is_read_whole():
         return method == "residency"
-    return feed.phase.samples < _MOST * feed.phase.files * feed.files.series.samples_per_file
+    return feed.phase.samples < _NEARLY_ALL * feed.phase.files * feed.files.series.samples_per_file
 
 
 def _resident_share(feed: Feed, epoch: int) -> float | None:
-    """Of files spread over what this rank is about to read."""
+    """The cached share of a sample of the files that this rank is about to read."""
     samples = feed.phase.steps * feed.phase.batch_size
     first, order = feed.phase.first_position(feed.rank), feed.order(epoch)
-    places = range(first, first + samples, -(-samples // _RESIDENCY_FILES))
+    places = range(first, first + samples, math.ceil(samples / _RESIDENCY_FILES))
     files = {file for file, _ in itertools.chain.from_iterable(order.runs(place, 1) for place in places)}
     return pagecache.resident_share(_paths(feed, sorted(files), companions=False))

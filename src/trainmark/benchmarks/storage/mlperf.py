@@ -44,9 +44,9 @@ class Submission:
     metrics: Sequence[Metric]
     memory_bytes: int
     sample_bytes: float
-    """Of the data that was read."""
+    """The size of a sample in the data that was read."""
     fewest_on_a_host: int | None = None
-    """Ranks, if they are not all on one."""
+    """The fewest ranks on any host, if there are several hosts."""
 
     def value(self, name: str, phase: str) -> float | None:
         found = (each for each in self.metrics if each.name == name and each.labels == {"phase": phase})

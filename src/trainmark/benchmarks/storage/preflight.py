@@ -28,7 +28,7 @@ class TooLittleMemoryError(UsageError):
 
 
 def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> None:
-    """What is wrong on any host."""
+    """Refuse what is wrong on any host."""
     reader, name, workflow = workload.reader, workload.format_key, workload.workflow
     if not (workflow.generate_data or workflow.train or schedule):
         advice = (
@@ -59,7 +59,7 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule:
 
 
 def refuse_impossible(workload: Workload, phases: Sequence[Phase], launched: int | None) -> None:
-    """What a plan can describe and a run cannot do."""
+    """Refuse what `--plan` can describe but a run cannot do."""
     if workload.ranks > (launched or MAX_LOCAL_RANKS):
         raise UsageError(
             f"ranks={workload.ranks}: one host runs at most {MAX_LOCAL_RANKS}; --plan takes more"
@@ -83,7 +83,7 @@ def refuse_unreachable(store: Store) -> None:
 
 
 def refuse_unshared(cluster: Cluster, ranks: int, folder: Path, key: str) -> None:
-    """Each rank writes a part, and any may read it."""
+    """Refuse a folder that some host cannot see, since one rank may read what another wrote."""
     if len(cluster.layout(ranks)) == 1:
         return
     # Not `nearest_existing`: a relative path must stay so, since each host has its own working folder.
@@ -119,7 +119,7 @@ def refuse_other_copies(
 
 
 def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
-    """Tried on a file of the data set, or on a nameless one where it will be."""
+    """Try O_DIRECT on a file of the data set, or on a temporary file in its folder."""
     if not hasattr(os, "O_DIRECT"):
         raise UsageError("this system has no O_DIRECT; set reader.odirect=false")
     try:
@@ -144,14 +144,14 @@ def refuse_too_much_memory(cluster: Cluster, ranks: int, needed_bytes: float, wh
 
 
 def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, sample_bytes: float) -> float:
-    """The least that all readers hold at once: each one's buffer and one batch."""
+    """The least memory that all readers hold at once: a buffer and a batch each."""
     reader, streams = workload.reader, min(workload.readers, phase.steps)
     if access == "none" or workload.loader_key == "synthetic":
         return 0
     buffer = sample_bytes * (held if access == "whole" else 1)
-    batch = phase.batch_size * (workload.resized_bytes or sample_bytes) * reader.decode
+    batch = phase.batch_size * (workload.resized_bytes or sample_bytes) if reader.decode else 0
     shuffles = access == "sequential" and reader.sample_shuffle != "off" and reader.decode and held > 1
-    shuffle = min(reader.shuffle_size, phase.steps * phase.batch_size) * sample_bytes * shuffles
+    shuffle = min(reader.shuffle_size, phase.steps * phase.batch_size) * sample_bytes if shuffles else 0
     return workload.ranks * (streams * (buffer + batch) + shuffle)
 
 

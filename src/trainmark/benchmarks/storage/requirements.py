@@ -1,22 +1,55 @@
-"""What `--plan` says: arithmetic on the workload, with no data touched."""
+"""`--plan`: what a run would need, by arithmetic on the workload. No data is touched."""
 
 from collections.abc import Iterator, Sequence
 
+from trainmark.benchmarks.base import Context
+from trainmark.benchmarks.storage import plan_metrics as planned
+from trainmark.benchmarks.storage import preflight
+from trainmark.cluster.host import facts
+from trainmark.core.errors import UsageError
 from trainmark.core.result import Labels, Metric
 from trainmark.data.catalog import layout_of
 from trainmark.data.series import Series, series_of
-from trainmark.workload.phases import Phase, least_files
+from trainmark.workload.phases import Phase, least_files, phases_of
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout, Schedule
-
-BENCHMARK = "io-plan"
+from trainmark.workload.shards import Layout, Schedule, schedule_of
 
 
-def _metric(name: str, unit: str, value: float, labels: Labels | None = None) -> Metric:
-    return Metric(benchmark=BENCHMARK, name=name, unit=unit, value=value, labels=labels or {})
+def calculate(context: Context) -> list[Metric]:
+    """If only one of training and checkpointing is possible, the other gets a note instead of an error."""
+    workload: Workload = context.options.workload
+    try:
+        phases = phases_of(workload)
+    except UsageError as error:
+        if not (workload.workflow.train and workload.workflow.checkpoint):
+            raise
+        phases = []
+        context.warn(f"A run would be refused: {error}.")
+    schedule = schedule_of(
+        workload, phases[0].steps if phases else max(0, workload.train.total_training_steps)
+    )
+    preflight.refuse_contradictions(workload, phases, schedule)
+    context.stored.warnings += preflight.notes_on(workload, phases, schedule, workload.hosts)
+    found = list(_of_data(workload, phases))
+    try:
+        return [*found, *_of_checkpoints(_layout(workload, context), schedule)] if schedule else found
+    except UsageError as error:
+        if not phases:
+            raise
+        context.warn(f"A run would be refused: {error}.")
+        return found
 
 
-def forecast(workload: Workload, phases: Sequence[Phase], host_memory_bytes: int) -> Iterator[Metric]:
+def _layout(workload: Workload, context: Context) -> Layout:
+    """Lay out the checkpoints on the fewest ranks that hold the model, unless `-n` was given."""
+    fewest = workload.model.parallelism.tensor * workload.model.parallelism.pipeline
+    if "ranks" in workload.model_fields_set or workload.checkpoint.mode == "subset" or fewest == 1:
+        return Layout(workload)
+    context.warn(f"Checkpoints are planned for {fewest:,} ranks, the fewest that hold the model; see -n.")
+    return Layout(workload.model_copy(update={"ranks": fewest}))
+
+
+def _of_data(workload: Workload, phases: Sequence[Phase]) -> Iterator[Metric]:
     format_type = layout_of(workload.format_key)
     series = format_type.adapt(series_of(workload, "train"))
     if not (workload.workflow.generate_data or workload.workflow.train):
@@ -24,28 +57,26 @@ def forecast(workload: Workload, phases: Sequence[Phase], host_memory_bytes: int
     file_bytes = format_type.file_bytes(series, series.sample_bytes)
     for name, files in (("train", series.files), ("eval", workload.dataset.num_files_eval)):
         if files:
-            yield _metric("files", "count", files, {"phase": name})
-            yield _metric("dataset_bytes", "bytes", round(files * file_bytes), {"phase": name})
+            yield planned.FILES.metric(files, {"phase": name})
+            yield planned.DATASET_BYTES.metric(round(files * file_bytes), {"phase": name})
     reads = format_type.access != "none" and workload.loader_key != "synthetic"
-    sample_bytes = file_bytes / series.samples_per_file * reads
+    sample_bytes = file_bytes / series.samples_per_file if reads else 0
     for phase in phases:
         labels: Labels = {"phase": phase.name}
-        yield _metric("epochs", "count", len(phase.epochs), labels)
-        yield _metric("steps", "count", phase.steps, labels)
-        yield _metric("samples", "count", phase.samples, labels)
-        yield _metric("dropped_samples", "count", phase.dropped, labels)
-        yield _metric("bytes_read", "bytes", round(phase.samples * sample_bytes), labels)
-        yield _metric(
-            "expected_time", "seconds", len(phase.epochs) * phase.steps * phase.compute.expected_s, labels
-        )
+        yield planned.EPOCHS.metric(len(phase.epochs), labels)
+        yield planned.STEPS.metric(phase.steps, labels)
+        yield planned.SAMPLES.metric(phase.samples, labels)
+        yield planned.DROPPED_SAMPLES.metric(phase.dropped, labels)
+        yield planned.BYTES_READ.metric(round(phase.samples * sample_bytes), labels)
+        yield planned.EXPECTED_TIME.metric(len(phase.epochs) * phase.steps * phase.compute.expected_s, labels)
         if phase.compute.expected_s:
             full_rate = phase.ranks * phase.batch_size * sample_bytes / phase.compute.expected_s
-            yield _metric("required_bandwidth", "bytes/s", full_rate * workload.metric.au, labels)
-    memory_bytes = workload.hosts * (workload.host_memory or host_memory_bytes)
+            yield planned.REQUIRED_BANDWIDTH.metric(full_rate * workload.metric.au, labels)
+    memory_bytes = workload.hosts * (workload.host_memory or facts.memory_bytes())
     least = least_files(workload, ruled_bytes(series), memory_bytes)
-    yield _metric("client_memory", "bytes", memory_bytes)
-    yield _metric("mlperf_min_files", "count", least)
-    yield _metric("mlperf_min_bytes", "bytes", round(least * file_bytes))
+    yield planned.CLIENT_MEMORY.metric(memory_bytes)
+    yield planned.MLPERF_FILES.metric(least)
+    yield planned.MLPERF_BYTES.metric(round(least * file_bytes))
 
 
 def ruled_bytes(series: Series) -> float:
@@ -53,19 +84,19 @@ def ruled_bytes(series: Series) -> float:
     return series.record_bytes if not series.dims and series.dtype == "uint8" else series.sample_bytes
 
 
-def forecast_checkpoints(layout: Layout, schedule: Schedule) -> Iterator[Metric]:
+def _of_checkpoints(layout: Layout, schedule: Schedule) -> Iterator[Metric]:
     for phase, count in (("save", schedule.writes), ("load", len(schedule.reads))):
         if count:
-            yield _metric("checkpoints", "count", count, {"phase": phase})
-    for name, unit, value in (
-        ("checkpoint_ranks", "count", layout.ranks),
-        ("parameters", "count", layout.parameters),
-        ("checkpoint_bytes", "bytes", layout.size_bytes),
-        ("checkpoint_optimizer_bytes", "bytes", layout.optimizer_bytes),
-        ("checkpoint_files", "count", layout.files),
-        ("checkpoint_rank_bytes", "bytes", layout.largest_rank_bytes),
-        ("checkpoint_rank_memory", "bytes", layout.rank_memory_bytes),
-        ("checkpoint_space", "bytes", layout.size_bytes * max(schedule.writes, len(schedule.reads))),
+            yield planned.CHECKPOINTS.metric(count, {"phase": phase})
+    for definition, value in (
+        (planned.RANKS, layout.ranks),
+        (planned.PARAMETERS, layout.parameters),
+        (planned.CHECKPOINT_BYTES, layout.size_bytes),
+        (planned.OPTIMIZER_BYTES, layout.optimizer_bytes),
+        (planned.CHECKPOINT_FILES, layout.files),
+        (planned.RANK_BYTES, layout.largest_rank_bytes),
+        (planned.RANK_MEMORY, layout.rank_memory_bytes),
+        (planned.SPACE, layout.size_bytes * max(schedule.writes, len(schedule.reads))),
     ):
         if value:
-            yield _metric(name, unit, value)
+            yield definition.metric(value)

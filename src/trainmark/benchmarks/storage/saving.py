@@ -27,12 +27,12 @@ class CheckpointJob:
     schedule: Schedule
     store_type: type[Store]
     seed: int
-    """New in each run, so that storage which deduplicates gains nothing from an earlier one."""
+    """It is new in each run, so that storage which deduplicates gains nothing from an earlier one."""
     cache_method: str | None
 
 
 def write_and_read(worker: Worker, job: CheckpointJob) -> None:
-    saver, schedule = Saver(worker, job), job.schedule
+    saver, schedule = CheckpointWorker(worker, job), job.schedule
     pause_s = abs(job.workload.checkpoint.time_between_checkpoints)
     total = schedule.writes + len(schedule.reads)
     work = (
@@ -45,84 +45,85 @@ def write_and_read(worker: Worker, job: CheckpointJob) -> None:
         with worker.extend_timeout(pause_s):
             time.sleep(pause_s)
         act(1, step)
-    saver.settle()
+    saver.finish_save()
 
 
-class Saver:
+class CheckpointWorker:
     """Ranks begin each checkpoint together. Its time is the slowest rank's."""
 
     def __init__(self, worker: Worker, job: CheckpointJob) -> None:
         worker.progress("preparing for checkpoints")
         self._worker, self._job, self._settings = worker, job, job.workload.checkpoint
         self._layout = layout = Layout(job.workload)
-        self._shelf = CheckpointDirectory(job.store_type(at_checkpoints(job.workload)), layout)
+        self._directory = CheckpointDirectory(job.store_type(at_checkpoints(job.workload)), layout)
         kind: type[CheckpointBackend] = Streamed
         if layout.kind == "dcp":
             from trainmark.data.checkpoints.dcp import Dcp  # it imports torch
 
             kind = Dcp
-        self._mechanism = kind(job.workload, layout, self._shelf.store, worker)
-        self._unsettled: tuple[CheckpointRecord, float, Callable[[], float]] | None = None
+        self._backend = kind(job.workload, layout, self._directory.store, worker)
+        self._pending: tuple[CheckpointRecord, float, Callable[[], float]] | None = None
         self._retries = 0
         self.is_due = job.schedule.is_due
 
     def save(self, epoch: int, step: int) -> None:
-        worker, mechanism, folder = self._worker, self._mechanism, folder_name(epoch, step)
-        self.settle(blocks=True)
+        worker, backend, folder = self._worker, self._backend, folder_name(epoch, step)
+        self.finish_save(blocks=True)
         worker.progress(f"preparing {folder}")
         self._make_room(folder)
-        mechanism.prepare_save(
+        backend.prepare_save(
             derive_seed(self._job.seed, folder) % 2**63 if self._settings.randomize_tensor else None
         )
-        mechanism.traffic = Traffic()
+        backend.traffic = Traffic()
         worker.idle_barrier()
         worker.progress(f"saving {folder}")
         record = CheckpointRecord("save", epoch, step, time.time())
         start = perf_counter()
-        wait = mechanism.save(folder)
+        wait = backend.save(folder)
         if self._settings.rank_sync:
             worker.idle_barrier()
         record.blocked_s = record.elapsed_s = perf_counter() - start
-        self._unsettled = record, start, wait
+        self._pending = record, start, wait
         if self._settings.mechanism != "dcp_async":
-            self.settle()
+            self.finish_save()
 
-    def settle(self, *, blocks: bool = False) -> None:
+    def finish_save(self, *, blocks: bool = False) -> None:
         """Wait for the last save to end. With `blocks`, the run would otherwise have gone on."""
-        if self._unsettled is None:
+        if self._pending is None:
             return
-        (record, start, wait), self._unsettled = self._unsettled, None
+        (record, start, wait), self._pending = self._pending, None
         worker, folder = self._worker, folder_name(record.epoch, record.step)
         worker.progress(f"saving {folder}")
         asked = perf_counter()
         ended = wait()
         record.elapsed_s = max(record.elapsed_s, ended - start)
         # Without training there is nothing that the wait could hold up.
-        record.blocked_s += max(0.0, ended - asked) * (blocks and self._job.workload.workflow.train)
+        if blocks and self._job.workload.workflow.train:
+            record.blocked_s += max(0.0, ended - asked)
         worker.idle_barrier()
         if worker.index == 0:
             with self._changing(folder):
-                self._shelf.finish(folder)
+                self._directory.finish(folder)
         self._report(record)
 
     def load(self, epoch: int, step: int) -> None:
-        worker, mechanism, folder = self._worker, self._mechanism, folder_name(epoch, step)
-        self.settle()
+        worker, backend, folder = self._worker, self._backend, folder_name(epoch, step)
+        self.finish_save()
         shift = worker.placement.largest_host * self._settings.recovery_rank_shift
-        source, root = (worker.index + shift) % worker.world_size, self._shelf.store.folder
-        paths = [root / name for name in self._shelf.names(folder, source)] if root else []
+        source, root = (worker.index + shift) % worker.world_size, self._directory.store.folder
+        paths = [root / name for name in self._directory.names(folder, source)] if root else []
         worker.progress(f"evicting {folder}")
         for path in paths if pagecache.CAN_EVICT else ():
             with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
                 pagecache.evict(path, sync=True)
         resident = pagecache.resident_share(paths) if self._job.cache_method == "residency" else None
-        mechanism.prepare_load(source)
-        mechanism.traffic = traffic = Traffic()
+        backend.prepare_load(source)
+        backend.traffic = traffic = Traffic()
         worker.idle_barrier()
         worker.progress(f"loading {folder}")
         record, fetched_bytes = CheckpointRecord("load", epoch, step, time.time()), counters.fetched_bytes()
         start = perf_counter()
-        mechanism.load(folder, source)
+        backend.load(folder, source)
         if self._settings.rank_sync:
             worker.idle_barrier()
         record.blocked_s = record.elapsed_s = perf_counter() - start
@@ -131,25 +132,25 @@ class Saver:
             record.fetched_bytes = traffic.paged_bytes * (1 - (resident or 0.0))
         worker.idle_barrier()  # so that checking does not compete with a rank that is still being timed
         worker.progress(f"checking {folder}")
-        mechanism.check_load(folder, source)
+        backend.check_load(folder, source)
         self._report(record)
 
     def _make_room(self, folder: str) -> None:
-        """An earlier checkpoint of this name goes first, so that its removal is not timed."""
-        worker, shelf = self._worker, self._shelf
+        """Remove an earlier checkpoint of this name first, so that its removal is not timed."""
+        worker, directory = self._worker, self._directory
         if worker.index == 0:
             with self._changing(folder):
-                shelf.begin(folder)
+                directory.begin(folder)
                 with worker.extend_timeout(self._job.workload.timeout):
-                    shelf.clear_strays(folder)
+                    directory.clear_strays(folder)
         worker.idle_barrier()
         with self._changing(folder):
-            for name in shelf.names(folder, worker.index):
-                shelf.store.remove(name)
+            for name in directory.names(folder, worker.index):
+                directory.store.remove(name)
                 worker.tick()
 
     def _report(self, record: CheckpointRecord) -> None:
-        traffic, retries = self._mechanism.traffic, self._shelf.store.retries or 0
+        traffic, retries = self._backend.traffic, self._directory.store.retries or 0
         record.file_bytes, record.paged_bytes = traffic.file_bytes, traffic.paged_bytes
         record.making_s, record.retries, self._retries = traffic.making_s, retries - self._retries, retries
         self._worker.report(record)
@@ -159,5 +160,5 @@ class Saver:
         try:
             yield
         except OSError as error:
-            where = self._shelf.store.where(folder)
+            where = self._directory.store.where(folder)
             raise DataError(f"cannot write to {where}: {error.strerror or error}") from None

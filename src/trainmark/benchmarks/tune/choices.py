@@ -1,5 +1,6 @@
 """What `tune` tries, and how it judges what it measured."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +9,12 @@ from trainmark.analysis.stats import Estimate, paired_ratio
 from trainmark.core.result import Labels
 from trainmark.core.settings import Settings
 
-TUNED = ("bucket_size", "compression", "accumulate")
-
 # A choice that changes the training must earn more than one that does not.
 MIN_GAIN = 0.01
 MIN_GAIN_WITH_COMPRESSION = 0.02
 
 _BUCKET_COUNTS = (8, 2, 4, 16, 1, 32)
-"""The likeliest first, for a budget that does not reach the end."""
+"""The likeliest winners come first, in case the budget runs out."""
 _SMALLEST_BUCKET_BYTES = 64 * 1024
 _ACCUMULATIONS = (2, 4, 8)
 
@@ -39,10 +38,10 @@ class Choice:
 
 
 def bucket_choices(base: Choice, gradient_bytes: Sequence[int]) -> list[Choice]:
-    """Powers of two that cut these gradients into 1 to 32 buckets, and no two that cut them alike."""
+    """Bucket sizes that are powers of two and make 1 to 32 buckets. No two give the same layout."""
     by_layout: dict[tuple[int, ...], int] = {}
     for count in _BUCKET_COUNTS:
-        size = max(_SMALLEST_BUCKET_BYTES, 1 << (-(-sum(gradient_bytes) // count) - 1).bit_length())
+        size = max(_SMALLEST_BUCKET_BYTES, 1 << (math.ceil(sum(gradient_bytes) / count) - 1).bit_length())
         by_layout.setdefault(_layout(gradient_bytes, size), size)
     return [replace(base, bucket_size=size) for size in by_layout.values()]
 
@@ -56,16 +55,16 @@ def _layout(gradient_bytes: Sequence[int], size: int) -> tuple[int, ...]:
 
 
 def accumulation_for(overhead: float, target: float) -> int:
-    """The fewest batches in a step over which the same wait is under `target`, up to eight."""
+    """The least accumulation, up to 8, at which the same wait gives an overhead under `target`."""
     fitting = (n for n in (1, *_ACCUMULATIONS) if overhead / (overhead + n * (1 - overhead)) < target)
     return next(fitting, _ACCUMULATIONS[-1])
 
 
-def fastest(step_s: Mapping[Choice, Sequence[float]], holder: Choice, least_gain: float) -> Choice:
-    """The choice with the shortest median step, if that beats the holder's by `least_gain`."""
+def fastest(step_s: Mapping[Choice, Sequence[float]], best_so_far: Choice, least_gain: float) -> Choice:
+    """The choice with the shortest median step, if that beats that of `best_so_far` by `least_gain`."""
     medians = {choice: statistics.median(times) for choice, times in step_s.items()}
     best = min(medians, key=medians.__getitem__)
-    return best if medians[holder] / medians[best] - 1 >= least_gain else holder
+    return best if medians[best_so_far] / medians[best] - 1 >= least_gain else best_so_far
 
 
 def gain(default_s: Sequence[float], tuned_s: Sequence[float]) -> Estimate:

@@ -12,15 +12,16 @@ from dataclasses import asdict, replace
 import torch.distributed as dist
 
 from trainmark.analysis import formulas
-from trainmark.analysis.stats import mean, paired_ratio
+from trainmark.analysis.formulas import PairedSteps
+from trainmark.analysis.stats import mean
 from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.common.paired_steps import JobTurns, Turns, time_turns
-from trainmark.benchmarks.common.training import build_trainer, figure, warn_of_overrun
-from trainmark.benchmarks.tune import choices
+from trainmark.benchmarks.common.trainers import build_trainer, time_pairs
+from trainmark.benchmarks.common.training import warn_of_overrun
+from trainmark.benchmarks.tune import choices, metrics
 from trainmark.benchmarks.tune.choices import Choice
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import RankError, RunError
-from trainmark.core.result import Labels, Metric, Samples
+from trainmark.core.result import Labels, Samples
 from trainmark.core.units import format_seconds, plural
 from trainmark.training.models.spec import TrainingSpec
 
@@ -33,9 +34,9 @@ _SEARCH_SHARE = 0.4
 _RESERVE = 1.1
 
 
-def measure(rank: Rank, spec: TrainingSpec, paired: bool, phase: str) -> Turns:
+def measure(rank: Rank, spec: TrainingSpec, paired: bool, phase: str) -> PairedSteps:
     trainer = build_trainer(rank, spec, dist.group.WORLD)
-    return time_turns(rank, spec, trainer, phase, with_baseline=paired)
+    return time_pairs(rank, spec, trainer, phase, with_baseline=paired)
 
 
 class _Runs:
@@ -45,7 +46,7 @@ class _Runs:
         self.context, self.ranks = context, context.settings.ranks[-1]
         self.default = Choice.of(context.settings)
         self._begun = time.monotonic()
-        self._warmup = context.settings.warmup if "warmup" in context.given else _WARMUP
+        self._warmup = context.settings.warmup if "warmup" in context.plan.given else _WARMUP
         self._start_s: list[float] = []
         self._step_s: dict[Choice, float] = {}
         self.compute_s = 0.0
@@ -53,13 +54,13 @@ class _Runs:
 
     @property
     def left_s(self) -> float:
-        return self.context.settings.budget - (time.monotonic() - self._begun)
+        return self.context.options.budget - (time.monotonic() - self._begun)
 
-    def run(self, choice: Choice, steps: int, phase: str, *, paired: bool) -> JobTurns:
+    def run(self, choice: Choice, steps: int, phase: str, *, paired: bool) -> PairedSteps:
         update = asdict(choice) | {"steps": steps, "warmup": self._warmup}
         spec = replace(self.context.spec, settings=self.context.settings.model_copy(update=update))
         start = time.monotonic()
-        run = JobTurns.of(self.context.run(measure, spec, paired, phase, ranks=self.ranks))
+        run = PairedSteps.of_job(self.context.run(measure, spec, paired, phase, ranks=self.ranks))
         self._step_s[choice] = statistics.fmean(run.step_s)
         steps_s = self._step_s[choice] * self._passes(steps, paired)
         self._start_s.append(max(0.0, time.monotonic() - start - steps_s))
@@ -71,7 +72,7 @@ class _Runs:
         return run
 
     def cost_s(self, choices: Sequence[Choice], steps: int, *, paired: bool) -> float:
-        """For one run of each."""
+        """Estimate the time for one run of each choice."""
         batch_s = self._step_s[self.default] / self.default.accumulate
         step_s = sum(self._step_s.get(choice, batch_s * choice.accumulate) for choice in choices)
         return _RESERVE * (
@@ -79,30 +80,30 @@ class _Runs:
         )
 
     def steps_within(self, choices: Sequence[Choice], seconds: float, *, paired: bool) -> int:
-        """The most steps with which a run of each fits, or else the least that will do."""
+        """The most steps at which one run of each choice fits into `seconds`, but no fewer than the minimum."""
         settings = self.context.settings
-        if "steps" in self.context.given:
+        if "steps" in self.context.plan.given:
             return settings.steps
         fixed_s = self.cost_s(choices, 0, paired=paired)
         each_s = self.cost_s(choices, 1, paired=paired) - fixed_s
         return max(_MIN_STEPS, min(settings.steps, int((seconds - fixed_s) / each_s)))
 
     def _passes(self, steps: int, paired: bool) -> int:
-        return self._warmup + steps + (steps + 1) * paired
+        return self._warmup + (2 * steps + 1 if paired else steps)
 
 
 class _Search:
-    """One setting after another, each against the best so far."""
+    """Searches one setting after another, and compares each value with the best choice so far."""
 
-    def __init__(self, runs: _Runs, first: JobTurns) -> None:
+    def __init__(self, runs: _Runs, first: PairedSteps) -> None:
         self.step_s: dict[Choice, list[float]] = {runs.default: list(first.step_s)}
         self._runs, self._context = runs, runs.context
         self._left_at_end_s = runs.left_s * (1 - _SEARCH_SHARE)
         self._failed: set[Choice] = set()
 
     def nominate(self) -> dict[str, Choice]:
-        """The default, the best choice that trains as it does, and the best of all, as far as they differ."""
-        default, given, settings = self._runs.default, self._context.given, self._context.settings
+        """Pick the default, the best choice that trains identically, and the best of all, if they differ."""
+        default, given, settings = self._runs.default, self._context.plan.given, self._context.settings
         buckets: list[Choice] = []
         if "bucket_size" not in given and settings.strategy == "ddp":
             sizes = [weight.size_bytes for weight in self._context.spec.weights if weight.trained]
@@ -110,34 +111,37 @@ class _Search:
         # torch's own bf16 hook, which the user would paste, needs NCCL.
         kinds = () if "compression" in given else ("bf16", "fp16") if settings.device == "cuda" else ("fp16",)
         later = len(kinds) + bool(kinds)
-        exact = self._contest(default, buckets, choices.MIN_GAIN, later)
+        exact = self._best_of(default, buckets, choices.MIN_GAIN, later)
         compressed = [replace(exact, compression=kind) for kind in kinds]
-        best = self._contest(exact, compressed, choices.MIN_GAIN_WITH_COMPRESSION, 0)
+        best = self._best_of(exact, compressed, choices.MIN_GAIN_WITH_COMPRESSION, 0)
         if "accumulate" not in given:
             # More is always faster, so it is raised only as far as the target needs.
             step_s = statistics.median(self.step_s[best])
-            overhead, target = 1 - self._runs.compute_s / step_s, settings.targets.communication_overhead
+            overhead, target = (
+                1 - self._runs.compute_s / step_s,
+                settings.targets.limit("communication_overhead"),
+            )
             batches = choices.accumulation_for(max(0.0, overhead), target)
             best = replace(best, accumulate=batches) if batches * step_s < settings.timeout / 2 else best
         roles = {best: "changed", exact: "exact", default: "default"}
         return {role: choice for choice, role in reversed(roles.items())}
 
-    def _contest(self, holder: Choice, rivals: list[Choice], least_gain: float, later: int) -> Choice:
-        """Two rounds in opposite orders if they fit, leaving time for `later` more choices."""
-        if not rivals:
-            return holder
-        runs, field = self._runs, [holder, *rivals]
-        round_s = self._spare_s() * len(field) / (len(field) + later) / 2
-        steps = runs.steps_within(field, round_s, paired=False)
-        twice = runs.cost_s(field, steps, paired=False) <= round_s
-        for choice in [*rivals, holder, *field[::-1]] if twice else rivals:
+    def _best_of(self, best: Choice, others: list[Choice], least_gain: float, later: int) -> Choice:
+        """Time the choices, twice in opposite orders if that fits, and leave time for `later` more choices."""
+        if not others:
+            return best
+        runs, candidates = self._runs, [best, *others]
+        round_s = self._spare_s() * len(candidates) / (len(candidates) + later) / 2
+        steps = runs.steps_within(candidates, round_s, paired=False)
+        twice = runs.cost_s(candidates, steps, paired=False) <= round_s
+        for choice in [*others, best, *candidates[::-1]] if twice else others:
             if choice not in self._failed and runs.cost_s([choice], steps, paired=False) <= self._spare_s():
                 self._try(choice, steps)
-        if untried := [each for each in rivals if each not in self.step_s and each not in self._failed]:
-            what = "bucket size" if untried[0].bucket_size != holder.bucket_size else "compression"
+        if untried := [each for each in others if each not in self.step_s and each not in self._failed]:
+            what = "bucket size" if untried[0].bucket_size != best.bucket_size else "compression"
             self._context.warn(f"The budget left {plural(len(untried), what)} untried. Raise budget.")
-        tried = {choice: self.step_s[choice] for choice in field if choice in self.step_s}
-        return choices.fastest(tried, holder, least_gain)
+        tried = {choice: self.step_s[choice] for choice in candidates if choice in self.step_s}
+        return choices.fastest(tried, best, least_gain)
 
     def _try(self, choice: Choice, steps: int) -> None:
         try:
@@ -160,11 +164,11 @@ def run(context: Context) -> Iterator[Observation]:
             "Some parameters get no gradient, so also give DDP find_unused_parameters=True, as here."
         )
     runs = _Runs(context)
-    steps = context.settings.steps if "steps" in context.given else _MIN_STEPS
+    steps = context.settings.steps if "steps" in context.plan.given else _MIN_STEPS
     search = _Search(runs, runs.run(runs.default, steps, "timing the default", paired=True))
     needed_s = _MIN_ROUNDS * runs.cost_s([runs.default] * 2, steps, paired=True) / (1 - _SEARCH_SHARE)
     if needed_s > runs.left_s:
-        budget_s = context.settings.budget
+        budget_s = context.options.budget
         raise RunError(
             f"budget={budget_s:g}s is too short to search and confirm; "
             f"this job needs about {format_seconds(1.2 * (needed_s + budget_s - runs.left_s))} or more"
@@ -172,8 +176,8 @@ def run(context: Context) -> Iterator[Observation]:
     nominees = search.nominate()
     for choice, step_s in search.step_s.items():
         labels: Labels = {"ranks": runs.ranks} | choice.labels()
-        yield Samples(name="trial_step_time", unit="seconds", labels=labels, values=step_s)
-        yield Metric(name="trial_step_time", unit="seconds", labels=labels, value=statistics.median(step_s))
+        yield metrics.TRIAL_STEP_TIME.samples(step_s, labels)
+        yield metrics.TRIAL_STEP_TIME.metric(statistics.median(step_s), labels)
     nominees = _affordable(runs, nominees, steps)
     yield from _report(context, nominees, _confirm(runs, nominees))
 
@@ -195,47 +199,41 @@ def _affordable(runs: _Runs, nominees: dict[str, Choice], steps: int) -> dict[st
     return fitted
 
 
-def _confirm(runs: _Runs, nominees: dict[str, Choice]) -> dict[str, list[JobTurns]]:
+def _confirm(runs: _Runs, nominees: dict[str, Choice]) -> dict[str, list[PairedSteps]]:
     choices = list(nominees.values())
     # Runs differ more than the steps of one do, so more rounds come before longer ones.
     steps = runs.steps_within(choices, runs.left_s / _MAX_ROUNDS, paired=True)
     rounds = int(runs.left_s / runs.cost_s(choices, steps, paired=True))
     rounds = _MIN_ROUNDS if len(choices) == 1 else max(_MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
-    confirmed: dict[str, list[JobTurns]] = {role: [] for role in nominees}
-    for turn in range(rounds):
-        for role in reversed(nominees) if turn % 2 else nominees:
-            phase = f"confirming, round {turn + 1} of {rounds}"
+    confirmed: dict[str, list[PairedSteps]] = {role: [] for role in nominees}
+    for number in range(rounds):
+        for role in reversed(nominees) if number % 2 else nominees:
+            phase = f"confirming, round {number + 1} of {rounds}"
             confirmed[role].append(runs.run(nominees[role], steps, phase, paired=True))
-    if runs.left_s < -0.05 * runs.context.settings.budget:
+    if runs.left_s < -0.05 * runs.context.options.budget:
         runs.context.warn(f"Runs grew slower, and went {format_seconds(-runs.left_s)} over the budget.")
     return confirmed
 
 
 def _report(
-    context: Context, nominees: dict[str, Choice], confirmed: dict[str, list[JobTurns]]
+    context: Context, nominees: dict[str, Choice], confirmed: dict[str, list[PairedSteps]]
 ) -> Iterator[Observation]:
     ranks = context.settings.ranks[-1]
     sample_s: dict[str, list[float]] = {}
-    yield Metric(
-        name="confirming_rounds", unit="count", labels={"ranks": ranks}, value=len(confirmed["default"])
-    )
+    yield metrics.ROUNDS.metric(len(confirmed["default"]), {"ranks": ranks})
     for role, choice in nominees.items():
         labels: Labels = {"ranks": ranks, "choice": role, **choice.labels()}
         samples = context.settings.rank_batch(ranks) * ranks * choice.accumulate
         step_s = [statistics.fmean(each.step_s) for each in confirmed[role]]
         exposed_s = [statistics.fmean(each.exposed_s) for each in confirmed[role]]
         sample_s[role] = [each / samples for each in step_s]
-        for turn, each in enumerate(confirmed[role], start=1):
+        for number, each in enumerate(confirmed[role], start=1):
             for name, values in (("step_time", each.step_s), ("exposed_sync_time", each.exposed_s)):
-                yield Samples(name=name, unit="seconds", labels=labels | {"round": turn}, values=values)
-        yield figure("step_time", "seconds", labels, mean(step_s))
-        yield figure("throughput", "samples/s", labels, formulas.throughput(samples, mean(step_s)))
-        yield figure("communication_overhead", "fraction", labels, paired_ratio(exposed_s, step_s))
+                yield Samples(name=name, unit="seconds", labels=labels | {"round": number}, values=values)
+        yield mean(step_s).metric(metrics.STEP_TIME, labels)
+        yield formulas.throughput(samples, mean(step_s)).metric(metrics.THROUGHPUT, labels)
+        yield formulas.communication_overhead(exposed_s, step_s).metric(metrics.OVERHEAD, labels)
         if role != "default":
-            yield figure(
-                "throughput_gain", "fraction", labels, choices.gain(sample_s["default"], sample_s[role])
-            )
+            yield choices.gain(sample_s["default"], sample_s[role]).metric(metrics.GAIN, labels)
         if role == "changed" and "exact" in sample_s:
-            yield figure(
-                "gain_over_exact", "fraction", labels, choices.gain(sample_s["exact"], sample_s[role])
-            )
+            yield choices.gain(sample_s["exact"], sample_s[role]).metric(metrics.GAIN_OVER_EXACT, labels)

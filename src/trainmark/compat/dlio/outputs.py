@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from trainmark import __version__
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.driver import Driver, Record
 from trainmark.compat.dlio import summary
@@ -19,9 +18,10 @@ from trainmark.core.errors import RunError
 from trainmark.core.folder import replacing
 from trainmark.core.result import Result
 from trainmark.core.units import plural
+from trainmark.core.version import VERSION
 from trainmark.workload.shards import folder_name
 
-MAKER = f"trainmark {__version__}"
+MAKER = f"trainmark {VERSION}"
 
 Log = Callable[[str, str], None]
 """Is given a level, such as `OUTPUT`, and a line."""
@@ -91,8 +91,8 @@ class Outputs:
             said = f"Finished {doing} {folder_name(record.epoch, record.step)} in {record.elapsed_s:.4f} s"
         else:
             self._ranks[rank].add_epoch(record, meminfo)
-            part, tally = f"epoch {record.epoch}" if record.phase == "train" else "eval", record.tally
-            said = f"Ending {part} - {tally.steps} steps completed in {tally.elapsed_s:.2f} s"
+            part, stats = f"epoch {record.epoch}" if record.phase == "train" else "eval", record.stats
+            said = f"Ending {part} - {stats.steps} steps completed in {stats.elapsed_s:.2f} s"
         if rank == 0:
             self.log("OUTPUT", f"{said} on rank 0")
 
@@ -117,7 +117,7 @@ class Outputs:
         driver, workload = self._driver, self._workload
         metric = summary.loading_metrics(result, workload)
         if driver.checkpoints:
-            finished = driver.checkpoints.figures.finished
+            finished = driver.checkpoints.collector.finished
             times_s = ([each.elapsed_s for each in finished.get(phase, ())] for phase in ("save", "load"))
             metric |= summary.checkpoint_metrics(self._checkpoint_bytes, *times_s)
         for rank, files in self._ranks.items():

@@ -5,10 +5,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from trainmark import __version__
 from trainmark.analysis.stats import describe
 from trainmark.compat.dlio.saved import Part, SavedRun
 from trainmark.compat.dlio.summary import MB
+from trainmark.core.version import VERSION
 
 _COLUMNS = ("mean", "std", "min", "median", "p90", "p99", "max")
 _CPU = {"user": "User", "system": "System", "iowait": "IO Wait", "steal": "Steal", "idle": "Idle"}
@@ -42,7 +42,7 @@ def report(run: SavedRun) -> str:
 
 def _lines(run: SavedRun) -> Iterator[str]:
     described, whole = run.description, Part("", run.epochs[0].start, run.epochs[-1].end)
-    yield from (f"DLIO-style report, made by trainmark {__version__}", "")
+    yield from (f"DLIO-style report, made by trainmark {VERSION}", "")
     if described.sample_bytes is not None and run.counters is not None:
         source = (
             "the bytes that were read for a sample"

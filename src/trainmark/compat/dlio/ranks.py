@@ -21,8 +21,8 @@ class RankFiles:
         listed, training = record.steps, record.phase == "train"
         assert listed
         entry = self._entry(record.epoch, meminfo)
-        batch_size = record.tally.samples // record.tally.steps
-        ends = [*(first for first, _ in listed.blocks[1:]), record.tally.steps]
+        batch_size = record.stats.samples // record.stats.steps
+        ends = [*(first for first, _ in listed.blocks[1:]), record.stats.steps]
         for number, ((first, started), end) in enumerate(zip(listed.blocks, ends, strict=True), start=1):
             name, every = f"block{number}" if training else "eval", range(first, end)
             counted = range(max(first, listed.counted.start), min(end, listed.counted.stop)) or every

@@ -1,4 +1,4 @@
-"""The trainer: of users' models, and of every benchmark's."""
+"""The trainer for users' models. It shares its engine and its checkpoints with the benchmarks."""
 
 import functools
 import os
@@ -20,13 +20,14 @@ from trainmark.core.units import plural
 from trainmark.training import probes
 from trainmark.training.balance import Balancer
 from trainmark.training.batches import count_samples, map_parts, take
+from trainmark.training.checkpoint import Checkpointer, Stateful
 from trainmark.training.devices import Stopwatch, memory_held_bytes, own_random_numbers
 from trainmark.training.engine import Engine, Loss, MicroBatch, explain_out_of_memory
 from trainmark.training.peers import find_peers
 from trainmark.training.strategies import Replicated
 from trainmark.training.torchapi import is_sharded, note_stepped
-from trainmark.training.trainer.replay_log import ReplayLog, Stateful, StepMetrics
-from trainmark.training.trainer.supervision import SUPERVISOR, Policy, Saved, SupervisorClient
+from trainmark.training.trainer.replay_log import ReplayLog, StepMetrics
+from trainmark.training.trainer.supervision import SUPERVISOR, Policy, Saved
 
 Batch = TypeVar("Batch")
 
@@ -79,28 +80,16 @@ class Trainer:
         scaler = torch.amp.GradScaler(peers.device.type, enabled=settings.precision == "fp16")
         remedy = f"lower the batch size, or raise accumulate from {settings.accumulate}"
         engine = Engine(model, optimizer, scaler, _checked(loss), settings, peers, shared, remedy)
-        self._begin(engine, resilience, SUPERVISOR.get(), checkpoints, keep)
-
-    def _begin(
-        self,
-        engine: Engine,
-        resilience: _Resilience | None = None,
-        supervisor: SupervisorClient | None = None,
-        checkpoints: str | os.PathLike[str] | None = None,
-        keep: Sequence[Stateful] = (),
-    ) -> None:
-        self._engine, self._peers = engine, engine.peers
-        self._resilience = resilience or _Resilience()
+        self._engine, self._peers, self._resilience = engine, peers, resilience
         self._balancer = Balancer(self.world_size)
         self._has_shared = self._has_levelled = False
         self._has_batch_norm = any("BatchNorm" in type(each).__name__ for each in engine.module.modules())
-        self._private = None
-        self._supervisor = None if self._resilience.on_failure == "stop" else supervisor
-        if supervisor:
-            supervisor.report(Policy(self._resilience.on_failure))
-        if self._supervisor:
-            self._private = self._supervisor.next_folder()
-        self._log = ReplayLog(engine, keep, self._private if checkpoints is None else Path(checkpoints))
+        if supervisor := SUPERVISOR.get():
+            supervisor.report(Policy(resilience.on_failure))
+        self._supervisor = None if resilience.on_failure == "stop" else supervisor
+        self._private = self._supervisor.next_folder() if self._supervisor else None
+        folder = self._private if checkpoints is None else Path(checkpoints)
+        self._log = ReplayLog(engine, Checkpointer(engine, folder, peers.rank, keep) if folder else None)
         self._saved_at = time.monotonic()
         [indices] = self._peers.gather(self._peers.device.index if self._peers.device.type == "cuda" else -1)
         self._devices = tuple(torch.device("cpu" if at < 0 else f"cuda:{at:.0f}") for at in indices)
@@ -120,7 +109,7 @@ class Trainer:
 
     @property
     def metrics(self) -> StepMetrics:
-        """Of the latest step."""
+        """The metrics of the latest step."""
         if not self._log.steps:
             raise UsageError("there are no metrics before the first step")
         return self._log.metrics()
@@ -160,7 +149,7 @@ class Trainer:
         due = time.monotonic() - self._saved_at >= self._resilience.checkpoint_every
         sizes, dues = self._peers.gather(samples, due)
         # Before the step and not after it, so that it holds what the program has done since the last.
-        if dues[0] and log.file and log.steps > log.saved_steps:
+        if dues[0] and log.checkpointer and log.steps > log.saved_steps:
             self._save()
         self._hold(batch, samples, self.world_size / sum(sizes))
         log.end_step(self._train(sizes))
@@ -213,7 +202,7 @@ class Trainer:
 
     def save_checkpoint(self) -> None:
         """Save now, whatever `checkpoint_every` says."""
-        if not self._log.file:
+        if not self._log.checkpointer:
             raise UsageError("there is nowhere to save; give the Trainer a folder as checkpoints")
         if self._log.count_call():
             self._save()

@@ -1,0 +1,75 @@
+"""What reports show of `collectives`: a chart for each operation, and tables laid out as nccl-tests' are."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from trainmark.benchmarks.base import SampleReader
+from trainmark.benchmarks.collectives.operations import shares
+from trainmark.core.blocks import MAX_LINES, Block, Line, LineChart, Section, Table, points
+from trainmark.core.result import Metric, Result
+from trainmark.core.units import WIDTHS, format_link_rate, plural
+
+_HEADINGS = [
+    *("size\n(B)", "count\n(elements)", "type\n", "time\n(us)", "p50\n(us)", "p99\n(us)"),
+    *("algbw\n(GB/s)", "busbw\n(GB/s)", "#wrong\n"),
+]
+
+
+def view(result: Result, _: SampleReader) -> Iterator[Block]:
+    yield Section("Collectives", "network")
+    rates: dict[str, dict[int, list[Metric]]] = defaultdict(lambda: defaultdict(list))
+    for each in result.select("bus_bandwidth"):
+        rates[f"{each.labels['op']}, {each.labels['dtype']}"][int(each.labels["ranks"])].append(each)
+    yield from (_chart(title, by_ranks) for title, by_ranks in rates.items())
+    yield from _tables(result)
+
+
+def _chart(title: str, by_ranks: dict[int, list[Metric]]) -> LineChart:
+    shown = sorted(by_ranks, reverse=True)[:MAX_LINES]
+    lines = [Line(plural(ranks, "rank"), points(by_ranks[ranks], "size_bytes")) for ranks in shown]
+    caption = f"The peak on {lines[0].name} is {format_link_rate(max(each.y for each in lines[0].points))}."
+    if len(by_ranks) > len(shown):
+        caption += " Smaller jobs are in the tables."
+    return LineChart(
+        title, lines, "message size", "link", "bytes", "bus bandwidth", log_x=True, caption=caption
+    )
+
+
+def _tables(result: Result) -> Iterator[Table]:
+    sweeps: dict[tuple[str, int, str], dict[object, dict[str, Metric]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for metric in result.metrics:
+        key = str(metric.labels["op"]), int(metric.labels["ranks"]), str(metric.labels["dtype"])
+        sweeps[key][metric.labels.get("size_bytes")][metric.name] = metric
+    for (operation, ranks, datatype), by_size in sweeps.items():
+        fitted = by_size.pop(None, {})
+        rows = [
+            _row(each, shares(operation, ranks) * WIDTHS[datatype], datatype) for each in by_size.values()
+        ]
+        rates = [each["bus_bandwidth"].value for each in by_size.values() if "bus_bandwidth" in each]
+        remarks = [f"Avg bus bandwidth: {statistics.fmean(rates) / 1e9:.3g} GB/s."] if rates else []
+        if len(fitted) == 2:
+            latency_s, rate = (fitted[name].value for name in ("fitted_latency", "fitted_bandwidth"))
+            remarks.append(f"Fit: {latency_s * 1e6:,.1f} us + size / {rate / 1e9:.3g} GB/s.")
+        yield Table(
+            [_HEADINGS, *rows], title=f"{operation}, {plural(ranks, 'rank')}", caption=" ".join(remarks)
+        )
+
+
+def _row(metrics: dict[str, Metric], bytes_per_count: int, datatype: str) -> list[str]:
+    latency = metrics["latency"]
+    assert latency.stats
+    size_bytes = int(latency.labels["size_bytes"])
+    return [
+        str(size_bytes),
+        str(size_bytes // bytes_per_count),
+        datatype if size_bytes else "",
+        *(f"{seconds * 1e6:.1f}" for seconds in (latency.value, latency.stats.median, latency.stats.p99)),
+        *(
+            f"{metrics[name].value / 1e9:.2f}" if name in metrics else ""
+            for name in ("algorithm_bandwidth", "bus_bandwidth")
+        ),
+        f"{metrics['wrong_values'].value:.0f}" if "wrong_values" in metrics else "N/A",
+    ]

@@ -1,0 +1,66 @@
+"""Building a trainer on a rank, and timing its steps in pairs."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from trainmark.analysis.formulas import PairedSteps
+from trainmark.cluster.worker.rank import Rank
+from trainmark.training import probes
+from trainmark.training.benchmark_trainer import BenchmarkTrainer
+from trainmark.training.engine import explain_out_of_memory
+from trainmark.training.models.build import build_model
+from trainmark.training.models.spec import TrainingSpec
+
+
+def build_trainer(
+    rank: Rank,
+    spec: TrainingSpec,
+    group: dist.ProcessGroup | None,
+    *,
+    fixed_buckets: bool = False,
+    planned_ranks: int | None = None,
+    known_shares: Sequence[int] = (),
+) -> BenchmarkTrainer:
+    """Build the model and its trainer.
+
+    With `planned_ranks`, the group trains on the global batch of a job of that size, whatever its own.
+    Trainers of the same `planned_ranks` make the same updates within rounding, if the model treats each
+    sample on its own. One with `fixed_buckets` is to repeat itself exactly, so it is never balanced.
+    """
+    rank.progress("building the model")
+    size = 1 if group is None else group.size()
+    balances = spec.settings.balance != "none" and size > 1 and not fixed_buckets
+    with explain_out_of_memory(rank.index, rank.device, "use a smaller model, or lower batch_size"):
+        model = build_model(
+            spec, rank.device, rank.index, planned_ranks or size, divisible=balances or bool(planned_ranks)
+        )
+        trainer = BenchmarkTrainer(model, spec, rank.device, group, fixed_buckets=fixed_buckets)
+    if balances and known_shares:
+        trainer.adopt_shares(known_shares)
+    elif balances:
+        rank.progress("balancing the batch")
+        trainer.balance(rank.tick)
+    return trainer
+
+
+def time_pairs(
+    rank: Rank, spec: TrainingSpec, trainer: BenchmarkTrainer, phase: str, *, with_baseline: bool = True
+) -> PairedSteps:
+    """Warm up, and then time steps with communication and, for a baseline, without."""
+    settings, local = spec.settings, trainer
+    # FSDP gathers weights even under no_sync, so its baseline is an unsharded copy.
+    if settings.strategy == "fsdp" and with_baseline:
+        model = build_model(spec, rank.device, rank.index, rank.world_size)
+        local = BenchmarkTrainer(model, spec, rank.device, None)
+    rank.progress("warming up")
+    rank.time(trainer.step, repeat=settings.warmup)
+    if with_baseline:
+        rank.time(local.compute_local_gradients, repeat=min(settings.warmup, 1 if local is trainer else 2))
+    return probes.time_pairs(
+        trainer.engine,
+        settings.steps,
+        local.compute_local_gradients if with_baseline else None,
+        trainer.finish_step,
+        lambda step: rank.progress(phase, step / settings.steps),
+    )

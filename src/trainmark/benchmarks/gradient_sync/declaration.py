@@ -1,0 +1,37 @@
+"""The declaration and the view of `gradient-sync`."""
+
+from collections.abc import Iterator
+
+from trainmark.analysis.targets import Target
+from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, Needs, SampleReader, metrics_in
+from trainmark.benchmarks.common import views
+from trainmark.benchmarks.common.training import warn_of_short_warmup
+from trainmark.benchmarks.gradient_sync import diagnosis, metrics
+from trainmark.core.blocks import Block, Row, Section, Setup
+from trainmark.core.result import Result
+
+
+def view(result: Result, _: SampleReader) -> Iterator[Block]:
+    yield Setup([f"{each.value:,.0f} gradient bytes" for each in result.select(metrics.BYTES.name)[:1]])
+    yield views.row(result, metrics.SYNC_TIME)
+    yield views.row(result, metrics.EXPOSED_TIME)
+    yield from views.target_rows(result, metrics.OVERHEAD)
+    yield Row(metrics.CORRECT.title, check=metrics.CORRECT.name)
+    yield Section(views.SCALING_SECTION, "compute")
+    yield views.target_chart(result, metrics.OVERHEAD)
+
+
+benchmark = Benchmark(
+    summary="Gradient synchronisation, and the part that a step waits for",
+    run=Lazy(f"{__package__}.measure"),
+    reads=("steps", "balance"),
+    needs=Needs(unsharded_copy=True),
+    prepare=warn_of_short_warmup,
+    diagnose=FIND_SLOW_ENDS,
+    metrics=metrics_in(metrics),
+    checks=[metrics.CORRECT],
+    targets=[
+        Target(metrics.OVERHEAD, 0.05, "Most overhead at any size", explain=diagnosis.explain, weight=25)
+    ],
+    view=view,
+)

@@ -1,0 +1,24 @@
+"""The metrics of `hosts`. Their labels are `host` and `during`, which names the benchmark that was running."""
+
+from trainmark.core.result import MetricDef
+
+CPU_BUSY = MetricDef("host_cpu_busy", "fraction", "The mean busy share of all its CPUs", "CPUs busy")
+MEMORY_USED = MetricDef("host_memory_used", "bytes", "The most memory in use", "Memory used")
+RECEIVED = MetricDef(
+    "host_receive_bandwidth", "bytes/s", "The mean on its busiest interface. RDMA is not counted", "Received"
+)
+SENT = MetricDef("host_send_bandwidth", "bytes/s", "The same for sending", "Sent")
+GPU_UTILIZATION = MetricDef(
+    "gpu_utilization", "fraction", "The lowest mean among the job's GPUs", "GPU utilization"
+)
+GPU_CLOCK = MetricDef("gpu_clock", "Hz", "The lowest mean among the job's GPUs")
+GPU_TEMPERATURE = MetricDef("gpu_temperature", "C", "The highest of any GPU", "GPU temperature")
+GPU_THROTTLED = MetricDef(
+    "gpu_throttled",
+    "fraction",
+    "The largest share of the time that heat or its power supply slowed a GPU",
+    "GPU throttled",
+)
+GPU_POWER_CAPPED = MetricDef(
+    "gpu_power_capped", "fraction", "The same for its power cap, as is usual under load"
+)

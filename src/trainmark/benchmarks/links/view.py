@@ -1,0 +1,58 @@
+"""What reports show of `links`: heat maps, and for a few ends a table."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from trainmark.benchmarks.base import SampleReader
+from trainmark.benchmarks.links.metrics import BANDWIDTH, LATENCY, MEDIAN_BANDWIDTH, MEDIAN_LATENCY
+from trainmark.core.blocks import Block, HeatMap, Section, Table, Text
+from trainmark.core.result import Result
+from trainmark.core.units import format_link_rate, format_seconds, plural
+
+_MAX_COLUMNS = 8
+
+
+def view(result: Result, samples: SampleReader) -> Iterator[Block]:
+    found = [result.select(each.name, source=None) for each in (MEDIAN_BANDWIDTH, MEDIAN_LATENCY)]
+    if not all(found) or not (rate := found[0][0].stats) or not (latency := found[1][0].stats):
+        return
+    ends = _end_names(result)
+    names = list(ends.values())
+    yield Section("Links", "network")
+    if rates := _matrix(result, samples, BANDWIDTH.name, list(ends)):
+        yield HeatMap("Bandwidth", names, rates, "link")
+    if latencies_s := _matrix(result, samples, LATENCY.name, list(ends)):
+        yield HeatMap("Latency", names, latencies_s, "seconds")
+    if rates and len(ends) <= _MAX_COLUMNS:
+        unit, scale = ("GB/s", 1e9) if rate.max >= 1e9 else ("MB/s", 1e6)
+        cells = (["-" if each is None else f"{each / scale:.2f}" for each in row] for row in rates)
+        rows = ([name, *row] for name, row in zip(names, cells, strict=True))
+        yield Table([[f"{unit} from \\ to", *names], *rows])
+    spreads = [
+        f"{show(each.median)} ({show(each.min)} to {show(each.max)})"
+        for each, show in ((rate, format_link_rate), (latency, format_seconds))
+    ]
+    yield Text(f"{plural(rate.count // 2, 'link')}: {spreads[0]}, latency {spreads[1]}.", kind="conclusion")
+
+
+def _end_names(result: Result) -> dict[int, str]:
+    """Name each rank whose links were timed: by its host, unless the links lie within one host."""
+    hosts = result.system.hosts
+    ends = {int(each.labels["source"]) for each in result.select(MEDIAN_LATENCY.name) if each.labels}
+    firsts = dict(zip(itertools.accumulate([0, *(each.ranks for each in hosts)]), hosts, strict=False))
+    return {end: firsts[end].name if ends <= firsts.keys() else f"rank {end}" for end in sorted(ends)}
+
+
+def _matrix(
+    result: Result, samples: SampleReader, name: str, ends: Sequence[int]
+) -> list[list[float | None]]:
+    """A row for each source, with None on the diagonal. The list is empty unless every link is known."""
+    rows = {int(each.labels["source"]): each.values for each in samples(name)}
+    if len(rows) < len(ends):
+        rows = defaultdict(list)
+        for each in sorted(result.select(name), key=lambda metric: int(metric.labels["target"])):
+            rows[int(each.labels["source"])].append(each.value)
+    if any(len(rows.get(end, ())) != len(ends) - 1 for end in ends):
+        return []
+    return [[*rows[end][:index], None, *rows[end][index:]] for index, end in enumerate(ends)]

@@ -1,0 +1,60 @@
+"""Digests of a trainer's state, which tell whether two trainers are bit-identical."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from trainmark.training.benchmark_trainer import BenchmarkTrainer
+from trainmark.training.torchapi import local_part
+
+_MOMENTUM = "momentum_buffer"
+_SAMPLED = 16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    weights: str
+    optimizer: str
+    finite: bool
+    sample: tuple[float, ...] = field(compare=False)
+    """Some of the momentum, which holds the gradient of every step so far."""
+
+    def is_near(self, other: "Fingerprint", tolerance: float) -> bool:
+        return math.dist(self.sample, other.sample) <= tolerance * math.hypot(*self.sample)
+
+
+def fingerprint(trainer: BenchmarkTrainer) -> Fingerprint:
+    weights, momentum = _weights(trainer), _momentum(trainer)
+    # Buffers are left out here: an attention mask may rightly hold infinities.
+    finite = all(local_part(weight).isfinite().all() for weight in trainer.model.module.parameters())
+    flat = (tensor.flatten() for tensor in momentum.values())
+    sample = tuple(value for each in flat for value in each[:: 1 + len(each) // _SAMPLED].tolist())
+    return Fingerprint(
+        _digest(weights), _digest(momentum) + repr(trainer.scaler.state_dict()), finite, sample
+    )
+
+
+def _weights(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
+    module = trainer.model.module
+    return {
+        name: local_part(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+
+
+def _momentum(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
+    return {
+        name: local_part(momentum)
+        for name, weight in trainer.model.module.named_parameters()
+        if (momentum := trainer.optimizer.state.get(weight, {}).get(_MOMENTUM)) is not None
+    }
+
+
+def _digest(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        digest.update(name.encode())
+        if tensor.numel():
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

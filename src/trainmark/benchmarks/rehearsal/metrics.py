@@ -1,0 +1,36 @@
+"""The metrics of `rehearsal`. The measured ones have the label `ranks`, and the projected ones `job`."""
+
+from trainmark.core.result import CheckDef, MetricDef
+
+PARTS = {
+    "compute": "Kept compute",
+    "data": "Waiting for data",
+    "communication": "Exposed communication",
+    "checkpoint": "Checkpoints",
+    "recovery": "Recovery",
+    "redo": "Redone work",
+    "other": "Other",
+}
+"""The parts of the wall time, with their titles."""
+
+WALL_TIME = MetricDef("wall_time", "seconds", "From when the ranks are first ready to the last step")
+TIME_SPENT = MetricDef("time_spent", "seconds", "Each `part` of the wall time")
+GOODPUT = MetricDef("goodput", "fraction", "Kept compute / wall time", better="higher", noise="unknown")
+FAILURES = MetricDef("failures", "count", "The ranks that were lost")
+KEPT_STEPS = MetricDef("kept_steps", "count", "The steps that were not lost")
+CHECKPOINT_BYTES = MetricDef("checkpoint_bytes", "bytes", "The size of one checkpoint")
+CHECKPOINT_TIME = MetricDef(
+    "checkpoint_time", "seconds", "A finished checkpoint", better="lower", noise="spread"
+)
+RESTART_TIME = MetricDef(
+    "restart_time",
+    "seconds",
+    "From a failure until the ranks have a batch again",
+    better="lower",
+    noise="spread",
+)
+PROJECTED_GOODPUT = MetricDef("projected_goodput", "fraction", "A forecast from the measured costs")
+BEST_INTERVAL = MetricDef("recommended_checkpoint_interval", "seconds", "The interval with the best forecast")
+RESUMED = CheckDef(
+    "resumed_in_place", "Resumed in place", "After each restart, the job read the same samples"
+)

@@ -1,0 +1,66 @@
+"""Running a workload once, and its totals."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from trainmark.benchmarks.base import Context, Observation, Summary
+from trainmark.benchmarks.storage import mlperf
+from trainmark.benchmarks.storage.driver import Driver, Record
+from trainmark.core.result import Metric, Rule, Status
+from trainmark.workload.reading import WorkloadRequest, read_workload
+
+
+class Observer(Protocol):
+    """Follows a run step by step, as `dlio_benchmark` must to write DLIO's files."""
+
+    def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
+        """The input was accepted, and the work is about to start."""
+
+    def take(self, rank: int, record: Record) -> None: ...
+
+
+def prepare(context: Context, observer: Observer | None = None) -> Driver:
+    request: WorkloadRequest = context.options
+    driver = Driver(request, context.cluster, context.warn, observer.take if observer else None)
+    context.cluster.prepare(driver.libraries)  # the fork server imports them while the data is checked
+    context.progress("preparing", "looking at the data", None)
+    context.resources.enter_context(driver)
+    if "random" in (request.workload.reader.file_shuffle, request.workload.reader.sample_shuffle):
+        context.store_setting("random_seed", driver.random_seed)
+    if driver.checkpoints:
+        context.store_setting("checkpoint_location", driver.checkpoints.location)
+    return driver
+
+
+def run(context: Context, observer: Observer | None = None) -> list[Observation]:
+    driver: Driver = context.prepared
+    if observer:
+        observer.begin(driver, context.stored.warnings)
+    driver.run(context, "reading" if driver.workload.workflow.train else "checkpointing", context.record)
+    return []
+
+
+def summarize(context: Context, status: Status) -> Iterator[Summary]:
+    driver: Driver = context.prepared
+    totals = list(driver.collector.overall())
+    yield from driver.collector.conclusions()
+    yield from driver.collector.warnings()
+    if driver.checkpoints:
+        totals += driver.checkpoints.collector.totals()
+        yield from driver.checkpoints.collector.findings()
+        yield from driver.checkpoints.collector.warnings()
+    yield from totals
+    if status == "complete":
+        yield from _mlperf_rules(driver, context.options.source, totals)
+
+
+def _mlperf_rules(driver: Driver, source: str, totals: list[Metric]) -> Iterator[Rule]:
+    """A file is taken for MLPerf's workload by its name, and is compared with the published values."""
+    if (name := Path(source).stem.lower()) in mlperf.WORKLOADS:
+        workload, cluster, published = driver.workload, driver.cluster, read_workload(name).workload
+        memory_bytes, fewest = cluster.memory_bytes(workload.ranks), min(cluster.layout(workload.ranks))
+        sample_bytes = driver.dataset.ruled_bytes if driver.dataset else 0.0
+        yield from mlperf.rules(
+            mlperf.Submission(name, published, workload, totals, memory_bytes, sample_bytes, fewest)
+        )

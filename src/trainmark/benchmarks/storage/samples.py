@@ -1,0 +1,29 @@
+"""Reading a workload's saved steps, for `compare` and for the trace."""
+
+import itertools
+from collections.abc import Mapping
+
+from trainmark.benchmarks.base import SampleReader, Track
+from trainmark.core.result import Metric, Result, Samples
+
+
+def job_steps(metric: Metric, samples: SampleReader) -> list[float]:
+    """The time between the ends of two steps, on the rank that ends last, in all epochs of a metric's phase."""
+    ends_s: dict[object, list[float]] = {}
+    for each in samples("step_time"):
+        if each.labels.get("phase") == metric.labels.get("phase"):
+            own_s = list(itertools.accumulate(each.values))
+            ends_s[each.labels.get("epoch")] = list(
+                map(max, ends_s.get(each.labels.get("epoch"), own_s), own_s)
+            )
+    return [end - start for ends in ends_s.values() for start, end in itertools.pairwise([0.0, *ends])]
+
+
+def track(result: Result, series: Mapping[str, Samples]) -> Track | None:
+    if not (steps := series.get("step_time")):
+        return None
+    phase, epoch = steps.labels.get("phase"), steps.labels.get("epoch")
+    total = next((each.value for each in result.select("steps", phase=phase, epoch=epoch)), 0)
+    title = f"io {phase}, epoch {epoch} (own clock, without checkpoints)"
+    waits_s = series["batch_wait"].values if "batch_wait" in series else []
+    return Track(title, list(itertools.accumulate(steps.values, initial=0.0)), steps.values, total, waits_s)

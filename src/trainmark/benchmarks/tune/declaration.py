@@ -1,0 +1,38 @@
+"""The declaration and the setting of `tune`."""
+
+from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Command, Context, Lazy, Needs, metrics_in
+from trainmark.benchmarks.tune import metrics, view
+from trainmark.core.fields import Duration, Section
+from trainmark.core.result import Result
+
+
+class Options(Section):
+    budget: Duration = 120.0
+    """Time that tune may take"""
+
+
+def _note_held_settings(context: Context) -> None:
+    searched = ("bucket_size", "compression", "accumulate")
+    context.stored.held += [key for key in searched if key in context.plan.given]
+
+
+def _repeat(result: Result, command: Command) -> None:
+    if len(result.benchmarks) == 1:
+        command.words = ["tune"]
+
+
+benchmark = Benchmark(
+    summary="The fastest bucket size, compression and accumulation, and their gain",
+    run=Lazy(f"{__package__}.measure"),
+    options=Options,
+    top_level_keys=True,
+    reads=("steps", "balance", "targets.communication_overhead"),
+    needs=Needs(
+        ranks=2, why_ranks="1 rank sends no gradients, so there is nothing to tune", unsharded_copy=True
+    ),
+    prepare=_note_held_settings,
+    diagnose=FIND_SLOW_ENDS,
+    metrics=metrics_in(metrics),
+    view=view.view,
+    repeat=_repeat,
+)

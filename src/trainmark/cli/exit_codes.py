@@ -1,0 +1,3 @@
+"""The exit codes of `trainmark`."""
+
+MET, MISSED, BAD_INPUT, FAILED, UNDECIDED = range(5)

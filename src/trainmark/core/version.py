@@ -1,0 +1,3 @@
+"""The version of trainmark."""
+
+VERSION = "0.1.0"

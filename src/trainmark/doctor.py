@@ -1,0 +1,160 @@
+"""Examining an installation and its host."""
+
+import os
+import platform
+import resource
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.host import facts
+from trainmark.cluster.spawner import GROUP_LIBRARIES
+from trainmark.core.errors import TrainmarkError, first_line
+from trainmark.core.units import format_bytes, plural
+from trainmark.core.version import VERSION
+from trainmark.data.catalog import is_installed
+
+_EXTRAS = {
+    "hf": ("transformers", "Hugging Face models"),
+    "parquet": ("pyarrow", "the parquet format"),
+    "s3": ("botocore", "object stores"),
+    "tensorflow": ("tensorflow", "the tensorflow loader"),
+    "mpi": ("mpi4py", "several hosts under Open MPI"),
+    "dali": ("nvidia.dali", "the DALI loaders"),
+}
+_SHARED_MEMORY = "/dev/shm"
+_MIN_SHARED_BYTES = 1 << 30
+_MIN_FILES, _AMPLE_FILES = 1024, 4096
+_MIN_THREADS = 1024
+_TRIAL_TIMEOUT_S = 30.0
+
+
+class Diagnostic(NamedTuple):
+    subject: str
+    state: Literal["ok", "note", "problem"]
+    """A note limits what can be measured, and a problem will make runs fail."""
+    message: str
+    remedy: str = ""
+
+
+def examine() -> Iterator[Diagnostic]:
+    yield Diagnostic("versions", "ok", f"trainmark {VERSION}, Python {platform.python_version()}")
+    yield from _torch()
+    for extra, (library, use) in _EXTRAS.items():
+        if is_installed(library):
+            yield Diagnostic(f"extra {extra}", "ok", "installed")
+        else:
+            remedy = f"pip install '.[{extra}]' in trainmark's folder"
+            yield Diagnostic(
+                f"extra {extra}", "note", f"{library} is missing, and is needed for {use}", remedy
+            )
+    yield from _interfaces()
+    yield from _limits()
+    yield _shared_memory()
+
+
+def _torch() -> Iterator[Diagnostic]:
+    try:
+        (cluster := Cluster()).prepare(GROUP_LIBRARIES)  # it imports torch while this process does
+        import torch
+        import torch.distributed as dist
+    except Exception as error:
+        yield Diagnostic(
+            "torch",
+            "problem",
+            f"it cannot be loaded: {error}",
+            "Install it again, and see to the limits below",
+        )
+        return
+    gpus = torch.cuda.device_count()
+    if gpus:
+        yield Diagnostic("devices", "ok", f"{plural(gpus, 'GPU')}, {plural(facts.cores(), 'core')}")
+    elif Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        message = f"the host has NVIDIA's driver, and torch {torch.__version__} finds no GPU"
+        yield Diagnostic("devices", "problem", message, "Install a build of torch for this driver's CUDA")
+    else:
+        yield Diagnostic(
+            "devices", "note", f"no GPU, so compute is emulated; {plural(facts.cores(), 'core')}"
+        )
+    needed = ("gloo", "nccl") if gpus else ("gloo",)
+    if missing := [name for name in needed if not (dist.is_available() and dist.is_backend_available(name))]:
+        message = f"torch {torch.__version__} lacks {' and '.join(missing)}"
+        yield Diagnostic("backends", "problem", message, "Install an official build of torch")
+        return
+    ranks = min(2, gpus or 2)
+    try:  # joining includes an all-reduce
+        JobExecutor(bool(gpus), _TRIAL_TIMEOUT_S, cluster=cluster).run(lambda _: None, ranks=ranks)
+    except TrainmarkError as error:
+        remedy = "See to the limits below, and let the firewall pass loopback"
+        yield Diagnostic("backends", "problem", first_line(error), remedy)
+    else:
+        yield Diagnostic(
+            "backends",
+            "ok",
+            f"{plural(ranks, 'rank')} joined over {needed[-1]}, in torch {torch.__version__}",
+        )
+
+
+def _interfaces() -> Iterator[Diagnostic]:
+    addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
+    usable = {
+        name: state
+        for name, state in states.items()
+        if state.isup
+        and any(each.family in (socket.AF_INET, socket.AF_INET6) for each in addresses.get(name, ()))
+    }
+    if not {"lo", "lo0"} & usable.keys():
+        yield Diagnostic(
+            "interfaces", "problem", "loopback is down, and the ranks talk over it", "ip link set lo up"
+        )
+        return
+    described = (
+        f"{name} ({state.speed:,} Mbit/s)" if state.speed else name for name, state in usable.items()
+    )
+    yield Diagnostic("interfaces", "ok", ", ".join(described))
+
+
+def _limits() -> Iterator[Diagnostic]:
+    files, threads, locked = (
+        resource.getrlimit(kind)[0]
+        for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK)
+    )
+    if 0 <= files < _AMPLE_FILES:
+        message = f"the limit is {files:,}, and each rank, reader and link takes several"
+        yield Diagnostic(
+            "open files", "problem" if files < _MIN_FILES else "note", message, "ulimit -n 65536"
+        )
+    else:
+        yield Diagnostic("open files", "ok", "no limit" if files < 0 else f"up to {files:,}")
+    if 0 <= threads < _MIN_THREADS:
+        yield Diagnostic(
+            "processes", "problem", f"the limit is {threads:,}, and counts threads too", "ulimit -u 16384"
+        )
+    if locked >= 0 and any(Path("/sys/class/infiniband").glob("*")):
+        message = f"the limit is {format_bytes(locked)}, and RDMA must lock its buffers"
+        yield Diagnostic("locked memory", "problem", message, "ulimit -l unlimited")
+
+
+def _shared_memory() -> Diagnostic:
+    remedy = f"mount -o remount,size=8G {_SHARED_MEMORY}, or give the container --shm-size=8g"
+    try:
+        free_bytes = shutil.disk_usage(_SHARED_MEMORY).free
+    except OSError:
+        return Diagnostic(
+            "shared memory", "problem" if psutil.LINUX else "note", f"there is no {_SHARED_MEMORY}", remedy
+        )
+    message = f"{_SHARED_MEMORY} has {format_bytes(free_bytes)} free"
+    if free_bytes < _MIN_SHARED_BYTES:
+        return Diagnostic(
+            "shared memory",
+            "problem",
+            f"{message}, and loaders' workers and NCCL pass data through it",
+            remedy,
+        )
+    return Diagnostic("shared memory", "ok", message)

@@ -1,0 +1,116 @@
+"""From the names and keys that the user typed to a plan. This checks all that needs neither torch nor hosts."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainmark import all_settings, registry
+from trainmark.all_settings import TARGETS
+from trainmark.benchmarks.base import Benchmark, Plan
+from trainmark.benchmarks.scorecard import SCORECARD
+from trainmark.core import keys
+from trainmark.core.errors import UsageError
+from trainmark.core.plug_ins import BUILT_IN_PREFIX
+from trainmark.core.settings import QUICK
+
+
+def plan_benchmarks(
+    names: Sequence[str] | None, values: Mapping[str, object], config: Path | None, *, quick: bool
+) -> Plan:
+    """No `names` means the scorecard of `validate`, which is always made of built-ins."""
+    if names is not None and not names:
+        raise UsageError(f"name a benchmark to run: {', '.join(registry.RUNNABLE)}")
+    plug_ins = {name: registry.load_plug_in(name) for name in names or () if registry.is_plug_in(name)}
+
+    def name_of(built_in: str) -> str:
+        return BUILT_IN_PREFIX + built_in if built_in in plug_ins else built_in
+
+    benchmarks: dict[str, Benchmark] = {}
+    for name in names or SCORECARD:
+        plain = name.removeprefix(BUILT_IN_PREFIX)
+        benchmarks |= (
+            {name: plug_ins[name]} if name in plug_ins else {name_of(plain): registry.built_in(plain)}
+        )
+    models = {
+        name: each.options for name, each in benchmarks.items() if each.options and not each.top_level_keys
+    }
+    limits = _limits_of(plug_ins)
+    typed = (keys.read_config(config) if config else {}) | dict(values)
+    given, for_plug_ins = _sort_keys(typed, benchmarks, plug_ins, models, limits)
+    settings = all_settings.build((QUICK if quick else {}) | given)
+    turned_off = dict(settings)["skip"] if names is None else ()
+    if not (benchmarks := {name: each for name, each in benchmarks.items() if name not in turned_off}):
+        raise UsageError("skip leaves out every benchmark; keep at least one")
+    options = {
+        name: keys.build(
+            model, for_plug_ins if name in plug_ins else given, f"{name.removeprefix(BUILT_IN_PREFIX)}."
+        )
+        for name, model in models.items()
+    }
+    return Plan(
+        "validate" if names is None else "+".join(benchmarks).replace(":", "-"),
+        benchmarks,
+        settings.model_copy(update={"skip": turned_off}),
+        options=options,
+        given=given,
+        plug_ins=tuple(plug_ins),
+        plug_in_limits=dict(keys.build(limits, for_plug_ins, TARGETS)),
+        scored={name_of(name): registry.built_in(name) for name in SCORECARD},
+        turned_off=turned_off,
+        preload=all_settings.modules(),
+        packages=("torch", "transformers") if settings.model.startswith("hf:") else ("torch",),
+        warnings=("skip has no effect: it is for validate.",) if names and "skip" in given else (),
+    )
+
+
+def _limits_of(plug_ins: Mapping[str, Benchmark]) -> type[BaseModel]:
+    targets = [target for each in plug_ins.values() for target in each.targets]
+    names = [each.metric.name for each in targets]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{TARGETS}{twice[0]} is the target of two plug-ins; run them one at a time")
+    return all_settings.limits_model(targets)
+
+
+def _sort_keys(
+    typed: Mapping[str, object],
+    benchmarks: Mapping[str, Benchmark],
+    plug_ins: Collection[str],
+    models: Mapping[str, type[BaseModel]],
+    limits: type[BaseModel],
+) -> tuple[dict[str, object], dict[str, object]]:
+    """Divide the keys into the built-ins' and the plug-ins', and refuse unknown ones.
+
+    A plug-in of this run keeps its keys. A built-in key with the same name is then `trainmark:KEY`.
+    """
+    built_in_keys, plug_in_keys = (
+        list(all_settings.fields()),
+        [key for key, _ in keys.fields(limits, TARGETS)],
+    )
+    for name, model in models.items():
+        own = [key for key, _ in keys.fields(model, f"{name.removeprefix(BUILT_IN_PREFIX)}.")]
+        (plug_in_keys if name in plug_ins else built_in_keys).extend(own)
+    sections = tuple(f"{name}." for name in models if name in plug_ins)
+
+    def is_taken(key: str) -> bool:
+        return key in plug_in_keys or key.startswith(sections)
+
+    def spelled(key: str) -> str:
+        return BUILT_IN_PREFIX + key if is_taken(key) else key
+
+    for_plug_ins = {key: value for key, value in typed.items() if is_taken(key)}
+    given = {key.removeprefix(BUILT_IN_PREFIX): value for key, value in typed.items() if not is_taken(key)}
+    checked = {spelled(key): value for key, value in given.items() if not _is_open(key, benchmarks)}
+    keys.refuse_unknown(checked | for_plug_ins, [*map(spelled, built_in_keys), *plug_in_keys])
+    return given, for_plug_ins
+
+
+def _is_open(key: str, benchmarks: Mapping[str, Benchmark]) -> bool:
+    """Whether the key is in a section that a benchmark of this run parses itself."""
+    for name in registry.RUNNABLE:
+        benchmark = registry.built_in(name)
+        if (section := benchmark.open_section) and key.startswith(section):
+            if benchmark not in benchmarks.values():
+                raise UsageError(f"{key} is for {name}; trainmark {section[:-1]} takes it without {section}")
+            return True
+    return False

@@ -1,0 +1,39 @@
+"""What a result records about the hosts and the software."""
+
+import contextlib
+import platform
+from collections.abc import Mapping
+
+from trainmark.benchmarks.base import Plan
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.host import facts
+from trainmark.core.result import Gpu, System
+from trainmark.core.version import VERSION
+
+
+def describe_system(
+    cluster: Cluster, plan: Plan, gpus: list[Gpu], device_versions: Mapping[str, str] | None = None
+) -> System:
+    """Describe the hosts of the plan's largest job. `gpus` are in the order of the ranks."""
+    device, ranks = plan.settings.device, plan.world_sizes[-1]
+    assert device != "auto"
+    versions = {"trainmark": VERSION, "python": platform.python_version()}
+    for package in plan.packages:
+        from importlib import metadata  # it is slow to import, and `io --plan` names no package
+
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return System(
+        device=device,
+        backend="nccl" if device == "cuda" else "gloo",
+        hosts=[
+            each.model_copy(update={"gpus": gpus[first : first + each.ranks]})
+            for each, first in zip(cluster.hosts(ranks), cluster.first_ranks(ranks), strict=True)
+        ],
+        launcher=cluster.launcher,
+        versions=versions | dict(device_versions or {}),
+        environment=dict(sorted(cluster.tuning_variables(ranks).items())),
+        batch_scheduling=any(
+            facts.wants_batch_scheduling(len(each.ranks), each.cores) for each in cluster.machines(ranks)
+        ),
+    )

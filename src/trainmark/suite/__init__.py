@@ -1,1 +1,0 @@
-"""The Python entry: resolve the settings, run, judge and save."""
