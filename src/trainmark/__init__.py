@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trainmark.api import io, run, validate
-    from trainmark.cluster.executor import launch
+    from trainmark.cluster.launch import launch
     from trainmark.core.errors import (
         PerformanceError,
         RankError,
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the fork server and the ranks load only what they need.
-_HOMES = ("core.errors", "core.result", "core.folder", "cluster.executor", "api", "training.trainer.trainer")
+_HOMES = ("core.errors", "core.result", "core.folder", "cluster.launch", "api", "training.trainer.trainer")
 
 
 def __getattr__(name: str) -> object:

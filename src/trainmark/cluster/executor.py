@@ -2,21 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
-
-from pydantic import Field
+from typing import Any, TypeVar
 
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.host import facts
 from trainmark.cluster.job import Job
-from trainmark.cluster.launch import supervise
-from trainmark.cluster.spawner import TRAINING_LIBRARIES
 from trainmark.cluster.task import Task, pack_call
-from trainmark.core import keys
-from trainmark.core.errors import UsageError
-from trainmark.core.fields import Choice, Count, Section
-from trainmark.core.jobs import DEFAULT_TIMEOUT_S, MAX_LOCAL_RANKS, Timeout
 
 T = TypeVar("T")
 
@@ -53,33 +45,3 @@ class JobExecutor:
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:
         with self.start(function, *args, ranks=ranks, restarts=restarts) as job:
             return job.wait(self.on_heartbeat, self.on_report)
-
-
-class _LaunchOptions(Section):
-    ranks: Annotated[Count, Field(le=MAX_LOCAL_RANKS)]
-    device: Choice[Literal["auto", "cuda", "cpu", "emulated"]]
-    timeout: Timeout
-
-
-def launch(
-    fn: Callable[..., T],
-    /,
-    *args: Any,
-    ranks: int,
-    device: str = "auto",
-    timeout: float | str = DEFAULT_TIMEOUT_S,
-) -> list[T]:
-    """Call `fn(*args)` on `ranks` local processes, with the process group ready, and return their values.
-
-    `device` is `cuda` (a GPU for each rank), `cpu`, or `auto`: `cuda` if there are enough GPUs. `timeout`
-    is how long a rank may be frozen, idle or kept waiting in a collective; it does not limit the job.
-
-    Raises RankError for the first rank to fail, unless a Trainer has asked to go on after a lost one.
-    No rank outlives the call.
-    """
-    options = keys.build(_LaunchOptions, {"ranks": ranks, "device": device, "timeout": timeout})
-    if not callable(fn):
-        raise UsageError(f"launch needs a function, not {type(fn).__name__}; pass it without calling it")
-    (cluster := Cluster()).prepare(TRAINING_LIBRARIES)
-    cuda = options.device == "cuda" or (options.device == "auto" and facts.gpu_count() >= options.ranks)
-    return supervise(JobExecutor(cuda, options.timeout, cluster=cluster), fn, args, options.ranks)

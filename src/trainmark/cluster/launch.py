@@ -14,20 +14,58 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from trainmark.core.errors import PerformanceError, RankError, RecoveryError, ResourceError, TrainmarkError
+from pydantic import Field
+
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.host import facts
+from trainmark.cluster.spawner import TRAINING_LIBRARIES
+from trainmark.core import errors, keys
+from trainmark.core.errors import RankError, RecoveryError, TrainmarkError, UsageError
+from trainmark.core.fields import Choice, Count, Section
 from trainmark.core.folder import replacing
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S, MAX_LOCAL_RANKS, Timeout
 from trainmark.core.units import plural
 from trainmark.training.trainer.supervision import SUPERVISOR, Back, Policy, Saved, Strike, SupervisorClient
 
 if TYPE_CHECKING:
-    from trainmark.cluster.executor import JobExecutor
     from trainmark.cluster.worker.rank import Rank
 
 T = TypeVar("T")
 
 _MAX_RESTARTS_IN_VAIN = 3
+
+
+class _LaunchOptions(Section):
+    ranks: Annotated[Count, Field(le=MAX_LOCAL_RANKS)]
+    device: Choice[Literal["auto", "cuda", "cpu", "emulated"]]
+    timeout: Timeout
+
+
+def launch(
+    fn: Callable[..., T],
+    /,
+    *args: Any,
+    ranks: int,
+    device: str = "auto",
+    timeout: float | str = DEFAULT_TIMEOUT_S,
+) -> list[T]:
+    """Call `fn(*args)` on `ranks` local processes, with the process group ready, and return their values.
+
+    `device` is `cuda` (a GPU for each rank), `cpu`, or `auto`: `cuda` if there are enough GPUs. `timeout`
+    is how long a rank may be frozen, idle or kept waiting in a collective; it does not limit the job.
+
+    Raises RankError for the first rank to fail, unless a Trainer has asked to go on after a lost one.
+    No rank outlives the call.
+    """
+    options = keys.build(_LaunchOptions, {"ranks": ranks, "device": device, "timeout": timeout})
+    if not callable(fn):
+        raise UsageError(f"launch needs a function, not {type(fn).__name__}; pass it without calling it")
+    (cluster := Cluster()).prepare(TRAINING_LIBRARIES)
+    cuda = options.device == "cuda" or (options.device == "auto" and facts.gpu_count() >= options.ranks)
+    return _supervise(JobExecutor(cuda, options.timeout, cluster=cluster), fn, args, options.ranks)
 
 
 class _Listener:
@@ -57,7 +95,7 @@ class _Listener:
                 self.errors[rank] = report
 
 
-def supervise(executor: "JobExecutor", fn: Callable[..., T], args: tuple[object, ...], ranks: int) -> list[T]:
+def _supervise(executor: JobExecutor, fn: Callable[..., T], args: tuple[object, ...], ranks: int) -> list[T]:
     listener, restarts = _Listener(), 0
     folder = Path(tempfile.gettempdir(), f"trainmark-{uuid.uuid4().hex}")
     executor = replace(executor, on_report=listener)
@@ -97,7 +135,7 @@ def _raise_unless_recoverable(failure: RankError, listener: _Listener, ranks: in
         ) from failure
 
 
-def _without_device(executor: "JobExecutor", lost: int, ranks: int) -> "JobExecutor":
+def _without_device(executor: JobExecutor, lost: int, ranks: int) -> JobExecutor:
     """The lost rank's GPU may be what failed, so it is the one that is left out."""
     if not executor.cuda:
         return executor
@@ -112,7 +150,7 @@ def _call(rank: "Rank", folder: Path, function: Callable[..., T], *args: object)
     SUPERVISOR.set(SupervisorClient(rank.report, folder))
     try:
         return function(*args)
-    except (PerformanceError, RecoveryError, ResourceError) as error:
+    except (errors.PerformanceError, RecoveryError, errors.ResourceError) as error:
         if type(error).__module__ == TrainmarkError.__module__:  # a user's subclass may not travel
             rank.report(error)
         raise

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainmark.cluster.launchers.environment import read_privately, write_privately
+from trainmark.cluster.private_files import read_privately, write_privately
 
 RESTART = 75
 """The exit code of a command that wants to be started again."""

@@ -2,12 +2,11 @@
 
 import os
 import re
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from trainmark.core.errors import RunError, UsageError
+from trainmark.core.errors import UsageError
 from trainmark.core.units import plural
 
 Kind = Literal["torchrun", "Open MPI", "MPICH", "Slurm", "MPI", "RANK and WORLD_SIZE"]
@@ -115,31 +114,3 @@ def private_folder(place: LaunchEnv) -> Path:
         except psutil.Error:
             break
     return Path(f"/tmp/trainmark-{os.getuid()}-{name}")
-
-
-def is_private(folder: Path) -> bool:
-    try:
-        found = folder.lstat()
-    except OSError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
-
-
-def write_privately(path: Path, data: bytes) -> None:
-    """Whole or not at all, in a folder that no other user can read or write."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(0o700, exist_ok=True)
-        if not is_private(path.parent):
-            raise RunError(f"{path.parent} is open to other users; remove it")
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-
-
-def read_privately(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes() if is_private(path.parent) else None
-    except OSError:
-        return None

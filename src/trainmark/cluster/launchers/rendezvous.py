@@ -26,6 +26,7 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import network
 from trainmark.cluster.launchers import environment
 from trainmark.cluster.launchers.environment import LaunchEnv
+from trainmark.cluster.private_files import read_privately, write_privately
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.errors import RankError, RunError, UsageError
@@ -163,11 +164,11 @@ class _Folder:
         return replace(_own_card(), addresses=(network.LOOPBACK,))
 
     def post(self, card: Endpoint) -> None:
-        environment.write_privately(self.path, card.pack().encode())
+        write_privately(self.path, card.pack().encode())
 
     def cards(self, deadline: float) -> Iterator[Endpoint]:
         for _ in _until(deadline):
-            if data := environment.read_privately(self.path):
+            if data := read_privately(self.path):
                 yield Endpoint.unpack(data.decode())
 
     def __str__(self) -> str:

@@ -1,0 +1,33 @@
+"""Files in a folder that no other user can read or write, so that they may hold secrets and pickles."""
+
+import os
+import stat
+from pathlib import Path
+
+from trainmark.core.errors import RunError
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Write the file atomically, and create its folder if that is missing."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(0o700, exist_ok=True)
+        if not _is_private(path.parent):
+            raise RunError(f"{path.parent} is open to other users; remove it")
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_privately(path: Path) -> bytes | None:
+    """Return the file's content, or None if it is missing or its folder is not private."""
+    try:
+        return path.read_bytes() if _is_private(path.parent) else None
+    except OSError:
+        return None
+
+
+def _is_private(folder: Path) -> bool:
+    found = folder.lstat()
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
