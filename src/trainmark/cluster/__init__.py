@@ -1,1 +1,1 @@
-"""Starting, watching and ending ranks."""
+"""Start ranks on one or more hosts, detect their failures, and end them."""

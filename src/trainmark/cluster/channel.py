@@ -4,7 +4,7 @@ import pickle
 import socket
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 1 << 20
@@ -12,26 +12,26 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Where a rank is. `activity` changes whenever its work moves on."""
+    """A rank's state, which it sends at intervals. `worker/heartbeat.py` says how it is measured."""
 
     phase: str = "starting"
     done: float | None = None
-    """The finished share of the rank's work, if it says."""
+    """The fraction of its work that the rank has finished, if it reports one."""
     activity: int = 0
-    updates: int = 0
-    """Steps and phases begun. Of ranks that run the same code, the one with the fewest is behind."""
-    waiting: bool = False
-    """It is inside a collective, so it is held up by another rank."""
-    parked: bool = False
-    """It is idle on purpose while other ranks work."""
+    """This number changes whenever the rank has made progress."""
+    ticks: int = 0
+    """The steps and phases begun. Of ranks that run the same code, the one with the fewest is behind."""
+    in_collective: bool = False
+    idle: bool = False
+    """Whether the rank is idle on purpose while other ranks work."""
     stack: str = ""
-    limit_s: float | None = None
-    """A shorter deadline for the next heartbeat than the job's."""
+    timeout_s: float | None = None
+    """The deadline for the next heartbeat, if that is shorter than the job's timeout."""
 
 
 @dataclass(frozen=True)
 class Reported:
-    """Something that a rank has finished, sent ahead of its value."""
+    """A partial result, which a rank sends before it returns."""
 
     value: object
 
@@ -50,7 +50,7 @@ class Raised:
 
 
 class Channel:
-    """Length-prefixed messages. `poll` never waits for the rest of one, so a frozen peer cannot block it."""
+    """Length-prefixed pickles. `poll` never waits for the rest of one, so a frozen peer cannot block it."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -65,12 +65,12 @@ class Channel:
             self.socket.sendall(view[start : start + _CHUNK_BYTES])
 
     def poll(self) -> list[Any]:
-        """Read once, and return the messages that are now whole. Raises EOFError when the peer is gone."""
+        """Read once, and return the messages that are now complete. Raise EOFError if the peer is gone."""
         self._read()
         return self.pending()
 
     def pending(self) -> list[Any]:
-        """The whole messages that have been read and not yet taken."""
+        """Return the complete messages that are already in the buffer."""
         messages = []
         while self._has_message():
             messages.append(self._take())
@@ -82,7 +82,7 @@ class Channel:
         return self._take()
 
     def is_closed(self) -> bool:
-        """Whether the peer has gone. It does not wait."""
+        """Check, without blocking, whether the peer has closed the connection."""
         self.socket.settimeout(0)
         try:
             return not self.socket.recv(1, socket.MSG_PEEK)
@@ -100,15 +100,21 @@ class Channel:
             raise EOFError
         self._buffer += data
 
-    def _end(self) -> int:
+    def _message_end(self) -> int:
         return _LENGTH.size + int(_LENGTH.unpack_from(self._buffer)[0])
 
     def _has_message(self) -> bool:
-        return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._end()
+        return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._message_end()
 
     def _take(self) -> Any:
-        end = self._end()
+        end = self._message_end()
         with memoryview(self._buffer) as view:
             message = pickle.loads(view[_LENGTH.size : end])
         del self._buffer[:end]
         return message
+
+
+class RankChannels(NamedTuple):
+    to_server: Channel
+    """The fork server reports the rank's start and exit here, and kills the rank when this is shut down."""
+    to_rank: Channel

@@ -1,4 +1,4 @@
-"""Running functions on new ranks."""
+"""Run a function on new ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,17 +20,17 @@ class JobExecutor:
     cuda: bool
     timeout_s: float
     preload: Sequence[str] = ()
-    """Modules for the fork server to import once, instead of every rank."""
+    """The fork server imports these modules once, so that each rank need not."""
     output_fds: tuple[int, int] = (STDOUT, STDERR)
     on_heartbeat: Callable[[Heartbeat], None] | None = None
     before_job: Callable[[], None] | None = None
     cluster: Cluster = field(default_factory=Cluster)
     group: bool = True
-    """Without a process group, a function is given a Member in place of a Rank."""
+    """Whether the ranks form a process group. If not, the function gets a Worker in place of a Rank."""
     on_report: Callable[[int, Any], None] | None = None
-    """Is given the rank and the value for each `Worker.report`."""
+    """This is called with the rank and the value of each `Worker.report`."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Added to the ranks' environment."""
+    """These are added to the ranks' environment."""
 
     def start(self, function: Callable[..., object], *args: object, ranks: int, restarts: int = 0) -> Job:
         """Start `function(rank, *args)` on new ranks."""

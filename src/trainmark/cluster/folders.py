@@ -1,4 +1,4 @@
-"""Folders as each host sees them."""
+"""Create, find and remove folders on the hosts of a cluster, which may or may not share a file system."""
 
 import contextlib
 import os
@@ -13,45 +13,45 @@ from trainmark.cluster.worker.base import Worker
 
 
 def make(cluster: Cluster, ranks: int, parent: Path | None, prefix: str) -> tuple[Path, ...]:
-    """A new folder for each host: the one that is made in `parent` if the host sees it, or else its own."""
+    """Return a new folder for each host: a shared one in `parent` if the host sees it, else a local one."""
     shared = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
-        return tuple(cluster.on_hosts(ranks, _shared_or_own, shared))
+        return tuple(cluster.on_hosts(ranks, _shared_or_local, shared))
     except BaseException:
         shared.rmdir()
         raise
 
 
 def remove(cluster: Cluster, ranks: int, made: Sequence[Path]) -> None:
-    """With the semaphores that are named after them."""
+    """Remove the folders on every host, with the semaphores that are named after them."""
     cluster.ask_reachable(cluster.first_ranks(ranks), NodeAgent.call, _remove, {*made})
 
 
 def shelf(worker: Worker, made: Sequence[Path]) -> tuple[Path, int]:
-    """A rank's folder, and its number among those who write there."""
+    """Return a rank's folder, and its index among the ranks that write there."""
     folder = made[worker.host_index]
     return folder, worker.index if folder == made[0] else worker.local_index
 
 
 def hosts_without(cluster: Cluster, ranks: int, path: Path) -> list[str]:
-    """Those that do not see `path`."""
-    seen = cluster.on_hosts(ranks, _is_there, path)
+    """Return the names of the hosts that do not see `path`."""
+    seen = cluster.on_hosts(ranks, _exists, path)
     return [host.name for host, sees in zip(cluster.hosts(ranks), seen, strict=True) if not sees]
 
 
 def sizes(paths: Sequence[Path]) -> list[int | None]:
-    return [path.stat().st_size if _is_there(path) else None for path in paths]
+    return [path.stat().st_size if _exists(path) else None for path in paths]
 
 
-def _is_there(path: Path) -> bool:
-    # Opening the folder makes an NFS client check what it has cached of it.
+def _exists(path: Path) -> bool:
+    # Opening the folder makes an NFS client revalidate what it has cached of it.
     with contextlib.suppress(OSError):
         os.close(os.open(path.parent, os.O_RDONLY))
     return os.path.exists(path)  # noqa: PTH110 (this never raises)
 
 
-def _shared_or_own(shared: Path) -> Path:
-    return shared if _is_there(shared) else Path(tempfile.mkdtemp(prefix="trainmark-"))
+def _shared_or_local(shared: Path) -> Path:
+    return shared if _exists(shared) else Path(tempfile.mkdtemp(prefix="trainmark-"))
 
 
 def _remove(made: set[Path]) -> None:

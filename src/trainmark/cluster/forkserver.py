@@ -1,9 +1,8 @@
-"""The process that ranks are forked from. It imports torch, or what else they need, once, and never
-touches CUDA.
+"""The process that ranks are forked from. It imports torch or other libraries once, and never touches CUDA.
 
-It also owns the ranks: when one exits or its owner lets go of it, and when the supervisor dies, it kills
-that rank's whole process group and reaps it. `multiprocessing`'s fork server cannot serve here, because it
-re-imports the user's main module and its preload list is shared with the user's own pools.
+When a rank exits, or the supervisor closes its channel for that rank or dies, the server kills the rank's
+Unix process group, reaps the rank, and reports its exit code. `multiprocessing`'s fork server will not do,
+because it re-imports the user's main module and shares its preload list with the user's own pools.
 """
 
 import contextlib
@@ -31,8 +30,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Exited:
-    code: int
-    """Negative for a signal."""
+    code: int  # or minus the number of the signal that killed the rank
 
 
 class _Server:
@@ -40,40 +38,42 @@ class _Server:
         self._control = control
         self._parent = parent
         self._children: dict[int, Channel] = {}
-        self._woken, self._wake = socket.socketpair()
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
 
     def serve(self) -> None:
-        self._wake.setblocking(False)
-        signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         try:
             # A fork of the supervisor may keep the control socket open, so its closing is not proof enough.
-            while os.getppid() == self._parent and self._turn():
+            while os.getppid() == self._parent and self._poll():
                 pass
         finally:
             for pid in list(self._children):
-                self._end(pid)
+                self._kill_and_reap(pid)
 
-    def _turn(self) -> bool:
+    def _poll(self) -> bool:
+        """Wait for events and handle them. Return False once the control socket has closed."""
         poller = select.poll()
-        for sock in (self._control, self._woken, *(status.socket for status in self._children.values())):
+        child_sockets = [status.socket for status in self._children.values()]
+        for sock in (self._control, self._wakeup_reader, *child_sockets):
             poller.register(sock, select.POLLIN)
         ready = {fd for fd, _ in poller.poll(_PARENT_CHECK_S * 1000)}
-        if self._woken.fileno() in ready:
-            self._woken.recv(4096)
+        if self._wakeup_reader.fileno() in ready:
+            self._wakeup_reader.recv(4096)
         for pid, status in list(self._children.items()):
-            # Left unreaped for now, so that its id cannot be reused before its group is killed.
+            # WNOWAIT leaves it unreaped, so that its pid cannot be reused before its group is killed.
             exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if exited or status.socket.fileno() in ready:
-                self._end(pid)
+                self._kill_and_reap(pid)
         if self._control.fileno() in ready:
             request, fds, _, _ = socket.recv_fds(self._control, 1, 4)
             if not request:
                 return False
             if request == b"i":
-                with socket.socket(fileno=fds[0]) as asking:
-                    _import(Channel(asking).receive())
+                with socket.socket(fileno=fds[0]) as requester:
+                    _import(Channel(requester).receive())
             else:
                 self._fork(*fds)
         return True
@@ -93,7 +93,7 @@ class _Server:
             self._children[pid] = status
             status.send(Started(pid))
         except (EOFError, ConnectionError, TimeoutError):
-            pass  # the owner was interrupted; the next turn ends the rank, if there is one
+            pass  # the supervisor was interrupted; the next poll kills the rank, if there is one
         finally:
             for fd in rank_fds:
                 os.close(fd)
@@ -104,7 +104,7 @@ class _Server:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for sock in (self._control, self._woken, self._wake):
+            for sock in (self._control, self._wakeup_reader, self._wakeup_writer):
                 sock.close()
             for status in self._children.values():
                 status.socket.close()
@@ -119,7 +119,7 @@ class _Server:
         finally:
             os._exit(1)
 
-    def _end(self, pid: int) -> None:
+    def _kill_and_reap(self, pid: int) -> None:
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
         _, wait_status = os.waitpid(pid, 0)

@@ -1,4 +1,4 @@
-"""Which GPU each of a launcher's ranks would use."""
+"""Find out which GPU each of a launcher's ranks would use."""
 
 import collections
 from dataclasses import replace
@@ -12,8 +12,8 @@ from trainmark.core.errors import UsageError
 from trainmark.core.result import Gpu
 from trainmark.core.units import name_all, plural
 
-Seen = tuple[Gpu, int]
-"""A rank's GPU, and how many the rank sees."""
+_RankGpu = tuple[Gpu, int]
+"""A rank's GPU, and the number of GPUs that the rank sees."""
 
 
 def describe_gpu(index: int) -> Gpu:
@@ -21,22 +21,22 @@ def describe_gpu(index: int) -> Gpu:
     return Gpu(index=index, name=found.name, memory_bytes=found.total_memory, uuid=str(found.uuid))
 
 
-def look(_: Worker) -> Seen | None:
+def _find_own_gpu(_: Worker) -> _RankGpu | None:
     return (describe_gpu(own_gpu().index), count) if (count := torch.cuda.device_count()) else None
 
 
 def take(executor: JobExecutor, ranks: int, *, needed: bool) -> tuple[list[Gpu], list[str]]:
-    """A GPU for each rank, or none at all, and what is worth a warning."""
-    seen = replace(executor, cuda=False, group=False).run(look, ranks=ranks)
+    """Return a GPU for each rank (or none, if there are none and none is `needed`), and any warnings."""
+    seen = replace(executor, cuda=False, group=False).run(_find_own_gpu, ranks=ranks)
     return judge(seen, [slot.host.name for slot in executor.cluster.slots(ranks)], needed=needed)
 
 
-def judge(seen: list[Seen | None], hosts: list[str], *, needed: bool) -> tuple[list[Gpu], list[str]]:
+def judge(seen: list[_RankGpu | None], hosts: list[str], *, needed: bool) -> tuple[list[Gpu], list[str]]:
     if not needed and not any(seen):
         return [], []
-    if bare := dict.fromkeys(host for host, each in zip(hosts, seen, strict=True) if each is None):
+    if lacking := list(dict.fromkeys(host for host, gpu in zip(hosts, seen, strict=True) if gpu is None)):
         raise UsageError(
-            f"no GPU was found on {name_all(list(bare))}; give each rank one, or use device cpu or emulated"
+            f"no GPU was found on {name_all(lacking)}; give each rank one, or use device cpu or emulated"
         )
     by_host = collections.defaultdict(list)
     for host, each in zip(hosts, filter(None, seen), strict=True):

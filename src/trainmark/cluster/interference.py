@@ -1,4 +1,4 @@
-"""Measuring how much of the hosts' CPUs went to other work while a benchmark ran."""
+"""Measure how much of the hosts' CPUs went to other work while a benchmark ran."""
 
 import time
 
@@ -8,7 +8,7 @@ from trainmark.cluster.node_agent import NodeAgent
 
 
 class LoadMeter:
-    """Read it between jobs: a rank's CPU time is known once the rank is reaped."""
+    """Read it between jobs: a rank's CPU time is known only once the rank is reaped."""
 
     def __init__(self, cluster: Cluster, ranks: int, threads: int) -> None:
         self._cluster, self._ranks, self._threads = cluster, ranks, threads
@@ -17,29 +17,22 @@ class LoadMeter:
         self._other_s = self._other_cpu_s()
 
     def conditions(self) -> Conditions:
-        """Those of the machine that was worst off since the meter was made."""
+        """Return the conditions on the machine that was most disturbed since the meter was made."""
         # The counters tick in hundredths of a second, which says nothing about a span much under a second.
         span_s, other_s = max(time.monotonic() - self._start, 1.0), self._other_cpu_s()
         found = []
         for number, machine in enumerate(self._machines):
-            used_s = (
-                other_s[number] - self._other_s[number] if number in other_s.keys() & self._other_s else 0
-            )
+            measured = number in other_s and number in self._other_s
+            other_cores = max(0.0, other_s[number] - self._other_s[number]) / span_s if measured else 0.0
             ranks = len(machine.ranks) if self._cluster.size else None
-            found.append(
-                Conditions(machine.cores, len(machine.cpus), max(0.0, used_s) / span_s, self._threads, ranks)
-            )
-        return max(
-            found,
-            key=lambda each: (
-                each.disturbed(self._ranks),
-                each.here(self._ranks) / each.cores,
-                each.other_cores,
-            ),
-        )
+            found.append(Conditions(machine.cores, len(machine.cpus), other_cores, self._threads, ranks))
+        return max(found, key=self._severity)
+
+    def _severity(self, machine: Conditions) -> tuple[bool, float, float]:
+        return machine.disturbed(self._ranks), machine.here(self._ranks) / machine.cores, machine.other_cores
 
     def _other_cpu_s(self) -> dict[int, float]:
-        """For each machine whose attendants all answer."""
+        """Return the CPU time of other work so far, for each machine whose node agents all answer."""
         agent_ranks = self._cluster.agent_ranks(self._ranks)
         answers = self._cluster.ask_reachable(agent_ranks, NodeAgent.cpu_times)
         found = {}

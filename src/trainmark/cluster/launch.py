@@ -1,6 +1,6 @@
-"""Keeping the function of `trainmark.launch` running through lost ranks, if it has made a Trainer.
+"""`trainmark.launch`, which restarts a function after a lost rank if the function has made a Trainer.
 
-Every rank is started anew, since a survivor may stay stuck in a broken group for the whole of its timeout.
+All ranks are replaced, since a survivor may stay stuck in the broken process group for its whole timeout.
 """
 
 import contextlib
@@ -28,14 +28,15 @@ from trainmark.core.fields import Choice, Count, Section
 from trainmark.core.folder import replacing
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, MAX_LOCAL_RANKS, Timeout
 from trainmark.core.units import plural
-from trainmark.training.trainer.supervision import SUPERVISOR, Back, Policy, Saved, Strike, SupervisorClient
+from trainmark.training.trainer import supervision
 
 if TYPE_CHECKING:
     from trainmark.cluster.worker.rank import Rank
 
 T = TypeVar("T")
 
-_MAX_RESTARTS_IN_VAIN = 3
+_LOG = logging.getLogger("trainmark")
+_MAX_FUTILE_RESTARTS = 3
 
 
 class _LaunchOptions(Section):
@@ -68,75 +69,74 @@ def launch(
     return _supervise(JobExecutor(cuda, options.timeout, cluster=cluster), fn, args, options.ranks)
 
 
-class _Listener:
+class _ReportHandler:
+    """Handles the messages that Trainers send to the supervisor, over all restarts."""
+
     def __init__(self) -> None:
         self.on_failure = "stop"
-        self.restarts_in_vain = 0
-        self.staged = False
+        self.futile_restarts = 0
+        self.simulated = False
         self.errors: dict[int, TrainmarkError] = {}
-        self._struck_at: dict[Path, float] = {}
+        self._killed_at: dict[Path, float] = {}
 
     def __call__(self, rank: int, report: object) -> None:
         match report:
-            case Policy(on_failure):
+            case supervision.Policy(on_failure):
                 self.on_failure = on_failure
-            case Saved():
-                self.restarts_in_vain = 0
-            case Strike(pid, mark):
-                mark.touch()
-                self.staged, self._struck_at[mark] = True, time.monotonic()
+            case supervision.Saved():
+                self.futile_restarts = 0
+            case supervision.KillRequest(pid, marker):
+                marker.touch()
+                self.simulated, self._killed_at[marker] = True, time.monotonic()
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            case Back(mark, answer):
-                took_s = time.monotonic() - self._struck_at[mark]
-                with replacing(answer) as file:
-                    file.write(repr(took_s))
+            case supervision.Recovered(marker, time_file):
+                recovery_s = time.monotonic() - self._killed_at[marker]
+                with replacing(time_file) as file:
+                    file.write(repr(recovery_s))
             case TrainmarkError():
                 self.errors[rank] = report
 
 
 def _supervise(executor: JobExecutor, fn: Callable[..., T], args: tuple[object, ...], ranks: int) -> list[T]:
-    listener, restarts = _Listener(), 0
+    reports, restarts = _ReportHandler(), 0
     folder = Path(tempfile.gettempdir(), f"trainmark-{uuid.uuid4().hex}")
-    executor = replace(executor, on_report=listener)
+    executor = replace(executor, on_report=reports)
     try:
         while True:
             try:
-                return executor.run(_call, folder, fn, *args, ranks=ranks, restarts=restarts)
+                return executor.run(_run_on_rank, folder, fn, *args, ranks=ranks, restarts=restarts)
             except RankError as failure:
-                _raise_unless_recoverable(failure, listener, ranks)
-                if listener.on_failure == "shrink":
+                _raise_unless_recoverable(failure, reports, ranks)
+                if reports.on_failure == "shrink":
                     executor, ranks = _without_device(executor, failure.rank, ranks), ranks - 1
-                cause = f"rank {failure.rank} was killed by simulate_failure"
-                logging.getLogger("trainmark").warning(
-                    "Starting again on %s: %s",
-                    plural(ranks, "rank"),
-                    cause if listener.staged else failure.summary,
-                )
+                simulated = f"rank {failure.rank} was killed by simulate_failure"
+                cause = simulated if reports.simulated else failure.summary
+                _LOG.warning("Starting again on %s: %s", plural(ranks, "rank"), cause)
             restarts += 1
-            listener.restarts_in_vain += not listener.staged
-            listener.staged = False
-            listener.errors.clear()
+            reports.futile_restarts += not reports.simulated
+            reports.simulated = False
+            reports.errors.clear()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _raise_unless_recoverable(failure: RankError, listener: _Listener, ranks: int) -> None:
-    if not failure.lost and failure.rank in listener.errors:
-        raise listener.errors[failure.rank] from failure
-    if not failure.lost or listener.on_failure == "stop":  # an exception would only be raised again
+def _raise_unless_recoverable(failure: RankError, reports: _ReportHandler, ranks: int) -> None:
+    if not failure.lost and failure.rank in reports.errors:
+        raise reports.errors[failure.rank] from failure
+    if not failure.lost or reports.on_failure == "stop":  # an exception would only be raised again
         raise failure
-    if listener.on_failure == "shrink" and ranks == 1:
+    if reports.on_failure == "shrink" and ranks == 1:
         raise RecoveryError(f"no rank is left to go on with: {failure.summary}") from failure
-    if listener.restarts_in_vain == _MAX_RESTARTS_IN_VAIN and not listener.staged:
+    if reports.futile_restarts == _MAX_FUTILE_RESTARTS and not reports.simulated:
         raise RecoveryError(
-            f"{_MAX_RESTARTS_IN_VAIN} restarts in a row did not reach a new checkpoint; "
+            f"{_MAX_FUTILE_RESTARTS} restarts in a row did not reach a new checkpoint; "
             f"in the last, {failure.summary}"
         ) from failure
 
 
 def _without_device(executor: JobExecutor, lost: int, ranks: int) -> JobExecutor:
-    """The lost rank's GPU may be what failed, so it is the one that is left out."""
+    """Hide the lost rank's GPU from the new ranks, since that GPU may be what failed."""
     if not executor.cuda:
         return executor
     listed = (os.environ | dict(executor.variables)).get("CUDA_VISIBLE_DEVICES")
@@ -145,12 +145,12 @@ def _without_device(executor: JobExecutor, lost: int, ranks: int) -> JobExecutor
     return replace(executor, variables={**executor.variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
 
-def _call(rank: "Rank", folder: Path, function: Callable[..., T], *args: object) -> T:
+def _run_on_rank(rank: "Rank", folder: Path, function: Callable[..., T], *args: object) -> T:
     rank.count_cpu_as_progress()
-    SUPERVISOR.set(SupervisorClient(rank.report, folder))
+    supervision.SUPERVISOR.set(supervision.SupervisorClient(rank.report, folder))
     try:
         return function(*args)
     except (errors.PerformanceError, RecoveryError, errors.ResourceError) as error:
-        if type(error).__module__ == TrainmarkError.__module__:  # a user's subclass may not travel
+        if type(error).__module__ == TrainmarkError.__module__:  # a user's subclass may not unpickle
             rank.report(error)
         raise

@@ -1,4 +1,4 @@
-"""What one of a launcher's processes offers the supervisor: a fork server, and a view of its host."""
+"""The node agent, which forks ranks for the supervisor and answers its questions about the host."""
 
 import contextlib
 import os
@@ -12,83 +12,83 @@ import psutil
 from trainmark.analysis.hosts import Readings
 from trainmark.cluster.host import facts, network
 from trainmark.cluster.host.monitor import Monitor
-from trainmark.cluster.spawner import TRAINING_LIBRARIES, ForkServer, rank_environment, warm_spawner
+from trainmark.cluster.spawner import TRAINING_LIBRARIES, ForkServer, get_fork_server, rank_environment
 from trainmark.core.result import Host
 
 T = TypeVar("T")
 
-_STEERING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
+# The variables that configure torch, NCCL, Gloo and threading begin with these.
+_TUNING_PREFIXES = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
 
 
 @dataclass(frozen=True)
 class Slot:
+    """Where one rank runs: its host, its CPUs and its network."""
+
     host: Host
     kernel: str
-    """Containers of one machine count as hosts, but they share its CPUs."""
-    namespace: str
+    """The kernel's boot id. Containers on one machine count as separate hosts, but share its CPUs."""
+    network_namespace: str
     cpus: frozenset[int]
     quota_cores: float
     interfaces: tuple[network.Interface, ...]
     tuning_variables: dict[str, str]
-    """The variables that steer torch, NCCL, Gloo and threading."""
     address: str = network.LOOPBACK
     supervisor_address: str = network.LOOPBACK
     clock_offset_s: float = 0.0
-    """Added to its monotonic clock, this gives the supervisor's."""
+    """The supervisor's monotonic clock minus this slot's."""
 
     @property
     def host_key(self) -> tuple[str, str, str]:
-        return self.host.name, self.kernel, self.namespace
+        return self.host.name, self.kernel, self.network_namespace
 
     @property
     def interface(self) -> network.Interface | None:
-        """The one that it reaches the other hosts over."""
+        """The interface over which this slot reaches the other hosts."""
         return next((each for each in self.interfaces if each.address == self.address), None)
 
 
 class NodeAgent:
-    """The supervisor calls these methods on its own attendant, and sends such calls to the others."""
+    """Each process of a launcher has one. The supervisor calls its own directly, and the others remotely."""
 
     def __init__(self) -> None:
-        self._spawner: ForkServer | None = None
+        self._server: ForkServer | None = None
         self._monitor = contextlib.ExitStack()
         self._readings: Readings | None = None
 
     @property
-    def spawner(self) -> ForkServer:
-        if self._spawner is None or not self._spawner.alive:
-            self._spawner = warm_spawner(self._spawner.libraries if self._spawner else TRAINING_LIBRARIES)
-        return self._spawner
+    def fork_server(self) -> ForkServer:
+        if self._server is None or not self._server.alive:
+            self._server = get_fork_server(self._server.libraries if self._server else TRAINING_LIBRARIES)
+        return self._server
 
     def prepare(self, libraries: tuple[str, ...]) -> None:
         """Have the fork server import these, without waiting for it."""
-        if self._spawner is None:
-            self._spawner = warm_spawner(libraries)
-        elif libraries != self._spawner.libraries:
-            self._spawner.extend(libraries)
+        if self._server is None:
+            self._server = get_fork_server(libraries)
+        elif libraries != self._server.libraries:
+            self._server.extend(libraries)
 
     def describe(self) -> Slot:
-        tuning_variables = {
+        variables = {
             name: os.fsencode(value).decode(errors="replace")
             for name, value in sorted(rank_environment().items())
-            if name.startswith(_STEERING)
+            if name.startswith(_TUNING_PREFIXES)
         }
         cpus, interfaces = frozenset(facts.usable_cpus()), tuple(network.interfaces())
-        return Slot(
-            facts.describe(), *facts.identity(), cpus, facts.quota_cores(), interfaces, tuning_variables
-        )
+        return Slot(facts.describe(), *facts.identity(), cpus, facts.quota_cores(), interfaces, variables)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
     def cpu_times(self) -> tuple[float, list[float]]:
-        """The CPU time of this process and of its finished ranks, and how long each CPU has been busy."""
+        """Return the CPU time of this process and its finished ranks, and each CPU's busy time."""
         # Interrupt time is left out: on loopback it is mostly our own traffic.
         busy_s = [
             cpu.user + cpu.nice + cpu.system + getattr(cpu, "steal", 0.0)
             for cpu in psutil.cpu_times(percpu=True)
         ]
-        return time.process_time() + self.spawner.cpu_s(), busy_s
+        return time.process_time() + self.fork_server.cpu_s(), busy_s
 
     def start_monitor(self, disks: Sequence[str] | None, gpus: Collection[str]) -> None:
         self._monitor.close()

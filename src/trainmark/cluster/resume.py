@@ -1,4 +1,4 @@
-"""What a command leaves on its host for its own next start, under a launcher that restarts it."""
+"""The state that a command saves on its host, so that it can resume when a launcher restarts it."""
 
 import hashlib
 import os
@@ -15,37 +15,37 @@ RESTART = 75
 
 
 class Restart(BaseException):
-    """Ends the command so that the launcher starts it again. A `memo` is there for it when it resumes."""
+    """Ends the command so that the launcher restarts it. The benchmark gets `memo` back when it resumes."""
 
     def __init__(self, memo: object) -> None:
         self.memo = memo
 
 
 class ResumeStore:
-    """They lie in a private folder, and hold only what this command wrote."""
+    """Keeps the resume state in a private folder, under a name made from the command's arguments."""
 
     def __init__(self, folder: Path, arguments: Sequence[str]) -> None:
         name = hashlib.sha256(b"\0".join(map(os.fsencode, arguments))).hexdigest()[:16]
-        self._folder, self._bookmark, self._ending = folder, folder / name, folder / f"{name}.exit"
+        self._folder, self._state_file, self._exit_file = folder, folder / name, folder / f"{name}.exit"
 
-    def write(self, bookmark: object) -> None:
-        import cloudpickle  # every command imports this module
+    def write(self, state: object) -> None:
+        import cloudpickle  # not at the top, since even --help imports this module
 
-        write_privately(self._bookmark, cloudpickle.dumps(bookmark))
+        write_privately(self._state_file, cloudpickle.dumps(state))
 
     def take(self) -> Any:
-        """The last bookmark, once, or None."""
-        if (data := read_privately(self._bookmark)) is None:
+        """Return the saved state and delete it. Return None if there is none."""
+        if (data := read_privately(self._state_file)) is None:
             return None
-        self._bookmark.unlink()
+        self._state_file.unlink()
         return pickle.loads(data)
 
     def end(self, exit_code: int) -> None:
-        """torchrun takes a missed target for a crash. The next start must not measure it all again."""
-        write_privately(self._ending, str(exit_code).encode())
+        """Record that the run has ended: torchrun takes a missed target for a crash, and would repeat it."""
+        write_privately(self._exit_file, str(exit_code).encode())
 
     def ended_with(self) -> int | None:
-        return None if (data := read_privately(self._ending)) is None else int(data)
+        return None if (data := read_privately(self._exit_file)) is None else int(data)
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

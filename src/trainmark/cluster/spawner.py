@@ -1,4 +1,4 @@
-"""The supervisor's handle on the fork server."""
+"""Start fork servers, ask them for ranks, and keep idle ones for later jobs."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from trainmark.cluster.channel import Channel
+from trainmark.cluster.channel import Channel, RankChannels
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; from trainmark.cluster.forkserver import main; "
@@ -20,15 +20,15 @@ GROUP_LIBRARIES = ("trainmark.cluster.worker.rank",)
 # The first DDP wrapper or optimizer imports _dynamo, which costs more than torch itself.
 TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
 LOADING_LIBRARIES = ("trainmark.benchmarks.storage.epochs",)
-# Read when a process starts or torch is imported, so a change needs a new server.
+# These are read when a process starts or imports torch, so a change to one needs a new server.
 _STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
-_KEPT_SERVERS = 4  # each holds up to 600 MiB that a later run could use
+_MAX_IDLE_SERVERS = 4  # each holds up to 600 MiB that a later run could use
 _EXIT_WAIT_S = 5.0
 _LOCK = threading.Lock()
 
 
 def rank_environment() -> dict[str, str]:
-    """This process's variables. As in torchrun, a rank has one compute thread unless told otherwise."""
+    """Return this process's variables. As in torchrun, a rank has one compute thread by default."""
     return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
 
 
@@ -48,25 +48,25 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone, which ends the ranks in order
             )
-        weakref.finalize(self, _end, self._process, self.control, os.getpid())
+        weakref.finalize(self, _stop_server, self._process, self.control, os.getpid())
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> tuple[Channel, Channel]:
-        """Ask for a rank. Returns the server's channel about it, and the rank's own."""
-        status, their_status = socket.socketpair()
-        channel, their_channel = socket.socketpair()
-        with their_status, their_channel:
-            Channel(status).send(list(preload))
-            self.hand_over(their_status, their_channel, output_fds)
-        return Channel(status), Channel(channel)
+    def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> RankChannels:
+        """Ask the server for a rank, and return the supervisor's channels for it."""
+        to_server, server_end = socket.socketpair()
+        to_rank, rank_end = socket.socketpair()
+        with server_end, rank_end:
+            Channel(to_server).send(list(preload))
+            self.fork_on(server_end, rank_end, output_fds)
+        return RankChannels(Channel(to_server), Channel(to_rank))
 
-    def hand_over(self, status: socket.socket, channel: socket.socket, output_fds: tuple[int, int]) -> None:
-        """Ask for a rank for whoever holds the other ends of these sockets."""
-        channel.setblocking(True)
-        socket.send_fds(self.control, [b"f"], [status.fileno(), channel.fileno(), *output_fds])
+    def fork_on(self, server_end: socket.socket, rank_end: socket.socket, output_fds: Sequence[int]) -> None:
+        """Ask the server for a rank whose supervisor holds the other ends of these sockets."""
+        rank_end.setblocking(True)
+        socket.send_fds(self.control, [b"f"], [server_end.fileno(), rank_end.fileno(), *output_fds])
 
     def extend(self, libraries: tuple[str, ...]) -> None:
         """Have the server import these too, without waiting for it."""
@@ -77,8 +77,8 @@ class ForkServer:
         self.libraries = libraries
 
     def cpu_s(self) -> float:
-        """CPU time of the server and of every rank that it has reaped."""
-        import psutil  # not above, since a command starts its server before it imports anything slow
+        """Return the CPU time of the server and of every rank that it has reaped."""
+        import psutil  # not at the top, since a command starts its server before any slow import
 
         try:
             return sum(psutil.Process(self._process.pid).cpu_times()[:4])
@@ -86,7 +86,7 @@ class ForkServer:
             return 0.0
 
 
-def _end(server: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+def _stop_server(server: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
     if os.getpid() != owner:
         return
     control.close()
@@ -98,33 +98,32 @@ def _end(server: subprocess.Popen[bytes], control: socket.socket, owner: int) ->
         server.wait()
 
 
-def warm_spawner(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> ForkServer:
-    """This process's fork server for `libraries`. The last few are kept, so later jobs need not wait."""
+def get_fork_server(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> ForkServer:
+    """Return a fork server that imports `libraries`. The last few are kept, so later jobs need not wait."""
     with _LOCK:
-        if not _spawner(*_identity(), libraries).alive:
-            _spawner.cache_clear()
-        return _spawner(*_identity(), libraries)
+        if not _cached_server(*_cache_key(), libraries).alive:
+            _cached_server.cache_clear()
+        return _cached_server(*_cache_key(), libraries)
 
 
 def start_early(libraries: tuple[str, ...]) -> None:
-    """Start a server with what is surely needed. It becomes the first that is asked for."""
-    _unclaimed(*_identity()).append(ForkServer(libraries))
+    """Start a server with libraries that are sure to be needed. The next `get_fork_server` takes it over."""
+    _early_servers(*_cache_key()).append(ForkServer(libraries))
 
 
-def _identity() -> tuple[int, frozenset[tuple[str, str]]]:
-    return os.getpid(), frozenset(
-        item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES)
-    )
+def _cache_key() -> tuple[int, frozenset[tuple[str, str]]]:
+    startup = frozenset(item for item in os.environ.items() if item[0].startswith(_STARTUP_VARIABLES))
+    return os.getpid(), startup
 
 
 @functools.cache
-def _unclaimed(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[ForkServer]:
+def _early_servers(_pid: int, _startup: frozenset[tuple[str, str]]) -> list[ForkServer]:
     return []
 
 
-@functools.lru_cache(maxsize=_KEPT_SERVERS)
-def _spawner(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> ForkServer:
-    if early := _unclaimed(pid, startup):
-        (spawner := early.pop()).extend(libraries)
-        return spawner
+@functools.lru_cache(maxsize=_MAX_IDLE_SERVERS)
+def _cached_server(pid: int, startup: frozenset[tuple[str, str]], libraries: tuple[str, ...]) -> ForkServer:
+    if early := _early_servers(pid, startup):
+        (server := early.pop()).extend(libraries)
+        return server
     return ForkServer(libraries)

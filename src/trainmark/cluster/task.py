@@ -1,6 +1,5 @@
-"""What a rank is told to do."""
+"""The task that the supervisor sends to a new rank: a pickled call, and the environment to run it in."""
 
-import importlib.machinery
 import io
 import marshal
 import os
@@ -16,8 +15,8 @@ from trainmark.core.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What a process that the supervisor started just now would inherit."""
+class ProcessState:
+    """What a child of the supervisor would inherit now. The fork server's own copy may be out of date."""
 
     environment: dict[str, str]
     folder: str
@@ -25,34 +24,33 @@ class Origin:
     argv: list[str]
 
     @classmethod
-    def here(cls) -> "Origin":
+    def current(cls) -> "ProcessState":
         return cls(rank_environment(), os.getcwd(), list(sys.path), list(sys.argv))  # noqa: PTH109
 
 
 @dataclass(frozen=True)
 class Placement:
     address: str = "127.0.0.1"
-    """Where its peers can reach it."""
+    """The address at which the rank's peers can reach it."""
     clock_offset_s: float = 0.0
     largest_host: int = 1
-    """The most ranks that any host of the job has."""
+    """The largest number of ranks on any host of the job."""
     first_on_machine: bool = True
     cpus: frozenset[int] | None = None
-    """Those that a launcher bound it to."""
+    """The CPUs that a launcher bound the rank to."""
 
 
 @dataclass(frozen=True)
 class Task:
     call: bytes
-    """A function that takes the Rank, and its further arguments."""
-    environment: dict[str, str]
-    """Added to the origin's."""
+    """The pickle of `(function, args)`. The rank calls `function(rank, *args)`."""
+    extra_variables: dict[str, str]
     cuda: bool
     timeout_s: float
     group: bool
     """Whether the ranks form a process group. Without one they need no torch."""
-    origin: Origin | None = None
-    """Without one, a rank keeps that of its fork server."""
+    process_state: ProcessState | None = None
+    """If this is None, the rank keeps the state of its fork server."""
     batch_scheduling: bool = False
     placement: Placement = Placement()
 
@@ -91,8 +89,7 @@ def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
 
 
 def _importable(name: str) -> bool:
-    """False for a module loaded from its path, as pytest's importlib mode loads tests."""
+    """Return False for a module that was loaded by its path, as pytest's importlib mode loads tests."""
     top = name.partition(".")[0]
     finders = [finder for finder in sys.meta_path if "pytest" not in type(finder).__module__]
-    specs: list[importlib.machinery.ModuleSpec | None] = [finder.find_spec(top, None) for finder in finders]
-    return any(specs)
+    return any(finder.find_spec(top, None) for finder in finders)

@@ -1,4 +1,4 @@
-"""The kernel's counters for a rank with its workers, and for the host's CPUs."""
+"""Read the kernel's counters for a rank with its workers, and for the host's CPUs."""
 
 import contextlib
 import time
@@ -13,11 +13,11 @@ class Usage(NamedTuple):
     cpu_s: float
     user_s: float
     fetched_bytes: float
-    """From storage, as opposed to the page cache."""
+    """The bytes that were read from storage, as opposed to the page cache."""
 
 
 def _workers_usage() -> Usage:
-    """Of all that descend from this process. Finding them takes milliseconds."""
+    """Return the total usage of this process's descendants. Finding them takes milliseconds."""
     usages = [Usage(0.0, 0.0, 0)]
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -26,7 +26,7 @@ def _workers_usage() -> Usage:
 
 
 def _usage(process: psutil.Process) -> Usage:
-    """Of one process, with the children that it has reaped."""
+    """Return the usage of one process, with the children that it has reaped."""
     times = process.cpu_times()
     return Usage(
         _precise_cpu_s(process.pid, times.user + times.system) + times.children_user + times.children_system,
@@ -36,7 +36,7 @@ def _usage(process: psutil.Process) -> Usage:
 
 
 class UsageMeter:
-    """What this process and its workers use from now on."""
+    """Measures what this process and its loader workers use from now on."""
 
     def __init__(self) -> None:
         self._own = psutil.Process()
@@ -44,25 +44,25 @@ class UsageMeter:
 
     def read(self) -> Usage:
         own, workers = _usage(self._own), _workers_usage()
-        parts = zip(own, workers, *self._start, strict=True)
-        return Usage(*(max(0, a + b - c - d) for a, b, c, d in parts))
+        fields = zip(own, workers, *self._start, strict=True)
+        return Usage(*(max(0, mine + theirs - sum(at_start)) for mine, theirs, *at_start in fields))
 
 
 def _precise_cpu_s(pid: int, in_ticks: float) -> float:
-    """Linux has a clock for each process, which is finer than its counters' hundredths of a second."""
-    try:
+    """Read the process's CPU clock on Linux, which is finer than the counters' 10 ms ticks."""
+    try:  # the clock's id is what clock_getcpuclockid(pid) would give
         return time.clock_gettime(~pid << 3 | 2) if psutil.LINUX else in_ticks
     except OSError:
         return in_ticks
 
 
 def fetched_bytes() -> float:
-    """By this process, from storage as opposed to the page cache."""
+    """Return the bytes that this process has read from storage, as opposed to the page cache."""
     return _usage(psutil.Process()).fetched_bytes
 
 
 def host_user_s() -> float:
-    """On our CPUs. System time is left out, since much of it is the kernel's work on our reads."""
+    """Return the user time of the CPUs that we may use. Much of their system time goes to our own reads."""
     cpus = psutil.cpu_times(percpu=True)
     ours = [cpus[index] for index in facts.usable_cpus() if index < len(cpus)]
     return sum(cpu.user + cpu.nice + getattr(cpu, "steal", 0.0) for cpu in ours)

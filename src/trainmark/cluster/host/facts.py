@@ -25,17 +25,17 @@ def usable_cpus() -> list[int]:
 
 
 def quota_cores() -> float:
-    """What its container allows this process."""
-    return min((int(words[0]) / int(words[1]) for _, words in _cgroup_limits("cpu.max")), default=math.inf)
+    """Return the cgroup's CPU quota in cores, or infinity if there is none."""
+    return min((int(fields[0]) / int(fields[1]) for _, fields in _cgroup_limits("cpu.max")), default=math.inf)
 
 
 def cores() -> float:
-    """The cores that this process may use, after its affinity and its container's quota."""
+    """Return the cores that this process may use, given its affinity and its cgroup's quota."""
     return min(len(usable_cpus()), quota_cores())
 
 
 def identity() -> tuple[str, str]:
-    """Names for the running kernel, and for the network namespace."""
+    """Return ids for the running kernel and for the network namespace."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/net").readlink())
     except OSError:
@@ -51,7 +51,7 @@ def memory_bytes() -> int:
 
 
 def available_memory_bytes() -> int:
-    limits = [int(words[0]) - _held_bytes(folder) for folder, words in _cgroup_limits("memory.max")]
+    limits = [int(fields[0]) - _anonymous_bytes(folder) for folder, fields in _cgroup_limits("memory.max")]
     return min([psutil.virtual_memory().available, *limits])
 
 
@@ -61,7 +61,7 @@ def wants_batch_scheduling(ranks: int, cores: float) -> bool:
 
 
 def allow_open_files(ranks: int) -> None:
-    """A rank keeps a socket to every other for each of its groups, and the supervisor several for each."""
+    """Raise the limit on open files: each process group, and the supervisor, keep sockets to every rank."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (needed := 8 * ranks + 512):
         with contextlib.suppress(ValueError, OSError):
@@ -78,9 +78,8 @@ def require_gpus(ranks: int, found: int) -> None:
     import torch
 
     if found == 0:
-        build = (
-            "" if torch.version.cuda or torch.version.hip else f", and torch {torch.__version__} has no CUDA"
-        )
+        cpu_only = not (torch.version.cuda or torch.version.hip)
+        build = f", and torch {torch.__version__} has no CUDA" if cpu_only else ""
         raise UsageError(f"device cuda needs a GPU, but none was found{build}; use device cpu or emulated")
     if found < ranks:
         raise UsageError(
@@ -104,20 +103,20 @@ def _cpu_name() -> str:
 
 
 def _cgroup_limits(name: str) -> Iterator[tuple[Path, list[str]]]:
-    """The words of a cgroup v2 limit, for this process's group and each above it that sets one."""
+    """Yield the folder and the fields of a cgroup v2 limit, for our cgroup and each ancestor that sets it."""
     try:
         own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
     except OSError:
         return
     for folder in (own, *own.parents):
         with contextlib.suppress(OSError):
-            words = (folder / name).read_text().split()
-            if words and words[0].isdigit():
-                yield folder, words
+            fields = (folder / name).read_text().split()
+            if fields and fields[0].isdigit():
+                yield folder, fields
 
 
-def _held_bytes(cgroup: Path) -> int:
-    """What a group's processes hold, without the page cache, which gives way."""
+def _anonymous_bytes(cgroup: Path) -> int:
+    """Return a cgroup's anonymous memory. Its page cache is left out, since the kernel can reclaim that."""
     with contextlib.suppress(OSError):
         for line in (cgroup / "memory.stat").read_text().splitlines():
             if line.startswith("anon "):

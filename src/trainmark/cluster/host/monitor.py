@@ -1,4 +1,4 @@
-"""Sampling a host's CPUs, memory, network, disks and GPUs."""
+"""Sample a host's CPUs, memory, network, disks and GPUs."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ _CPU_PARTS = ("user", "nice", "system", "iowait", "steal", "idle")
 class Monitor:
     """Samples each second while it is entered, and once more at the end.
 
-    It samples the `disks` that are named, all that are in use if none is, and none for None.
+    `disks` names the disks to sample. An empty list means all that are in use, and None means none.
     """
 
     def __init__(self, disks: Sequence[str] | None, uuids: Collection[str]) -> None:
@@ -56,12 +56,8 @@ class Monitor:
         return (psutil.disk_io_counters(perdisk=True) or {}) if self._with_disks else {}
 
     def _read(self) -> tuple[float, Any, dict[str, Any], dict[str, Any]]:
-        return (
-            time.monotonic(),
-            psutil.cpu_times(),
-            psutil.net_io_counters(pernic=True),
-            self._disk_counters(),
-        )
+        now, cpu, nets = time.monotonic(), psutil.cpu_times(), psutil.net_io_counters(pernic=True)
+        return now, cpu, nets, self._disk_counters()
 
     def _sample(self) -> None:
         (then, old_cpu, old_nets, old_disks), self._last = self._last, self._read()
@@ -74,22 +70,22 @@ class Monitor:
             *(self._gpus.read() if self._gpus else ()),
         ]
         for name in self._interfaces:
-            for way, field in (("receive", "bytes_recv"), ("send", "bytes_sent")):
-                size_bytes = _growth(nets.get(name), old_nets.get(name), field)
-                samples.append(Sample(f"network_{way}_bandwidth", "bytes/s", name, size_bytes / (now - then)))
+            for direction, field in (("receive", "bytes_recv"), ("send", "bytes_sent")):
+                bandwidth = _increase(nets.get(name), old_nets.get(name), field) / (now - then)
+                samples.append(Sample(f"network_{direction}_bandwidth", "bytes/s", name, bandwidth))
         for device in self._disks:
             samples += _disk(device, disks.get(device), old_disks.get(device), now - then)
         for name, unit, device, value in samples:
             self._readings.series.setdefault((name, unit, device), []).append(value)
 
 
-def _growth(new: Any, old: Any, field: str) -> float:
+def _increase(new: Any, old: Any, field: str) -> float:
     return max(0.0, getattr(new, field, 0.0) - getattr(old, field, 0.0)) if new and old else 0.0
 
 
 def _cpu(new: Any, old: Any) -> Iterator[Sample]:
-    spent = {part: _growth(new, old, part) for part in _CPU_PARTS}
-    spent["system"] += _growth(new, old, "irq") + _growth(new, old, "softirq")
+    spent = {part: _increase(new, old, part) for part in _CPU_PARTS}
+    spent["system"] += _increase(new, old, "irq") + _increase(new, old, "softirq")
     if not any(spent.values()):  # the span was shorter than the counters' tick
         spent["idle"] = 1.0
     for part, spent_s in spent.items():
@@ -98,15 +94,16 @@ def _cpu(new: Any, old: Any) -> Iterator[Sample]:
 
 def _disk(device: str, new: Any, old: Any, span_s: float) -> Iterator[Sample]:
     queued_s = 0.0
-    for way in ("read", "write"):
-        size, count, waited_ms = (_growth(new, old, f"{way}_{what}") for what in ("bytes", "count", "time"))
-        yield Sample(f"disk_{way}_bandwidth", "bytes/s", device, size / span_s)
-        yield Sample(f"disk_{way}_rate", "requests/s", device, count / span_s)
-        yield Sample(f"disk_{way}_wait", "seconds", device, waited_ms / 1e3 / (count or 1))
+    for direction in ("read", "write"):
+        fields = (f"{direction}_{what}" for what in ("bytes", "count", "time"))
+        size, count, waited_ms = (_increase(new, old, field) for field in fields)
+        yield Sample(f"disk_{direction}_bandwidth", "bytes/s", device, size / span_s)
+        yield Sample(f"disk_{direction}_rate", "requests/s", device, count / span_s)
+        yield Sample(f"disk_{direction}_wait", "seconds", device, waited_ms / 1e3 / (count or 1))
         queued_s += waited_ms / 1e3
     yield Sample("disk_queue_length", "count", device, queued_s / span_s)
 
 
 def _is_disk(device: str) -> bool:
-    """As opposed to a partition, whose traffic its disk counts too."""
+    """Return False for a partition, whose traffic is counted for its disk too."""
     return not psutil.LINUX or os.path.exists(f"/sys/block/{device.replace('/', '!')}")  # noqa: PTH110

@@ -13,15 +13,11 @@ LOOPBACK_INTERFACE = "lo" if psutil.LINUX else "lo0"
 class Interface(NamedTuple):
     name: str
     address: str
-    bits_per_s: int
-    """0 if it does not say."""
+    bits_per_s: int  # 0 if the driver does not report a speed
 
 
 def interfaces() -> list[Interface]:
-    """Those that are up and have an IPv4 address, without loopback.
-
-    The user's choice comes first, then the fastest.
-    """
+    """List the IPv4 interfaces that are up, without loopback: the user's choice first, then the fastest."""
     states, asked = psutil.net_if_stats(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
     found = [
         Interface(name, each.address, states[name].speed * 10**6)

@@ -1,6 +1,7 @@
-"""Reading a host's GPUs through NVML, which makes no CUDA context."""
+"""Read a host's GPUs through NVML, which makes no CUDA context."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
 class Sensors:
-    """A sensor that fails once is dropped, so that no series has a gap."""
+    """The sensors of some GPUs. One that fails is dropped, so that no series has a gap."""
 
     def __init__(self, uuids: Collection[str]) -> None:
         self._notes: list[str] = []
@@ -24,7 +25,7 @@ class Sensors:
             pynvml.nvmlInit()
             self._nvml = pynvml
             for index in range(pynvml.nvmlDeviceGetCount()):
-                with contextlib.suppress(pynvml.NVMLError):  # one that this process may not open
+                with contextlib.suppress(pynvml.NVMLError):  # this process may not be allowed to open it
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                     if str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-") in uuids:
                         self._add(f"gpu{index}", handle)
@@ -34,25 +35,21 @@ class Sensors:
     def _add(self, device: str, handle: object) -> None:
         nvml = self._nvml
 
-        def either(*names: str) -> Callable[..., int]:
+        def query(new_name: str, old_name: str, *args: object) -> int:
             """NVML has renamed some calls, and a driver may have only the old name or only the new."""
+            try:
+                return int(getattr(nvml, new_name)(handle, *args))
+            except (AttributeError, nvml.NVMLError):
+                return int(getattr(nvml, old_name)(handle, *args))
 
-            def call(*args: object) -> int:
-                try:
-                    return int(getattr(nvml, names[0])(handle, *args))
-                except (AttributeError, nvml.NVMLError):
-                    return int(getattr(nvml, names[1])(handle, *args))
-
-            return call
-
-        heat = either("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
-        reasons = either(
-            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+        temperature = functools.partial(query, "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+        reasons = functools.partial(
+            query, "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
         )
         sensors: dict[tuple[str, str], Callable[[], float]] = {
             ("gpu_utilization", "fraction"): lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
             ("gpu_clock", "Hz"): lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM) * 1e6,
-            ("gpu_temperature", "C"): lambda: heat(nvml.NVML_TEMPERATURE_GPU),
+            ("gpu_temperature", "C"): lambda: temperature(nvml.NVML_TEMPERATURE_GPU),
             ("gpu_throttled", "fraction"): lambda: bool(reasons() & _SLOWDOWNS),
             ("gpu_power_capped", "fraction"): lambda: bool(reasons() & _POWER_CAP),
         }
@@ -67,7 +64,7 @@ class Sensors:
                 self._notes.append(f"{key[0]} could not be read ({error})")
 
     def close(self) -> list[str]:
-        """Returns what went wrong."""
+        """Shut NVML down, and return a note for each thing that went wrong."""
         if self._nvml:
             self._nvml.nvmlShutdown()
         return list(dict.fromkeys(self._notes))

@@ -1,1 +1,1 @@
-"""Running under torchrun, Slurm or MPI, which start one process for each rank."""
+"""Run under torchrun, Slurm or MPI, which start one process for each rank."""

@@ -1,9 +1,10 @@
-"""What every process of a launcher but the first does: it starts its rank whenever the supervisor asks.
+"""The main loop of every process of a launcher but rank 0: serve the supervisor as a node agent.
 
-So each rank keeps the cores, the GPU and the variables that the launcher gave it.
+Each process forks its own rank, so the rank keeps the cores, GPU and variables that the launcher assigned.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import time
@@ -12,72 +13,72 @@ from pathlib import Path
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Channel
 from trainmark.cluster.launchers import membership
-from trainmark.cluster.launchers.auth import knock
+from trainmark.cluster.launchers.auth import connect
 from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.launchers.launched import Call, Fork
-from trainmark.cluster.launchers.rendezvous import board_for
+from trainmark.cluster.launchers.rendezvous import choose_backend
 from trainmark.cluster.node_agent import NodeAgent
 from trainmark.core.errors import RunError
 from trainmark.core.jobs import ENDING_SIGNALS
 from trainmark.core.units import format_seconds
 
-_Door = tuple[str, int, bytes]
+_Address = tuple[str, int, bytes]  # the supervisor's IP address, its port, and the job's key
 
 
-def follow(place: LaunchEnv, timeout_s: float) -> int:
-    """Returns the supervisor's exit code."""
+def follow(env: LaunchEnv, timeout_s: float) -> int:
+    """Connect to the supervisor, serve its requests until it has finished, and return its exit code."""
     agent = NodeAgent()
-    line, door = _join(place, agent, timeout_s)
-    for number in ENDING_SIGNALS:  # so that it saves what finished, and ends the ranks in order
+    channel, supervisor = _join(env, agent, timeout_s)
+    for number in ENDING_SIGNALS:  # so that the supervisor saves what has finished, and ends the ranks
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda received, _: _pass_on(door, received))
+            signal.signal(number, lambda received, _: _forward_signal(supervisor, received))
     try:
-        with line.socket:
-            while not isinstance(message := line.receive(), int):
+        with channel.socket:
+            while not isinstance(message := channel.receive(), int):
                 if isinstance(message, Fork):
-                    _fork(agent, door, message)
+                    _fork(agent, supervisor, message)
                 else:
-                    line.send(_answer(agent, message))
+                    channel.send(_answer(agent, message))
     except (EOFError, OSError):
-        raise RunError(f"rank {place.rank} has lost rank 0, at {door[0]}") from None
+        raise RunError(f"rank {env.rank} has lost rank 0, at {supervisor[0]}") from None
     return message
 
 
-def _join(place: LaunchEnv, agent: NodeAgent, timeout_s: float) -> tuple[Channel, _Door]:
-    board, hello = board_for(place, Cluster(agent), timeout_s), membership.hello(place)
-    where, why, patience_s = str(board), "", 0.5
-    for card in board.cards(time.monotonic() + timeout_s):
+def _join(env: LaunchEnv, agent: NodeAgent, timeout_s: float) -> tuple[Channel, _Address]:
+    backend, hello = choose_backend(env, Cluster(agent), timeout_s), membership.hello(env)
+    where, why, connect_s = str(backend), "", 0.5
+    for endpoint in backend.poll(time.monotonic() + timeout_s):
         failures = []
-        for door in ((address, port, card.key) for address in card.addresses for port in card.ports):
+        for supervisor in itertools.product(endpoint.addresses, endpoint.ports, [endpoint.key]):
             try:
-                line = knock(*door, hello, patience_s)
+                channel = connect(*supervisor, hello, connect_s)
             except OSError as error:
                 failures.append(error)
             else:
-                return line, (line.socket.getpeername()[0], *door[1:])
-        telling = next((each for each in failures if isinstance(each, PermissionError)), failures[0])
-        where, why = str(card), f" ({telling.strerror or telling})"
-        patience_s = min(5.0, 2 * patience_s, timeout_s / len(failures))
-    raise RunError(f"rank {place.rank} found no rank 0 at {where} within {format_seconds(timeout_s)}{why}")
+                return channel, (channel.socket.getpeername()[0], *supervisor[1:])
+        clearest = next((each for each in failures if isinstance(each, PermissionError)), failures[0])
+        where, why = str(endpoint), f" ({clearest.strerror or clearest})"
+        connect_s = min(5.0, 2 * connect_s, timeout_s / len(failures))
+    raise RunError(f"rank {env.rank} found no rank 0 at {where} within {format_seconds(timeout_s)}{why}")
 
 
-def _fork(agent: NodeAgent, door: _Door, fork: Fork) -> None:
+def _fork(agent: NodeAgent, supervisor: _Address, fork: Fork) -> None:
     with (
-        knock(*door, (fork, 0)).socket as status,
-        knock(*door, (fork, 1)).socket as channel,
-        Path(os.devnull).open("w") as nowhere,
+        connect(*supervisor, (fork, "server")).socket as server_end,
+        connect(*supervisor, (fork, "rank")).socket as rank_end,
+        Path(os.devnull).open("w") as devnull,
     ):
-        output_fd = nowhere.fileno() if fork.quiet else 2
-        agent.spawner.hand_over(status, channel, (output_fd, output_fd))
+        output_fd = devnull.fileno() if fork.quiet else 2
+        agent.fork_server.fork_on(server_end, rank_end, (output_fd, output_fd))
 
 
 def _answer(agent: NodeAgent, call: Call) -> tuple[int, str | None, object]:
     try:
-        return call.number, None, call.method(agent, *call.args)
+        return call.request_id, None, call.method(agent, *call.args)
     except Exception as error:
-        return call.number, f"{type(error).__name__}: {error}", None
+        return call.request_id, f"{type(error).__name__}: {error}", None
 
 
-def _pass_on(door: _Door, number: int) -> None:
+def _forward_signal(supervisor: _Address, number: int) -> None:
     with contextlib.suppress(OSError):
-        knock(*door, int(number), 2.0).socket.close()
+        connect(*supervisor, int(number), 2.0).socket.close()

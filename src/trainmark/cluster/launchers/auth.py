@@ -1,6 +1,6 @@
-"""Connections between a job's processes on several hosts.
+"""Authenticated connections between a job's processes on several hosts.
 
-Messages are pickles, so each side proves that it holds the job's key before it is believed.
+Messages are pickles, so each side proves by HMAC that it holds the job's key before the other reads one.
 """
 
 import contextlib
@@ -14,21 +14,22 @@ from typing import Any
 from trainmark.cluster.channel import Channel
 
 _GREETING = b"trainmark\n"
+# These must not change: a process of another version has to get in, to be told that the versions differ.
+_CLIENT, _SERVER = b"caller", b"door"
 _NONCE_BYTES = _PROOF_BYTES = 32
 _HANDSHAKE_S = 20.0
-# A host that has gone sends no goodbye. These notice within a minute.
+# A host that crashes does not close its connections. TCP keep-alive detects that within a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 8}
 
 
 class AuthListener:
-    """Listens on the first free port of `ports`, and hands each caller's first message to `admit`."""
+    """Listens on the first free port of `ports`, and passes each client's first message to `on_connect`."""
 
     def __init__(
-        self, address: str, ports: Sequence[int], key: bytes, admit: Callable[[Any, Channel], None]
+        self, address: str, ports: Sequence[int], key: bytes, on_connect: Callable[[Any, Channel], None]
     ) -> None:
-        self._key, self._admit = key, admit
-        self.strangers: set[str] = set()
-        """The addresses of callers with another key."""
+        self._key, self._on_connect = key, on_connect
+        self.rejected_addresses: set[str] = set()
         for port in ports:
             try:
                 self._listener = socket.create_server((address, port), backlog=65535)
@@ -37,7 +38,7 @@ class AuthListener:
                 if port == ports[-1]:
                     raise
         self.port: int = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, name="trainmark-door", daemon=True).start()
+        threading.Thread(target=self._accept, name="trainmark-listener", daemon=True).start()
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._listener:
@@ -47,38 +48,38 @@ class AuthListener:
         with contextlib.suppress(OSError):
             while True:
                 with contextlib.suppress(ConnectionError):
-                    threading.Thread(target=self._greet, args=self._listener.accept(), daemon=True).start()
+                    threading.Thread(target=self._verify, args=self._listener.accept(), daemon=True).start()
 
-    def _greet(self, connection: socket.socket, caller: tuple[str, int]) -> None:
+    def _verify(self, connection: socket.socket, peer: tuple[str, int]) -> None:
         try:
-            _tune(connection)
+            _set_options(connection)
             connection.sendall(_GREETING + (ours := secrets.token_bytes(_NONCE_BYTES)))
             theirs, proof = _read(connection, _NONCE_BYTES), _read(connection, _PROOF_BYTES)
-            if not hmac.compare_digest(proof, _proof(self._key, b"caller", ours, theirs)):
-                self.strangers.add(caller[0])
+            if not hmac.compare_digest(proof, _proof(self._key, _CLIENT, ours, theirs)):
+                self.rejected_addresses.add(peer[0])
                 raise EOFError
-            connection.sendall(_proof(self._key, b"door", ours, theirs))
+            connection.sendall(_proof(self._key, _SERVER, ours, theirs))
             channel = Channel(connection)
             message = channel.receive()
         except (EOFError, OSError):
             connection.close()
         else:
-            self._admit(message, channel)
+            self._on_connect(message, channel)
 
 
-def knock(address: str, port: int, key: bytes, message: object, patience_s: float = _HANDSHAKE_S) -> Channel:
-    """Raises OSError unless a door with this key lets the message in."""
+def connect(address: str, port: int, key: bytes, message: object, timeout_s: float = _HANDSHAKE_S) -> Channel:
+    """Connect to an AuthListener and send it `message`. Raise OSError on failure, as for a wrong key."""
     connection = socket.socket()
     try:
-        _tune(connection)
-        connection.settimeout(patience_s)
+        _set_options(connection)
+        connection.settimeout(timeout_s)
         connection.connect((address, port))
         if _read(connection, len(_GREETING)) != _GREETING:
             raise ConnectionError("another program holds the port")
         connection.settimeout(_HANDSHAKE_S)
         theirs, ours = _read(connection, _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
-        connection.sendall(ours + _proof(key, b"caller", theirs, ours))
-        if not hmac.compare_digest(_read(connection, _PROOF_BYTES), _proof(key, b"door", theirs, ours)):
+        connection.sendall(ours + _proof(key, _CLIENT, theirs, ours))
+        if not hmac.compare_digest(_read(connection, _PROOF_BYTES), _proof(key, _SERVER, theirs, ours)):
             raise EOFError
         channel = Channel(connection)
         channel.send(message)
@@ -95,7 +96,7 @@ def _proof(key: bytes, *parts: bytes) -> bytes:
     return hmac.digest(key, b"".join(parts), "sha256")
 
 
-def _tune(connection: socket.socket) -> None:
+def _set_options(connection: socket.socket) -> None:
     connection.settimeout(_HANDSHAKE_S)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -105,7 +106,7 @@ def _tune(connection: socket.socket) -> None:
 
 
 def _read(connection: socket.socket, size_bytes: int) -> bytes:
-    """No more than was asked for, since the socket may be handed to another process."""
+    """Read exactly this many bytes and buffer none, since the socket may be handed to another process."""
     data = b""
     while len(data) < size_bytes:
         if not (more := connection.recv(size_bytes - len(data))):

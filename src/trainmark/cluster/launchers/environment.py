@@ -1,4 +1,4 @@
-"""What a launcher has told this process about its place in the job."""
+"""Read this process's rank and the world size from the variables that a launcher has set."""
 
 import os
 import re
@@ -12,29 +12,29 @@ from trainmark.core.units import plural
 Kind = Literal["torchrun", "Open MPI", "MPICH", "Slurm", "MPI", "RANK and WORLD_SIZE"]
 
 
-class _Names(NamedTuple):
+class _Variables(NamedTuple):
     kind: Kind
-    mark: str
-    """A variable that tells this launcher from others that set the same."""
+    marker: str
+    """A variable that tells this launcher from others that set the same rank and size variables."""
     rank: str
     size: str
     local_size: str
 
 
-# The innermost first: srun may start torchrun or MPI's daemons, and they pass its variables on.
+# The innermost launcher comes first: srun may start torchrun or MPI's daemons, which inherit its variables.
 _LAUNCHERS = (
-    _Names("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    _Names(
+    _Variables("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    _Variables(
         "Open MPI",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
-    _Names("MPICH", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    _Names("Slurm", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
-    _Names("MPI", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE"),
-    _Names("RANK and WORLD_SIZE", "MASTER_ADDR", "RANK", "WORLD_SIZE", ""),
+    _Variables("MPICH", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    _Variables("Slurm", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
+    _Variables("MPI", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE"),
+    _Variables("RANK and WORLD_SIZE", "MASTER_ADDR", "RANK", "WORLD_SIZE", ""),
 )
 
 
@@ -42,18 +42,18 @@ class LaunchEnv(NamedTuple):
     kind: Kind
     rank: int
     size: int
-    mark: str
+    marker: str
     on_one_host: bool
-    """As far as the launcher says."""
+    """This is false if the launcher does not say."""
     restarts_left: int
-    """How often it will yet start the command again after a failure."""
+    """How many more times the launcher will restart the command after a failure."""
     outer_size: int
-    """How many launchers like this one another has started."""
+    """How many copies of torchrun an outer launcher, such as srun, has started."""
     hosts: int
 
 
 def find_launch_env(environment: Mapping[str, str]) -> LaunchEnv | None:
-    """None unless a launcher started several processes."""
+    """Describe the innermost launcher, or return None unless a launcher started several processes."""
 
     def number(name: str) -> int | None:
         return int(text) if (text := environment.get(name, "")).isdecimal() else None
@@ -61,7 +61,7 @@ def find_launch_env(environment: Mapping[str, str]) -> LaunchEnv | None:
     found = [
         (names, rank, size)
         for names in _LAUNCHERS
-        if names.mark in environment
+        if names.marker in environment
         and (rank := number(names.rank)) is not None
         and (size := number(names.size))
     ]
@@ -78,27 +78,27 @@ def find_launch_env(environment: Mapping[str, str]) -> LaunchEnv | None:
         hosts = number("GROUP_WORLD_SIZE") or 1
     if size == 1 and outer_size <= 1:
         return None
-    return LaunchEnv(names.kind, rank, size, names.mark, on_one_host, restarts, outer_size, hosts)
+    return LaunchEnv(names.kind, rank, size, names.marker, on_one_host, restarts, outer_size, hosts)
 
 
-def refuse_misplaced(place: LaunchEnv) -> None:
-    if place.rank >= place.size:
-        raise UsageError(f"this process was given rank {place.rank} in a job of {plural(place.size, 'rank')}")
-    if place.outer_size > place.hosts:
+def refuse_misplaced(env: LaunchEnv) -> None:
+    if env.rank >= env.size:
+        raise UsageError(f"this process was given rank {env.rank} in a job of {plural(env.size, 'rank')}")
+    if env.outer_size > env.hosts:
         raise UsageError(
-            f"the job has split: torchrun was started {place.outer_size} times, and this one's job of "
-            f"{plural(place.size, 'rank')} spans {place.hosts} of them; start one on each host, with "
-            f"--nnodes {place.outer_size} and the same --rdzv-endpoint"
+            f"the job has split: torchrun was started {env.outer_size} times, and this one's job of "
+            f"{plural(env.size, 'rank')} spans {env.hosts} of them; start one on each host, with "
+            f"--nnodes {env.outer_size} and the same --rdzv-endpoint"
         )
 
 
 def first_node(node_list: str) -> str:
-    """Of a list in Slurm's short form, such as `gpu[07-09,12],cpu1`."""
+    """Return the first name of a Slurm node list, such as `gpu[07-09,12],cpu1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
-def private_folder(place: LaunchEnv) -> Path:
-    """A folder for all that the launcher starts on this host, also after a restart. It is not made here.
+def private_folder(env: LaunchEnv) -> Path:
+    """Return the path of a folder that the launcher's processes on this host share, also across restarts.
 
     It is named after the launcher's own process: the nearest ancestor that was not given a rank. It is not
     under TMPDIR, which may differ between ranks.
@@ -109,7 +109,7 @@ def private_folder(place: LaunchEnv) -> Path:
     for ancestor in psutil.Process().parents():
         try:
             name = f"{ancestor.pid}-{round(100 * (ancestor.create_time() - psutil.boot_time()))}"
-            if place.mark not in ancestor.environ():
+            if env.marker not in ancestor.environ():
                 break
         except psutil.Error:
             break

@@ -1,4 +1,4 @@
-"""The supervisor's hold on the other processes that a launcher started."""
+"""The cluster under a launcher. Rank 0's process is the supervisor, and the others are its node agents."""
 
 import contextlib
 import os
@@ -8,87 +8,86 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from trainmark.cluster.base import Cluster, Link
-from trainmark.cluster.channel import Channel
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.channel import Channel, RankChannels
 from trainmark.cluster.host import facts
 from trainmark.cluster.launchers import membership
 from trainmark.cluster.launchers.auth import AuthListener
 from trainmark.cluster.launchers.environment import LaunchEnv
-from trainmark.cluster.launchers.rendezvous import board_for
+from trainmark.cluster.launchers.rendezvous import choose_backend
 from trainmark.cluster.node_agent import NodeAgent, Slot
 from trainmark.core.errors import RunError
 from trainmark.core.units import format_seconds, name_ranks
 
 T = TypeVar("T")
 
-_FAILED = 3
+_FAILED_EXIT_CODE = 3
 _CLOCK_READINGS = 5
-_TIDYING_S = 5.0
-_MIN_PATIENCE_S = 10.0
+_CLEANUP_TIMEOUT_S = 5.0
+_MIN_REPLY_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
 class Call:
-    number: int
+    request_id: int
     method: Callable[..., object]
     args: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Fork:
-    number: int
+    request_id: int
     rank: int
     quiet: bool
 
 
 class LaunchedCluster(Cluster):
-    """Each of the others exits with `exit_code` when this closes."""
+    """Has one slot for each process of the launcher. When it closes, the others exit with `exit_code`."""
 
-    def __init__(self, place: LaunchEnv, timeout_s: float) -> None:
+    def __init__(self, env: LaunchEnv, timeout_s: float) -> None:
         super().__init__()
-        self.exit_code, self.launcher, self.size = _FAILED, place.kind, place.size
-        self._place, self._timeout_s = place, timeout_s
-        self._patience_s = max(timeout_s, _MIN_PATIENCE_S)
+        self.exit_code, self.launcher, self.size = _FAILED_EXIT_CODE, env.kind, env.size
+        self._env, self._timeout_s = env, timeout_s
+        self._reply_timeout_s = max(timeout_s, _MIN_REPLY_TIMEOUT_S)
         self._hellos: queue.SimpleQueue[tuple[membership.Hello, Channel]] = queue.SimpleQueue()
-        self._forked: queue.SimpleQueue[tuple[Fork, int, Channel]] = queue.SimpleQueue()
-        self._lines: dict[int, Channel] = {}
-        """By rank. Rank 0's attendant is in this process."""
-        self._callers: list[Channel] = []
+        self._forked: queue.SimpleQueue[tuple[Fork, str, Channel]] = queue.SimpleQueue()
+        self._agents: dict[int, Channel] = {}
+        """The channel to each node agent, by rank. Rank 0's agent is in this process, and needs none."""
+        self._connections: list[Channel] = []
         self._lost: set[int] = set()
         self._slots: list[Slot] = []
-        self._door: AuthListener | None = None
-        self._number = 0
+        self._listener: AuthListener | None = None
+        self._request_id = 0
 
     def __enter__(self) -> "LaunchedCluster":
         return self
 
     def __exit__(self, *_error: object) -> None:
-        if self._door:
-            self._door.close()
+        if self._listener:
+            self._listener.close()
         while not self._hellos.empty():
-            self._callers.append(self._hellos.get()[1])
-        for channel in self._callers:
+            self._connections.append(self._hellos.get()[1])
+        for channel in self._connections:
             with contextlib.suppress(OSError), channel.socket:
                 channel.socket.settimeout(1)
                 channel.send(self.exit_code)
 
     def gather(self) -> None:
-        """Wait for all, and refuse unless they are one job."""
-        facts.allow_open_files(self._place.size)
-        hellos = self._meet()
+        """Wait for all processes to join, and raise an error unless they form one job."""
+        facts.allow_open_files(self._env.size)
+        hellos = self._rendezvous()
         membership.refuse_differences(hellos)
         self.restarts_left = min(each["restarts_left"] for each in hellos)
         self._slots = self.ask(range(len(hellos)), NodeAgent.describe)
-        slots = [self._slots[0], *map(self._locate, range(1, len(hellos)))]
+        slots = [self._slots[0], *map(self._measure_slot, range(1, len(hellos)))]
         order = membership.rank_to_host(slots)
-        self._lines = {rank: self._lines[theirs] for rank, theirs in enumerate(order) if rank}
+        self._agents = {rank: self._agents[theirs] for rank, theirs in enumerate(order) if rank}
         self._slots = membership.settle([slots[theirs] for theirs in order])
         self.warnings = list(membership.notes_on(self._slots, order))
         if hasattr(os, "sched_setaffinity"):  # the supervisor must not crowd rank 0 off its one core
+            first_host = self.slots(self.layout(len(slots))[0])
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(
-                    0, {cpu for slot in self.slots(self.layout(len(slots))[0]) for cpu in slot.cpus}
-                )
+                os.sched_setaffinity(0, {cpu for slot in first_host for cpu in slot.cpus})
 
     def slots(self, ranks: int) -> list[Slot]:
         if ranks > len(self._slots):
@@ -101,59 +100,59 @@ class LaunchedCluster(Cluster):
     def prepare(self, libraries: tuple[str, ...]) -> None:
         self.ask(range(len(self._slots) or 1), NodeAgent.prepare, libraries)
 
-    def fork(self, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]) -> Iterator[Link]:
-        self._number += 1
-        self._require(range(ranks))
+    def fork(self, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]) -> Iterator[RankChannels]:
+        self._request_id += 1
+        self._raise_if_lost(range(ranks))
         for rank in range(1, ranks):
-            self._send(rank, Fork(self._number, rank, quiet=not {*output_fds} <= {1, 2}))
-        self._require(range(ranks))
-        yield self.agent.spawner.fork(preload, output_fds)
-        arrived: dict[tuple[int, int], Channel] = {}
-        deadline = time.monotonic() + self._patience_s
+            self._send(rank, Fork(self._request_id, rank, quiet=not {*output_fds} <= {1, 2}))
+        self._raise_if_lost(range(ranks))
+        yield self.agent.fork_server.fork(preload, output_fds)
+        arrived: dict[tuple[int, str], Channel] = {}
+        deadline = time.monotonic() + self._reply_timeout_s
         try:
             for rank in range(1, ranks):
-                while not ((rank, 0) in arrived and (rank, 1) in arrived):
+                while not ((rank, "server") in arrived and (rank, "rank") in arrived):
                     with contextlib.suppress(queue.Empty):
-                        fork, part, channel = self._forked.get(timeout=0.2)
-                        if fork.number == self._number:
-                            arrived[fork.rank, part] = channel
+                        fork, end, channel = self._forked.get(timeout=0.2)
+                        if fork.request_id == self._request_id:
+                            arrived[fork.rank, end] = channel
                         else:
                             channel.socket.close()
                         continue
-                    if time.monotonic() > deadline or self._lines[rank].is_closed():
+                    if time.monotonic() > deadline or self._agents[rank].is_closed():
                         self._lost.add(rank)
-                        self._require([rank])
-                arrived[rank, 0].send(list(preload))
-                yield arrived.pop((rank, 0)), arrived.pop((rank, 1))
+                        self._raise_if_lost([rank])
+                arrived[rank, "server"].send(list(preload))
+                yield RankChannels(arrived.pop((rank, "server")), arrived.pop((rank, "rank")))
         finally:
             for channel in arrived.values():
                 channel.socket.close()
 
     def ask(self, ranks: Sequence[int], method: Callable[..., T], *args: Any) -> list[T]:
-        answers = self._ask(ranks, method, args, self._patience_s)
+        answers = self._ask(ranks, method, args, self._reply_timeout_s)
         self._lost |= {*ranks} - answers.keys()
-        self._require(ranks)
+        self._raise_if_lost(ranks)
         return [answers[rank] for rank in ranks]
 
     def ask_reachable(self, ranks: Sequence[int], method: Callable[..., T], *args: Any) -> dict[int, T]:
-        return self._ask(ranks, method, args, _TIDYING_S)
+        return self._ask(ranks, method, args, _CLEANUP_TIMEOUT_S)
 
     def has_lost_a_process(self) -> bool:
-        return any(line.is_closed() for line in self._lines.values())
+        return any(connection.is_closed() for connection in self._agents.values())
 
     def _ask(
-        self, ranks: Sequence[int], method: Callable[..., T], args: tuple[Any, ...], patience_s: float
+        self, ranks: Sequence[int], method: Callable[..., T], args: tuple[Any, ...], timeout_s: float
     ) -> dict[int, T]:
-        self._number += 1
+        self._request_id += 1
         for rank in filter(None, ranks):
-            self._send(rank, Call(self._number, method, args))
+            self._send(rank, Call(self._request_id, method, args))
         answers = {0: method(self.agent, *args)} if 0 in ranks else {}
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         for rank in (each for each in ranks if each and each not in self._lost):
             try:
-                self._lines[rank].socket.settimeout(max(0.002, deadline - time.monotonic()))
-                while (answer := self._lines[rank].receive())[0] != self._number:
-                    pass  # to a question that was given up
+                self._agents[rank].socket.settimeout(max(0.002, deadline - time.monotonic()))
+                while (answer := self._agents[rank].receive())[0] != self._request_id:
+                    pass  # a late answer to a request that timed out
             except (EOFError, OSError):
                 continue
             _, failure, answers[rank] = answer
@@ -161,70 +160,68 @@ class LaunchedCluster(Cluster):
                 raise RunError(f"{self._name([rank])}: {failure}")
         return answers
 
-    def _meet(self) -> list[membership.Hello]:
-        place, board = self._place, board_for(self._place, Cluster(self.agent), self._timeout_s)
-        card = board.draft()
+    def _rendezvous(self) -> list[membership.Hello]:
+        env, backend = self._env, choose_backend(self._env, Cluster(self.agent), self._timeout_s)
+        endpoint = backend.propose()
+        address, ports = endpoint.listening_address, endpoint.ports
         try:
-            self._door = door = AuthListener(card.listening_address, card.ports, card.key, self._admit)
+            self._listener = AuthListener(address, ports, endpoint.key, self._on_connect)
         except OSError as error:
             raise RunError(
-                f"rank 0 cannot listen on port {card.ports[-1]}: {os.strerror(error.errno or 0)}; see that "
+                f"rank 0 cannot listen on port {ports[-1]}: {os.strerror(error.errno or 0)}; see that "
                 "no other process has rank 0, or choose another MASTER_PORT"
             ) from None
-        board.post(card := replace(card, ports=(door.port,)))
-        joined, deadline = {0: membership.hello(place)}, time.monotonic() + self._timeout_s
-        while len(joined) < place.size:
+        backend.publish(endpoint := replace(endpoint, ports=(self._listener.port,)))
+        joined, deadline = {0: membership.hello(env)}, time.monotonic() + self._timeout_s
+        while len(joined) < env.size:
             try:
                 hello, channel = self._hellos.get(timeout=max(0.0, deadline - time.monotonic()))
             except queue.Empty:
-                missing = name_ranks([rank for rank in range(place.size) if rank not in joined])
-                strangers = ", ".join(sorted(door.strangers))
+                missing = name_ranks([rank for rank in range(env.size) if rank not in joined])
+                rejected = ", ".join(sorted(self._listener.rejected_addresses))
                 advice = "all must run this command, and be able to reach that address"
-                if strangers:
-                    advice = f"a process at {strangers} is of another job, or has another TRAINMARK_SECRET"
+                if rejected:
+                    advice = f"a process at {rejected} is of another job, or has another TRAINMARK_SECRET"
                 raise RunError(
-                    f"{missing} never joined at {card} within {format_seconds(self._timeout_s)}; {advice}"
+                    f"{missing} never joined at {endpoint} within {format_seconds(self._timeout_s)}; {advice}"
                 ) from None
-            self._callers.append(channel)
-            membership.refuse_stranger(hello, joined)
-            joined[hello["rank"]], self._lines[hello["rank"]] = hello, channel
+            self._connections.append(channel)
+            membership.refuse_split_job(hello, joined)
+            joined[hello["rank"]], self._agents[hello["rank"]] = hello, channel
         return [hello for _, hello in sorted(joined.items())]
 
-    def _admit(self, message: Any, channel: Channel) -> None:
-        """Runs in the door's threads."""
+    def _on_connect(self, message: Any, channel: Channel) -> None:
+        """Route a new connection by its first message. This runs in the listener's threads."""
         if isinstance(message, dict):
             self._hellos.put((message, channel))  # type: ignore[arg-type]
         elif isinstance(message, int):  # a signal that another process got
             channel.socket.close()
             os.kill(os.getpid(), message)
-        else:
-            fork, part = message
-            self._forked.put((fork, part, channel))
+        else:  # one of the two sockets of a new rank
+            fork, end = message
+            self._forked.put((fork, end, channel))
 
-    def _locate(self, rank: int) -> Slot:
-        slot, line = self._slots[rank], self._lines[rank].socket
+    def _measure_slot(self, rank: int) -> Slot:
+        """Return the slot with its addresses, and the clock offset from the fastest round trip."""
+        slot, connection = self._slots[rank], self._agents[rank].socket
         readings = []
         for _ in range(_CLOCK_READINGS):
             before = time.monotonic()
             [theirs] = self.ask([rank], NodeAgent.call, time.monotonic)
             after = time.monotonic()
             readings.append((after - before, (before + after) / 2 - theirs))
-        return replace(
-            slot,
-            address=line.getpeername()[0],
-            supervisor_address=line.getsockname()[0],
-            clock_offset_s=min(readings)[1],
-        )
+        peer, local = connection.getpeername()[0], connection.getsockname()[0]
+        return replace(slot, address=peer, supervisor_address=local, clock_offset_s=min(readings)[1])
 
     def _send(self, rank: int, message: object) -> None:
         if rank not in self._lost:
             try:
-                self._lines[rank].socket.settimeout(self._patience_s)
-                self._lines[rank].send(message)
+                self._agents[rank].socket.settimeout(self._reply_timeout_s)
+                self._agents[rank].send(message)
             except OSError:
                 self._lost.add(rank)
 
-    def _require(self, ranks: Sequence[int]) -> None:
+    def _raise_if_lost(self, ranks: Sequence[int]) -> None:
         if lost := [rank for rank in ranks if rank in self._lost]:
             raise RunError(f"the process that the launcher started for {self._name(lost)} is gone or frozen")
 

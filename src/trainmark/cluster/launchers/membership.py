@@ -1,4 +1,4 @@
-"""Whether the processes that have joined are one job, and the order of their seats."""
+"""Check that the joined processes form one job, and assign their ranks."""
 
 import collections
 import hashlib
@@ -18,13 +18,13 @@ from trainmark.core.errors import UsageError
 from trainmark.core.secrets import hide_assigned
 from trainmark.core.units import name_all, name_ranks
 
-_LARGEST_FILE_BYTES = 1 << 20
-# These rightly differ from seat to seat.
-_OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_MAX_FILE_BYTES = 1 << 20
+# These are expected to differ between slots.
+_PER_SLOT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 class Hello(TypedDict):
-    """Plain values, so that any version can read it."""
+    """A process's first message to rank 0. It holds only built-in types, so that any version can read it."""
 
     rank: int
     size: int
@@ -33,10 +33,10 @@ class Hello(TypedDict):
     versions: dict[str, str]
     arguments: list[str]
     files: dict[str, str]
-    """A digest of each file that the arguments name, and that is there."""
+    """The SHA-256 of each existing file that the arguments name."""
 
 
-def hello(place: LaunchEnv) -> Hello:
+def hello(env: LaunchEnv) -> Hello:
     arguments = list(_without_out(sys.argv[1:]))
     versions = {
         "trainmark": sys.modules["trainmark"].__version__,
@@ -44,10 +44,10 @@ def hello(place: LaunchEnv) -> Hello:
         "torch": metadata.version("torch"),
     }
     return Hello(
-        rank=place.rank,
-        size=place.size,
+        rank=env.rank,
+        size=env.size,
         host=facts.name(),
-        restarts_left=place.restarts_left,
+        restarts_left=env.restarts_left,
         versions=versions,
         arguments=arguments,
         files=dict(_digests(arguments)),
@@ -55,7 +55,7 @@ def hello(place: LaunchEnv) -> Hello:
 
 
 def _without_out(words: Sequence[str]) -> Iterator[str]:
-    """Only the first process writes the result, so the others may name any folder."""
+    """Leave out `--out`: only rank 0 writes the result, so the others may name any folder."""
     for before, word in itertools.pairwise(["", *words]):
         if not {before, word} & {"-o", "--out"} and not word.startswith("--out="):
             yield word
@@ -65,7 +65,7 @@ def _digests(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     for word in words:
         name = word.rpartition("=")[2].partition(":")[0]
         try:
-            if (path := Path(name)).is_file() and path.stat().st_size <= _LARGEST_FILE_BYTES:
+            if (path := Path(name)).is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
                 yield name, hashlib.sha256(path.read_bytes()).hexdigest()
         except (OSError, ValueError):
             pass
@@ -76,7 +76,7 @@ def _name(hellos: Sequence[Hello]) -> str:
     return f"{name_ranks(sorted(each['rank'] for each in hellos))} on {name_all(hosts)}"
 
 
-def refuse_stranger(newcomer: Hello, joined: Mapping[int, Hello]) -> None:
+def refuse_split_job(newcomer: Hello, joined: Mapping[int, Hello]) -> None:
     if newcomer["size"] != (size := joined[0]["size"]):
         raise UsageError(
             f"the job has split: {_name([newcomer])} is in a job of {newcomer['size']} ranks, and "
@@ -90,7 +90,7 @@ def refuse_stranger(newcomer: Hello, joined: Mapping[int, Hello]) -> None:
 
 
 def refuse_differences(hellos: Sequence[Hello]) -> None:
-    """Each is compared with the first."""
+    """Raise UsageError if a process has other versions, arguments or input files than rank 0."""
     first = hellos[0]
 
     def differing(value: Callable[[Hello], object]) -> list[Hello]:
@@ -119,26 +119,26 @@ def refuse_differences(hellos: Sequence[Hello]) -> None:
 
 
 def rank_to_host(slots: Sequence[Slot]) -> list[int]:
-    """The launcher's ranks, host by host, so that a smaller job fills one host before the next."""
+    """Return the launcher's ranks sorted by host, so that a smaller job fills one host before the next."""
     firsts: dict[object, int] = {}
     return sorted(range(len(slots)), key=lambda rank: firsts.setdefault(slots[rank].host_key, rank))
 
 
 def settle(slots: Sequence[Slot]) -> list[Slot]:
-    """Give each host one address and its own name. The supervisor's is the one that most others called."""
+    """Give each host one address and a unique name. Rank 0's address is the one most hosts connected to."""
     first = {slot.host_key: slot for slot in reversed(slots)}
-    called = collections.Counter(
+    used_addresses = collections.Counter(
         slot.supervisor_address for key, slot in first.items() if key != slots[0].host_key
     )
-    if not called:
+    if not used_addresses:
         return list(slots)
-    address = called.most_common(1)[0][0]
+    address = used_addresses.most_common(1)[0][0]
     first[slots[0].host_key] = replace(slots[0], address=address, supervisor_address=address)
-    namesakes = collections.Counter(slot.host.name for slot in first.values())
+    name_counts = collections.Counter(slot.host.name for slot in first.values())
     settled = []
     for slot in slots:
         own, record = first[slot.host_key], slot.host
-        if namesakes[record.name] > 1:
+        if name_counts[record.name] > 1:
             record = record.model_copy(update={"name": f"{record.name}@{own.address}"})
         settled.append(
             replace(slot, host=record, address=own.address, supervisor_address=own.supervisor_address)
@@ -150,12 +150,12 @@ def notes_on(slots: Sequence[Slot], order: Sequence[int]) -> Iterator[str]:
     if list(order) != sorted(order):
         yield "The launcher dealt its ranks out in turns, so they are numbered anew, host by host."
     ours = slots[0].tuning_variables
-    for name in sorted({name for slot in slots for name in slot.tuning_variables} - {*_OWN_VARIABLES}):
+    for name in sorted({name for slot in slots for name in slot.tuning_variables} - {*_PER_SLOT_VARIABLES}):
         if others := [slot.host.name for slot in slots if slot.tuning_variables.get(name) != ours.get(name)]:
             yield f"{name} on {name_all(list(dict.fromkeys(others)))} is not as for rank 0."
     if slots[0].host_key != slots[-1].host_key and "GLOO_SOCKET_IFNAME" not in os.environ:
         used = slots[0].interface
-        # One that another host has the same address on, as Docker's bridge, leads nowhere.
+        # An interface with the same address on another host, such as Docker's bridge, leads nowhere.
         theirs = {each.address for each in slots[-1].interfaces}
         own = [each for each in slots[0].interfaces if each.address not in theirs]
         if used and own and own[0].bits_per_s > used.bits_per_s > 0:

@@ -1,7 +1,7 @@
 """A program that passes a line of text from rank 0 to the other ranks through MPI.
 
-It prints the size of MPI's world, and the line. Open MPI has a name service, with which a rank that is
-missing holds up none of the others.
+It prints MPI's world size and the line. Under Open MPI it uses the name service in place of a broadcast, so
+that a missing rank does not block the others.
 """
 
 import os

@@ -1,7 +1,7 @@
-"""How the processes that a launcher started find the first of them.
+"""How the processes that a launcher started find rank 0.
 
-The first makes a card with its addresses and a secret, and each launcher has a way to pass that on. Where
-there is none, all work out the same card from the launcher's variables.
+Rank 0 publishes an `Endpoint`, with its addresses and a secret, through a backend that suits the launcher.
+Where the launcher has no way to pass one on, all processes derive the same endpoint from its variables.
 """
 
 import contextlib
@@ -34,17 +34,16 @@ from trainmark.core.units import format_seconds
 
 _NAME = "trainmark"
 _MAX_ADDRESSES = 12
-_USUAL_PORT = 29500
-# Below those that Linux hands out by itself.
-_SLURM_PORTS = range(20000, 29000, 3)
+_DEFAULT_PORT = 29500
+_SLURM_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
 _JOB_VARIABLES = (
     "TRAINMARK_SECRET",
     "SLURM_JOB_ID",
     "SLURM_SRUN_COMM_PORT",
     "OMPI_MCA_orte_precondition_transports",
 )
-_FOR_OPEN_MPI = {
-    # Neither its start nor its end is to wait for the other ranks.
+_OPEN_MPI_VARIABLES = {
+    # Neither MPI_Init nor MPI_Finalize may wait for the other ranks.
     "OMPI_MCA_async_mpi_init": "1",
     "OMPI_MCA_async_mpi_finalize": "1",
     "OMPI_MCA_pmix_base_async_modex": "1",
@@ -82,40 +81,36 @@ class Endpoint:
 
 
 class RendezvousBackend(Protocol):
-    def draft(self) -> Endpoint:
-        """Where the first process is to listen. A port of 0 is any."""
+    """Passes the endpoint from rank 0 to the other processes. `str(backend)` names it in messages."""
 
-    def post(self, card: Endpoint) -> None: ...
+    def propose(self) -> Endpoint:
+        """Return where rank 0 should listen: by default on all its addresses, and on any port (0)."""
+        addresses = [each.address for each in network.interfaces()[:_MAX_ADDRESSES]]
+        return Endpoint((*addresses, network.LOOPBACK), (0,), secrets.token_hex(16))
 
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
-        """What the board shows, each time that it is asked, until the deadline."""
+    def publish(self, endpoint: Endpoint) -> None: ...
 
-    def __str__(self) -> str:
-        """Where a card was looked for."""
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
+        """Yield the published endpoint again and again, until the deadline."""
 
 
-def board_for(place: LaunchEnv, cluster: Cluster, timeout_s: float) -> RendezvousBackend:
+def choose_backend(env: LaunchEnv, cluster: Cluster, timeout_s: float) -> RendezvousBackend:
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if port and not (port.isdecimal() and 0 < int(port) < 65536):
         raise UsageError(f"MASTER_PORT={port} is not a port")
-    if place.on_one_host:
-        return _Folder(environment.private_folder(place) / "card")
-    if place.kind == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return _TorchrunStore(str(address), int(port or _USUAL_PORT), cluster, timeout_s)
-    if place.kind == "Slurm":
+    if env.on_one_host:
+        return _Folder(environment.private_folder(env) / "endpoint")
+    if env.kind == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _TorchrunStore(str(address), int(port or _DEFAULT_PORT), cluster, timeout_s)
+    if env.kind == "Slurm":
         first = _SLURM_PORTS[int.from_bytes(Endpoint((), ()).key) % len(_SLURM_PORTS)]
         ports = (int(port),) if port else (first, first + 1, first + 2)
         return _Fixed(Endpoint((address or _first_slurm_node(),), ports))
-    if place.kind == "MPICH" and not address and "PMI_FD" in os.environ:
+    if env.kind == "MPICH" and not address and "PMI_FD" in os.environ:
         return _Pmi(timeout_s)
     if address:
-        return _Fixed(Endpoint((address,), (int(port or _USUAL_PORT),)))
-    return _Mpi(place, timeout_s)
-
-
-def _own_card() -> Endpoint:
-    addresses = [each.address for each in network.interfaces()[:_MAX_ADDRESSES]]
-    return Endpoint((*addresses, network.LOOPBACK), (0,), secrets.token_hex(16))
+        return _Fixed(Endpoint((address,), (int(port or _DEFAULT_PORT),)))
+    return _Mpi(env, timeout_s)
 
 
 def _until(deadline: float) -> Iterator[None]:
@@ -127,7 +122,7 @@ def _until(deadline: float) -> Iterator[None]:
 
 
 def _first_slurm_node() -> str:
-    """Its name, unless only Slurm knows that."""
+    """Return the first node's name, or its address from scontrol if the name does not resolve."""
     name = environment.first_node(os.environ.get("SLURM_STEP_NODELIST", ""))
     try:
         socket.gethostbyname(name)
@@ -140,33 +135,33 @@ def _first_slurm_node() -> str:
 
 
 @dataclass
-class _Fixed:
-    card: Endpoint
+class _Fixed(RendezvousBackend):
+    endpoint: Endpoint
 
-    def draft(self) -> Endpoint:
-        return self.card
+    def propose(self) -> Endpoint:
+        return self.endpoint
 
-    def post(self, card: Endpoint) -> None:
+    def publish(self, endpoint: Endpoint) -> None:
         pass
 
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
-        return (self.card for _ in _until(deadline))
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
+        return (self.endpoint for _ in _until(deadline))
 
     def __str__(self) -> str:
-        return str(self.card)
+        return str(self.endpoint)
 
 
 @dataclass
-class _Folder:
+class _Folder(RendezvousBackend):
     path: Path
 
-    def draft(self) -> Endpoint:
-        return replace(_own_card(), addresses=(network.LOOPBACK,))
+    def propose(self) -> Endpoint:
+        return replace(super().propose(), addresses=(network.LOOPBACK,))
 
-    def post(self, card: Endpoint) -> None:
-        write_privately(self.path, card.pack().encode())
+    def publish(self, endpoint: Endpoint) -> None:
+        write_privately(self.path, endpoint.pack().encode())
 
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
         for _ in _until(deadline):
             if data := read_privately(self.path):
                 yield Endpoint.unpack(data.decode())
@@ -176,10 +171,10 @@ class _Folder:
 
 
 @dataclass
-class _TorchrunStore:
-    """After a restart it may still show the last card, so it is read again and again.
+class _TorchrunStore(RendezvousBackend):
+    """torchrun's TCPStore. After a restart it may still hold the old endpoint, so it is read repeatedly.
 
-    The restart count cannot tell the cards apart, since it may differ between hosts.
+    The restart count cannot tell the endpoints apart, since it may differ between hosts.
     """
 
     address: str
@@ -187,19 +182,16 @@ class _TorchrunStore:
     cluster: Cluster
     timeout_s: float
 
-    def draft(self) -> Endpoint:
-        return _own_card()
+    def publish(self, endpoint: Endpoint) -> None:
+        self._exchange(endpoint.pack())
 
-    def post(self, card: Endpoint) -> None:
-        self._exchange(card.pack())
-
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
         for _ in _until(deadline):
             if text := self._exchange(None):
                 yield Endpoint.unpack(text)
 
     def _exchange(self, text: str | None) -> str | None:
-        """In a rank, since the fork server imports torch anyway and this process need not."""
+        """Use the store from a rank, since the fork server imports torch anyway and this process need not."""
         self.cluster.prepare(GROUP_LIBRARIES)
         executor = JobExecutor(False, self.timeout_s + 5, cluster=self.cluster, group=False)
         try:
@@ -222,35 +214,31 @@ def _use_store(_: Worker, address: str, port: int, text: str | None, timeout_s: 
 
 
 @dataclass
-class _Pmi:
-    """The name service of MPICH's launcher. It needs no barrier, so a rank that is missing holds up none."""
+class _Pmi(RendezvousBackend):
+    """The name service of MPICH's launcher. It needs no barrier, so a missing rank blocks no other."""
 
     timeout_s: float
 
-    def draft(self) -> Endpoint:
-        return _own_card()
+    def publish(self, endpoint: Endpoint) -> None:
+        with self._connect() as pmi:
+            self._ask(pmi, f"publish_name service={_NAME} port={endpoint.pack()}", "publish_result")
 
-    def post(self, card: Endpoint) -> None:
-        with self._talking() as line:
-            self._ask(line, f"publish_name service={_NAME} port={card.pack()}", "publish_result")
-
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
-        with self._talking() as line:
-            answers = (
-                self._ask(line, f"lookup_name service={_NAME}", "lookup_result") for _ in _until(deadline)
-            )
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
+        with self._connect() as pmi:
+            request = f"lookup_name service={_NAME}"
+            answers = (self._ask(pmi, request, "lookup_result") for _ in _until(deadline))
             text = next((each["port"] for each in answers if each.get("rc", "0") == "0"), None)
         if text:
-            yield from _Fixed(Endpoint.unpack(text)).cards(deadline)
+            yield from _Fixed(Endpoint.unpack(text)).poll(deadline)
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[socket.socket]:
+    def _connect(self) -> Iterator[socket.socket]:
         try:
-            with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as line:
-                line.settimeout(self.timeout_s)
-                self._ask(line, "init pmi_version=1 pmi_subversion=1", "response_to_init")
-                yield line
-                self._ask(line, "finalize", "finalize_ack")
+            with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as pmi:
+                pmi.settimeout(self.timeout_s)
+                self._ask(pmi, "init pmi_version=1 pmi_subversion=1", "response_to_init")
+                yield pmi
+                self._ask(pmi, "finalize", "finalize_ack")
         except (OSError, KeyError) as error:
             raise RunError(
                 f"cannot talk to mpiexec ({error}), which answers only the first command that it starts; "
@@ -258,9 +246,9 @@ class _Pmi:
             ) from None
 
     @staticmethod
-    def _ask(line: socket.socket, request: str, expected: str) -> dict[str, str]:
-        line.sendall(f"cmd={request}\n".encode())
-        with line.makefile("rb", buffering=0) as answers:
+    def _ask(pmi: socket.socket, request: str, expected: str) -> dict[str, str]:
+        pmi.sendall(f"cmd={request}\n".encode())
+        with pmi.makefile("rb", buffering=0) as answers:
             answer = dict(re.findall(r"(\w+)=(\S*)", answers.readline().decode(errors="replace")))
         if answer.get("cmd") != expected:
             raise OSError(f"it did not answer {request.split()[0]}")
@@ -271,32 +259,29 @@ class _Pmi:
 
 
 def _open_mpi_variables() -> dict[str, str]:
-    """mpi4py would load whichever MPI it finds first. The launcher's lies beside its programs, if not among
-    the system's libraries."""
+    """Point mpi4py at the launcher's own MPI library, since it would load whichever it finds first."""
     library = Path("libmpi.so.40")
     for ancestor in psutil.Process().parents():
         with contextlib.suppress(psutil.Error):
             if ancestor.name().startswith(("prte", "orte", "mpiexec", "mpirun")):
+                # It lies beside the launcher's programs, if not among the system's libraries.
                 library = next(Path(ancestor.exe()).parent.parent.glob(f"lib*/{library}"), library)
                 break
-    return _FOR_OPEN_MPI | {"MPI4PY_LIBMPI": str(library)}
+    return _OPEN_MPI_VARIABLES | {"MPI4PY_LIBMPI": str(library)}
 
 
 @dataclass
-class _Mpi:
-    """In a process of its own, because MPI may wait without end, and dislikes forks."""
+class _Mpi(RendezvousBackend):
+    """Uses MPI from a subprocess, because MPI may block forever and is not safe to fork."""
 
-    place: LaunchEnv
+    env: LaunchEnv
     timeout_s: float
 
-    def draft(self) -> Endpoint:
-        return _own_card()
+    def publish(self, endpoint: Endpoint) -> None:
+        self._relay(endpoint.pack())
 
-    def post(self, card: Endpoint) -> None:
-        self._relay(card.pack())
-
-    def cards(self, deadline: float) -> Iterator[Endpoint]:
-        return _Fixed(Endpoint.unpack(self._relay(""))).cards(deadline)
+    def poll(self, deadline: float) -> Iterator[Endpoint]:
+        return _Fixed(Endpoint.unpack(self._relay(""))).poll(deadline)
 
     def _relay(self, text: str) -> str:
         other_way = "or give all ranks MASTER_ADDR, the address of the first"
@@ -307,26 +292,26 @@ class _Mpi:
                 capture_output=True,
                 text=True,
                 errors="replace",
-                env=(_open_mpi_variables() if self.place.kind == "Open MPI" else {}) | dict(os.environ),
+                env=(_open_mpi_variables() if self.env.kind == "Open MPI" else {}) | dict(os.environ),
                 timeout=self.timeout_s,
                 close_fds=False,
             )
         except subprocess.TimeoutExpired:
             raise RunError(
-                f"rank {self.place.rank} did not hear from {'rank 0' if self.place.rank else 'all'} "
+                f"rank {self.env.rank} did not hear from {'rank 0' if self.env.rank else 'all'} "
                 f"through MPI within {format_seconds(self.timeout_s)}; all must run this command"
             ) from None
         if "No module named 'mpi4py'" in done.stderr:
             raise UsageError(
-                f"ranks on several hosts of {self.place.kind} find each other through mpi4py; run "
+                f"ranks on several hosts of {self.env.kind} find each other through mpi4py; run "
                 f"pip install '.[mpi]' in trainmark's folder, {other_way}"
             )
         if done.returncode or not (found := re.search(r"^(\d+) (\S*) *$", done.stdout, re.M)):
-            said = [line for line in done.stderr.splitlines() if line.strip("-* ")] or ["it said nothing"]
-            raise RunError(f"MPI failed on rank {self.place.rank}: {said[-1]}; mend that, {other_way}")
-        if int(found[1]) != self.place.size:
+            said = [each for each in done.stderr.splitlines() if each.strip("-* ")] or ["it said nothing"]
+            raise RunError(f"MPI failed on rank {self.env.rank}: {said[-1]}; mend that, {other_way}")
+        if int(found[1]) != self.env.size:
             raise UsageError(
-                f"the job has split: {self.place.kind} started {self.place.size} ranks, and the MPI library "
+                f"the job has split: {self.env.kind} started {self.env.size} ranks, and the MPI library "
                 f"sees {found[1]}, so it is not the launcher's; set MPI4PY_LIBMPI to that, {other_way}"
             )
         return found[2]

@@ -1,10 +1,9 @@
-"""One process of a job, as far as that needs no torch."""
+"""The part of a rank's interface that needs no torch."""
 
 import contextlib
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from trainmark.cluster.channel import Reported
 from trainmark.cluster.task import Placement
@@ -24,43 +23,43 @@ class Worker:
         self._sender = sender
 
     def now(self) -> float:
-        """By the supervisor's monotonic clock, so that the times of all hosts can be compared."""
+        """Return the time on the supervisor's monotonic clock, so that all hosts' times can be compared."""
         return time.monotonic() + self.placement.clock_offset_s
 
     def progress(self, phase: str, done: float | None = None) -> None:
         """Say what this rank is doing, such as `"timing steps"`, and what share of its work is done."""
-        state = self._sender.state
-        self._sender.update(replace(state, phase=phase, done=state.done if done is None else done))
-        if phase != state.phase:  # at once, so that a death is put down to the right phase
-            self._sender.beat()
+        before = self._sender.state
+        self._sender.update(phase=phase, done=before.done if done is None else done)
+        if phase != before.phase:  # at once, so that a death is reported with the right phase
+            self._sender.send_heartbeat()
 
     def tick(self) -> None:
-        """Show that the work moves on. A rank that does not, here or by `progress`, runs into the timeout."""
+        """Signal progress. A rank that calls neither this nor `progress` within the timeout is stuck."""
         self._sender.tick()
 
     @contextlib.contextmanager
     def extend_timeout(self, seconds: float) -> Iterator[None]:
-        """For one call that may rightly take this much longer than the timeout."""
-        self._sender.patient_until = time.monotonic() + seconds
+        """Allow the block, which cannot tick, to take this much longer than the timeout."""
+        self._sender.assume_progress_until = time.monotonic() + seconds
         try:
             yield
         finally:
-            self._sender.patient_until = 0.0
+            self._sender.assume_progress_until = 0.0
             self.tick()
 
     @contextlib.contextmanager
     def parked(self) -> Iterator[None]:
-        """In here this rank may be idle for as long as another works."""
-        self._sender.update(replace(self._sender.state, parked=True))
+        """Allow this rank to be idle in the block for as long as another rank makes progress."""
+        self._sender.update(idle=True)
         yield
-        self._sender.update(replace(self._sender.state, parked=False))
+        self._sender.update(idle=False)
 
     def report(self, value: object) -> None:
-        """Hand the supervisor a finished piece now, so that it outlasts a later failure."""
+        """Send the supervisor a partial result now, so that it survives a later failure."""
         self._sender.send(Reported(value))
 
     def barrier(self) -> None:
         """Wait for the peers, if there is a group."""
 
     def idle_barrier(self) -> None:
-        """Like `barrier`, for a wait that may rightly be long."""
+        """Like `barrier`, but the wait may be longer than the timeout."""

@@ -1,4 +1,4 @@
-"""The life of a rank, from the fork to its answer."""
+"""A rank's main function: receive the task, join the process group, call the function, send the outcome."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,6 @@ import signal
 import sys
 import time
 import traceback
-from dataclasses import replace
 
 import cloudpickle
 
@@ -29,17 +28,16 @@ def serve(channel: Channel, server_pid: int) -> None:
         task: Task = channel.receive()
     except EOFError:
         return
-    if task.placement.cpus and hasattr(os, "sched_setaffinity"):  # the supervisor's own have been widened
+    if task.placement.cpus and hasattr(os, "sched_setaffinity"):  # the supervisor has widened its own
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, task.placement.cpus)
     if task.batch_scheduling:  # before any thread starts, so that all inherit it
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    sender = HeartbeatSender(channel, interval_for(int(task.environment["WORLD_SIZE"]), task.timeout_s))
-    offset_s = task.placement.clock_offset_s
-    answer: Returned | Raised
+    sender = HeartbeatSender(channel, interval_for(int(task.extra_variables["WORLD_SIZE"]), task.timeout_s))
+    outcome: Returned | Raised
     try:
-        _adopt(task)
+        _inherit_from_supervisor(task)
         function, args = pickle.loads(task.call)
         rank = _join(task, sender)
         rank.progress("running")
@@ -47,37 +45,39 @@ def serve(channel: Channel, server_pid: int) -> None:
         value = function(rank, *args)
         sender.cpu_is_progress = True
         rank.progress("returning its value")
-        answer = Returned(cloudpickle.dumps(value))
-    except DataError as error:
-        answer = Raised(time.monotonic() + offset_s, sender.state.phase, str(error), "")
+        outcome = Returned(cloudpickle.dumps(value))
     except BaseException as error:
-        answer = Raised(time.monotonic() + offset_s, sender.state.phase, one_line(error), _traceback(error))
+        raised_at = time.monotonic() + task.placement.clock_offset_s
+        if isinstance(error, DataError):
+            outcome = Raised(raised_at, sender.state.phase, str(error), "")
+        else:
+            outcome = Raised(raised_at, sender.state.phase, one_line(error), _format_traceback(error))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     with contextlib.suppress(OSError):
-        sender.send(answer)
-    # Leaving now would break the peers' connections, and bury the first error under theirs.
+        sender.send(outcome)
+    # Exiting now would break the peers' connections, and bury the first error under theirs.
     sender.join()
 
 
 def _die_with(server_pid: int) -> None:
-    """Have the kernel end this rank with the server, which works even while it is stopped."""
+    """Have the kernel kill this rank when the fork server dies, which works even if the rank is stopped."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != server_pid:
         os._exit(1)
 
 
-def _adopt(task: Task) -> None:
+def _inherit_from_supervisor(task: Task) -> None:
     """Look like a process that the supervisor has just started, not like a copy of the server."""
-    if origin := task.origin:
+    if state := task.process_state:
         os.environ.clear()
-        os.environ.update(origin.environment)
-        os.chdir(origin.folder)
-        sys.path[:] = origin.import_path
-        sys.argv[:] = origin.argv
-    os.environ.update(task.environment)
+        os.environ.update(state.environment)
+        os.chdir(state.folder)
+        sys.path[:] = state.import_path
+        sys.argv[:] = state.argv
+    os.environ.update(task.extra_variables)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable()
@@ -86,15 +86,15 @@ def _adopt(task: Task) -> None:
 def _join(task: Task, sender: HeartbeatSender) -> Worker:
     if not task.group:
         return Worker(sender, task.placement)
-    sender.update(replace(sender.state, phase="joining the process group"))
-    sender.beat()
+    sender.update(phase="joining the process group")
+    sender.send_heartbeat()
     from trainmark.cluster.worker import rank
 
     return rank.join(task, sender)
 
 
-def _traceback(error: BaseException) -> str:
-    """Without the launcher's own frames at the top."""
+def _format_traceback(error: BaseException) -> str:
+    """Format the traceback without this package's own frames at its top."""
     frames = error.__traceback__
     while frames and frames.tb_next and "trainmark/cluster/" in frames.tb_frame.f_code.co_filename:
         frames = frames.tb_next
