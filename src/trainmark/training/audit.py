@@ -1,4 +1,4 @@
-"""Checking that synchronisation leaves every rank with the mean of the ranks' gradients."""
+"""Check that synchronisation leaves every rank with the mean of the ranks' gradients."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from trainmark.training.torchapi import gathered, is_sharded
 @dataclass(frozen=True)
 class Audit:
     compared: int
-    """Parameters whose mean gradient was finite and not all zero."""
+    """The number of parameters whose mean gradient was finite and not all zero."""
     wrong: tuple[str, ...]
 
 
@@ -28,29 +28,30 @@ def audit_gradients(trainer: BenchmarkTrainer) -> Audit:
     group, settings = trainer.group, trainer.settings
     assert group is not None
     ranks = group.size()
-    with _own_gradients(trainer) as own:
-        # Weighted by rank, so that ranks with the same inputs still have something to average.
+    with _local_gradients(trainer) as local:
+        # The loss is weighted by rank, so that ranks with the same inputs still have something to average.
         trainer.compute_gradients(weight=1 + group.rank() / ranks)
-    passes_through = [settings.compression, settings.precision if settings.strategy == "fsdp" else "fp32"]
+    precisions = [settings.compression, settings.precision if settings.strategy == "fsdp" else "fp32"]
+    cast_dtypes = [DTYPES[each] for each in precisions if each in DTYPES]
     compared, wrong = 0, []
     for name, weight in trainer.model.module.named_parameters():
         if not weight.requires_grad:
             continue
-        total = own.pop(name) if name in own else torch.zeros(weight.shape)
+        total = local.pop(name) if name in local else torch.zeros(weight.shape)
         magnitude = total.abs()
         dist.all_reduce(total, group=group)
         dist.all_reduce(magnitude, group=group)
         actual = torch.zeros(()) if weight.grad is None else _on_cpu(gathered(weight.grad))
         if not magnitude.isfinite().all():
             continue
-        formats = [torch.finfo(DTYPES.get(word, weight.dtype)) for word in (*passes_through, "own")]
+        formats = [torch.finfo(dtype) for dtype in (weight.dtype, *cast_dtypes)]
         # Each rank and each batch adds one rounding, of at most half an epsilon of the sum of magnitudes.
         roundings = (ranks + settings.accumulate + 1) / 2
         underflow = ranks * max(each.smallest_normal * each.eps for each in formats) + 1e-35
         scale = magnitude.add_(magnitude.mean()).div_(ranks)
-        allowed = scale.mul_(roundings * max(each.eps for each in formats)).add_(underflow)
+        tolerance = scale.mul_(roundings * max(each.eps for each in formats)).add_(underflow)
         compared += bool(total.any())
-        if not (total.div_(ranks).sub_(actual).abs_() <= allowed).all():
+        if not (total.div_(ranks).sub_(actual).abs_() <= tolerance).all():
             wrong.append(name)
     return Audit(compared, tuple(wrong))
 
@@ -60,7 +61,7 @@ def _on_cpu(gradient: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _own_gradients(trainer: BenchmarkTrainer) -> Iterator[dict[str, torch.Tensor]]:
+def _local_gradients(trainer: BenchmarkTrainer) -> Iterator[dict[str, torch.Tensor]]:
     """Collect this rank's gradients as autograd hands them over, before anything averages them."""
     root = trainer.model.module
     gradients: dict[str, torch.Tensor] = {}
@@ -73,7 +74,7 @@ def _own_gradients(trainer: BenchmarkTrainer) -> Iterator[dict[str, torch.Tensor
     with contextlib.ExitStack() as hooks:
 
         def hook_weights(*_: object) -> None:
-            # Under FSDP a layer's whole weights are in place only while it runs.
+            # Under FSDP a layer's unsharded weights exist only while it runs.
             for name, weight in root.named_parameters():
                 if weight.requires_grad and name not in hooked and not is_sharded(weight):
                     hooked.add(name)

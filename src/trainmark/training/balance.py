@@ -1,4 +1,4 @@
-"""The load balancer: each rank's share of the global batch.
+"""The load balancer, which decides each rank's share of the global batch.
 
 Every rank decides from the same gathered numbers, so all arrive at the same shares.
 """
@@ -30,9 +30,9 @@ class Balancer:
         self._weights = list(sizes)
 
     def follow_speed(self, sizes: Sequence[float], compute_s: Sequence[float]) -> None:
-        """Take note of one step. After each window of steps, the shares follow the ranks' median rates.
+        """Record one step. After each window of steps, make the shares proportional to the median rates.
 
-        Where a step also has a fixed cost, repeating that leads to equal times all the same.
+        If a step also has a fixed cost, repeating this still converges to equal step times.
         """
         self._rates.append([size / time_s for size, time_s in zip(sizes, compute_s, strict=True)])
         if len(self._rates) == WINDOW_STEPS:
@@ -42,21 +42,21 @@ class Balancer:
                 self._weights = rates
 
     def level_memory(self, engine: Engine, sizes: Sequence[int]) -> None:
-        """Find by trial passes what a sample costs, and move samples while the highest peak falls."""
-        own = engine.peers.rank
+        """Measure the memory per sample in trial passes, then move samples while the highest peak falls."""
+        rank = engine.peers.rank
         with probes.restoring_state(engine):
-            engine.run_passes()  # what a first pass allocates for good is no cost of its samples
+            engine.run_passes()  # the first pass allocates lasting buffers, which are no cost of its samples
             best, peaks = list(sizes), probes.peak_memory(engine)
             if formulas.imbalance(peaks) < _MIN_IMBALANCE:
                 return
-            bytes_each = shares.sample_bytes(sizes, peaks, probes.peak_memory(engine, 0.5))
-            if bytes_each * max(sizes) < _MIN_IMBALANCE * max(peaks):
+            sample_bytes = shares.sample_bytes(sizes, peaks, probes.peak_memory(engine, 0.5))
+            if sample_bytes * max(sizes) < _MIN_IMBALANCE * max(peaks):
                 return
             for _ in range(_MEMORY_ROUNDS):
-                if (proposed := shares.level_memory(best, peaks, bytes_each)) == best:
+                if (proposed := shares.level_memory(best, peaks, sample_bytes)) == best:
                     break
-                found = probes.peak_memory(engine, proposed[own] / sizes[own])
-                if max(found) >= max(peaks):
+                new_peaks = probes.peak_memory(engine, proposed[rank] / sizes[rank])
+                if max(new_peaks) >= max(peaks):
                     break
-                best, peaks = proposed, found
+                best, peaks = proposed, new_peaks
                 self._weights = best

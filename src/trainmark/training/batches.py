@@ -1,4 +1,4 @@
-"""Batches: tensors and arrays with samples along dimension 0, in any tuples, lists and mappings."""
+"""Count and slice batches: tensors or arrays with samples along dimension 0, nested in any containers."""
 
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ _Array = torch.Tensor | np.ndarray
 
 
 def map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A part is a tensor, an array, or a sequence that holds neither, such as the samples' names."""
+    """Apply `function` to each tensor, each array, and each sequence of other things, such as names."""
 
     def apply(part: Any) -> Any:
         if isinstance(part, UserDict):  # as a tokenizer gives
@@ -39,7 +39,7 @@ def _is_plain_sequence(part: object) -> bool:
 
 
 def count_samples(batch: Any) -> int:
-    """The length of the first tensor or array that has one. A batch without any is a sequence of samples."""
+    """Return the length of the first non-scalar tensor or array, or else that of the batch as a sequence."""
     if lengths := [len(array) for array in _arrays(batch) if array.ndim]:
         return lengths[0]
     if _is_plain_sequence(batch):
@@ -51,7 +51,7 @@ def count_samples(batch: Any) -> int:
 
 
 def take(batch: Any, chosen: slice | torch.Tensor) -> Any:
-    """Some of the samples. A part of another length than the batch, such as a mask, stays whole."""
+    """Return the chosen samples. A part whose length is not the batch size, such as a mask, stays whole."""
     samples = count_samples(batch)
 
     def cut(part: Any) -> Any:
@@ -66,12 +66,12 @@ def take(batch: Any, chosen: slice | torch.Tensor) -> Any:
 
 
 def resized(batch: Any, samples: int) -> Any:
-    """The batch cut short, or repeated, to this many samples."""
+    """Truncate or repeat the batch to this many samples."""
     return take(batch, torch.arange(samples) % count_samples(batch))
 
 
 def checksum(batch: Any) -> float:
-    """Of its first part. The ranks' add up to the same however the samples are shared."""
+    """Return sum(|x|) of the first tensor. The total over ranks is the same however the batch is split."""
     first = next((array for array in _arrays(batch) if array.ndim), None)
     if not isinstance(first, torch.Tensor) or first.is_sparse or first.is_complex():
         return 0.0

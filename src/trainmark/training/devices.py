@@ -1,4 +1,4 @@
-"""Everything that differs between a GPU and a CPU: waiting for it, and reading its memory."""
+"""Everything that differs between a GPU and a CPU: synchronizing, timing, and reading its memory."""
 
 import contextlib
 import gc
@@ -18,7 +18,7 @@ _RESET_PEAK = "5"
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait until the device has finished what it was given."""
+    """Wait until the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -48,7 +48,7 @@ class Stopwatch:
 
 @contextlib.contextmanager
 def own_random_numbers(device: torch.device, keys: Sequence[int] = ()) -> Iterator[None]:
-    """What torch draws in here follows from `keys`, and leaves its generators as they were."""
+    """Seed torch's generators from `keys` inside the block, and restore their states after it."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
@@ -64,13 +64,13 @@ def own_random_numbers(device: torch.device, keys: Sequence[int] = ()) -> Iterat
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, and CUDA outside torch's allocator, raise a plain RuntimeError."""
-    told = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory", "STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in told)
+    # The CPU's allocator, and CUDA outside torch's allocator, raise a plain RuntimeError.
+    texts = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory", "STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(t in str(error) for t in texts)
 
 
 def memory_held_bytes(device: torch.device) -> int:
-    """On a GPU, what all processes hold on it. On a CPU, what this process has resident."""
+    """Return the memory that all processes hold on the GPU, or on a CPU this process's resident size."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return total - free
@@ -78,24 +78,24 @@ def memory_held_bytes(device: torch.device) -> int:
 
 
 def memory_in_use_bytes(device: torch.device) -> int:
-    """The same, without what a process on a CPU has freed."""
+    """Like `memory_held_bytes`, but on a CPU first return freed memory to the system."""
     if device.type != "cuda":
         return_freed_memory()
     return memory_held_bytes(device)
 
 
 class PeakMeter:
-    """A rank's peak memory in training. Make it before the model, so that the model counts."""
+    """Measures a rank's peak memory in training. Create it before the model, so that the model counts."""
 
     def __init__(self, device: torch.device, *, growth_only: bool = True) -> None:
         self._device = device
         keep_freed_tensors(False)
         self._start_bytes = memory_in_use_bytes(device) if growth_only and device.type != "cuda" else 0
-        self._most_bytes = 0
+        self._max_bytes = 0
         self._kernel_keeps_peak = False
 
     def begin_training(self) -> None:
-        """Forget what building took. FSDP builds the whole model on every rank, which would hide the rest."""
+        """Reset the peak. FSDP first builds the whole model on every rank, which would hide the rest."""
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -108,14 +108,12 @@ class PeakMeter:
                 self._kernel_keeps_peak = True
 
     def sample(self) -> None:
-        """A GPU's allocator keeps what it took, and Linux keeps a peak. Elsewhere only the samples count."""
-        self._most_bytes = max(self._most_bytes, memory_in_use_bytes(self._device))
+        """Sample the memory. A GPU's allocator and Linux keep the peak; elsewhere only samples find it."""
+        self._max_bytes = max(self._max_bytes, memory_in_use_bytes(self._device))
 
     def peak_bytes(self) -> int:
-        kept_bytes = (
-            1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if self._kernel_keeps_peak else 0
-        )
-        return max(self._most_bytes, kept_bytes) - self._start_bytes
+        rss_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if self._kernel_keeps_peak else 0
+        return max(self._max_bytes, 1024 * rss_kib) - self._start_bytes
 
     def allocator_peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None

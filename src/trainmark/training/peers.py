@@ -1,4 +1,4 @@
-"""The ranks that train together, and the few numbers that they tell each other."""
+"""The ranks that train together, and small collectives on scalars between them."""
 
 import atexit
 import os
@@ -20,7 +20,7 @@ _POLL_S = 0.01
 @dataclass(frozen=True)
 class Peers:
     group: dist.ProcessGroup | None
-    """None for a rank that trains alone."""
+    """This is None for a rank that trains alone."""
     device: torch.device
 
     @property
@@ -32,28 +32,28 @@ class Peers:
         return 1 if self.group is None else self.group.size()
 
     def gather(self, *values: float) -> list[list[float]]:
-        """For each value, every rank's, in rank order."""
+        """All-gather scalars: return, for each argument, the list of all ranks' values in rank order."""
         table = torch.zeros(len(values), self.size, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
-        rows: list[list[float]] = self._reduced(table.to(self.device), dist.ReduceOp.SUM).tolist()
+        rows: list[list[float]] = self._all_reduce(table.to(self.device), dist.ReduceOp.SUM).tolist()
         return rows
 
     def largest(self, value: float) -> float:
         values = torch.tensor(value, dtype=torch.float64, device=self.device)
-        return float(self._reduced(values, dist.ReduceOp.MAX))
+        return float(self._all_reduce(values, dist.ReduceOp.MAX))
 
     def align(self) -> None:
         self.largest(0.0)
 
-    def _reduced(self, values: torch.Tensor, operation: dist.ReduceOp.RedOpType) -> torch.Tensor:
+    def _all_reduce(self, values: torch.Tensor, operation: dist.ReduceOp.RedOpType) -> torch.Tensor:
         if self.group is not None:
             dist.all_reduce(values, operation, group=self.group)
-        synchronize(self.device)  # where a heartbeat can tell that this rank is waiting
+        synchronize(self.device)  # a rank that blocks here shows as being in a collective
         return values
 
 
 def find_peers(device: torch.device) -> Peers:
-    """The default group, which is made here if torchrun started this process and nothing has made it yet."""
+    """Return the default process group. Under torchrun, initialize it first if nothing else has."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
@@ -65,12 +65,12 @@ def find_peers(device: torch.device) -> Peers:
             world_size=size,
             timeout=_TIMEOUT,
         )
-        atexit.register(_leave)
+        atexit.register(_destroy_group)
     return Peers(dist.group.WORLD if dist.is_initialized() else None, device)
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """A name that all ranks agree on and no earlier attempt has used.
+    """Agree with all ranks on a key prefix that no earlier attempt has used.
 
     torchrun's store outlives a restart, with the dead ranks' addresses in it. Its count of restarts cannot
     serve as the name, since each host keeps its own.
@@ -82,15 +82,15 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
         store.add(f"{prefix}/told", 1)
         return prefix
     deadline = time.monotonic() + _TIMEOUT.total_seconds()
-    while (told := store.add(f"{own}/told", 0)) < size - 1:
+    while (informed := store.add(f"{own}/told", 0)) < size - 1:
         if time.monotonic() > deadline:
-            raise RunError(f"only {told + 1} of {size} ranks made a Trainer within {_TIMEOUT}; all must")
+            raise RunError(f"only {informed + 1} of {size} ranks made a Trainer within {_TIMEOUT}; all must")
         for peer in range(1, size):
             store.set(store.get(f"trainmark/asks/{peer}").decode(), own)
         time.sleep(_POLL_S)
     return own
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

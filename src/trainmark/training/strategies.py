@@ -1,6 +1,7 @@
-"""How ranks share a model: not at all, by DDP or by FSDP."""
+"""The data-parallel strategies: none, DDP and FSDP."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from trainmark.training.models.spec import DTYPES
 
 @dataclass(frozen=True)
 class Exchange:
-    """The gradient messages of one step, to be sent on their own."""
+    """The gradient messages of one step, which `send` sends without any compute."""
 
     size_bytes: int
     messages: int
@@ -29,7 +30,7 @@ class Exchange:
 
 class Strategy(Protocol):
     def batch(self, *, sync: bool) -> contextlib.AbstractContextManager[nn.Module]:
-        """Give the module to call. One forward and backward pass runs inside."""
+        """Yield the module for one forward and backward pass, which reduces gradients only if `sync`."""
 
 
 class Alone:
@@ -41,7 +42,7 @@ class Alone:
 
 
 class Replicated:
-    """DDP."""
+    """DDP: each rank holds the whole model, and gradients are all-reduced in buckets."""
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Replicated:
         self._sent_dtype = DTYPES.get(settings.compression)
         self._delay_s = settings.inject.sync_delay
         # DDP keeps its first bucket layout only while it searches for unused parameters.
-        with _spare_parameter(module) if fixed_buckets else contextlib.nullcontext():
+        with _unused_parameter(module) if fixed_buckets else contextlib.nullcontext():
             self._wrapper = DistributedDataParallel(
                 module,
                 process_group=group,
@@ -64,11 +65,11 @@ class Replicated:
                 find_unused_parameters=fixed_buckets or unused,
                 gradient_as_bucket_view=True,
             )
-        self._hook = _Averager(group, self._sent_dtype, self._delay_s)
+        self._hook = _AllReduceHook(group, self._sent_dtype, self._delay_s)
         # A hook in Python costs time, so plain DDP runs without one.
         self._hooked = bool(self._sent_dtype or self._delay_s)
         if self._hooked:
-            self._wrapper.register_comm_hook(self._hook, _Averager.on_bucket)
+            self._wrapper.register_comm_hook(self._hook, _AllReduceHook.on_bucket)
 
     @contextlib.contextmanager
     def batch(self, *, sync: bool) -> Iterator[nn.Module]:
@@ -93,15 +94,15 @@ class Replicated:
 
 
 @contextlib.contextmanager
-def _spare_parameter(module: nn.Module) -> Iterator[None]:
-    """Something for DDP's search to find, or every rank prints a warning that no filter can stop."""
+def _unused_parameter(module: nn.Module) -> Iterator[None]:
+    """Add an unused parameter: if DDP finds none, every rank prints a warning that cannot be filtered."""
     module.trainmark_spare = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
     yield
     del module.trainmark_spare
 
 
 @dataclass(frozen=True)
-class _Averager:
+class _AllReduceHook:
     group: dist.ProcessGroup
     sent_dtype: torch.dtype | None
     delay_s: float | None
@@ -110,16 +111,16 @@ class _Averager:
         return self.average(bucket.buffer(), last=bucket.is_last())
 
     def average(self, buffer: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
-        # Divided first, so that the sum does not overflow fp16.
+        # Divide first, so that the sum does not overflow fp16.
         sent = buffer.div_(self.group.size()).to(self.sent_dtype or buffer.dtype)
 
-        def arrive(_: object) -> torch.Tensor:
+        def on_done(_: object) -> torch.Tensor:
             if last:
                 _delay(buffer.device, self.delay_s)
             return buffer.copy_(sent)
 
         work = dist.all_reduce(sent, group=self.group, async_op=True)
-        future: torch.futures.Future[torch.Tensor] = work.get_future().then(arrive)
+        future: torch.futures.Future[torch.Tensor] = work.get_future().then(on_done)
         return future
 
 
@@ -156,10 +157,8 @@ class Sharded:
 
     def exchange(self) -> Exchange:
         ranks = self._group.size()
-        shards = [
-            torch.zeros(-(-numel // ranks), dtype=dtype, device=self._device)
-            for numel, dtype in self._messages
-        ]
+        sizes = [(math.ceil(numel / ranks), dtype) for numel, dtype in self._messages]
+        shards = [torch.zeros(numel, dtype=dtype, device=self._device) for numel, dtype in sizes]
         wholes = [shard.repeat(ranks) for shard in shards]
 
         def send() -> None:
@@ -171,7 +170,7 @@ class Sharded:
 
 
 def _cast_running_statistics(module: nn.Module, dtype: torch.dtype) -> None:
-    """FSDP casts a batch norm's weights and not its buffers, and the kernel needs them alike."""
+    """FSDP casts a batch norm's weights and not its buffers, and the kernel needs one dtype for both."""
     for layer in module.modules():
         for name in ("running_mean", "running_var"):
             if isinstance(buffer := getattr(layer, name, None), torch.Tensor):

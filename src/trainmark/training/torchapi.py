@@ -22,20 +22,20 @@ def all_gather(whole: torch.Tensor, shard: torch.Tensor) -> None:
 
 
 def bucket_buffers(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
-    """Zeroed copies of DDP's buckets, in the order in which it sends them."""
+    """Return zeroed copies of DDP's buckets, in the order in which it sends them."""
     return [bucket.buffer() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
 
 
 def after_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
     """Call back when the backward pass of `loss` has made every gradient, before DDP waits for its buckets.
 
-    DDP's wait is in the same queue, and enters it later.
+    DDP queues its wait as an autograd callback too, but later, so this one runs first.
     """
     loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
 
 
 def note_stepped(optimizer: Any) -> None:
-    """For a replayed step, or a scheduler warns that it was called before the optimizer."""
+    """Mark a replayed step as taken, or an LR scheduler warns that it was called before the optimizer."""
     optimizer._opt_called = True
 
 
@@ -61,12 +61,12 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    """This rank's shard of a tensor, or all of one that is not sharded. It shares the tensor's memory."""
+    """Return a view of this rank's shard of the tensor, or of all of it if it is not sharded."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return part
 
 
 def gathered(tensor: Any) -> torch.Tensor:
-    """A whole tensor. For a sharded one, every rank must call it."""
+    """Return the full tensor. For a sharded one this is a collective, which every rank must call."""
     whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return whole

@@ -1,4 +1,4 @@
-"""From the `model` setting to a module and its inputs on one rank."""
+"""Build the module and the inputs that the `model` setting names, on one rank."""
 
 import collections
 import random
@@ -14,7 +14,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.settings import BUILT_IN_MODELS
 from trainmark.training.batches import count_samples, take
 from trainmark.training.models import hf, networks, user_model
-from trainmark.training.models.fixed_time import FixedTimeModel, GemmLoad, Pace, Sleep
+from trainmark.training.models.fixed_time import FixedTimeModel, GemmLoad, Load, Sleep
 from trainmark.training.models.spec import TrainingSpec, Weight
 from trainmark.training.torchapi import map_tensors, tensors_in
 
@@ -26,12 +26,12 @@ class BuiltModel:
     units: list[nn.Module]
     """The layers that FSDP shards one by one."""
     lag: Callable[[Any], float] | None = None
-    """Injected slowness: the time to add for some inputs."""
+    """For a rank with injected slowness, this gives the seconds to add for a batch."""
     global_batch: int | None = None
     """If set, `inputs` are the same on every rank, and a batch of this many samples is drawn from them."""
 
     def part(self, span: slice) -> tuple[Any, ...]:
-        """Some samples of the global batch, which does not depend on how it is shared."""
+        """Return a slice of the global batch, which is the same however it is split among ranks."""
         assert self.global_batch
         generator = torch.Generator().manual_seed(0)
         drawn = torch.randint(count_samples(self.inputs), (self.global_batch,), generator=generator)
@@ -48,9 +48,9 @@ def seed_all(*keys: int) -> None:
 def build_model(
     spec: TrainingSpec, device: torch.device, rank: int, ranks: int, *, divisible: bool = False
 ) -> BuiltModel:
-    """What rank `rank` trains in a job of `ranks`. Weights and inputs both differ by rank.
+    """Build the model of one rank at world size `ranks`. Weights and inputs both differ by rank.
 
-    If `divisible`, they do not: the workload has that job's global batch, for any number of ranks to share.
+    If `divisible`, they are the same on all ranks, and form a global batch that can be split in any way.
     """
     settings = spec.settings
     samples, slowness = settings.rank_batch(ranks), settings.inject.slowness(rank)
@@ -59,12 +59,12 @@ def build_model(
     # A batch that is trained on again and again ends in denormal gradients, which a CPU is slow at.
     torch.set_flush_denormal(True)
     if settings.paced:
-        pace: Pace = Sleep() if spec.products_per_s is None else GemmLoad(device, spec.products_per_s)
+        load: Load = Sleep() if spec.products_per_s is None else GemmLoad(device, spec.products_per_s)
         sample_s = settings.step_time / settings.batch_size * (1 + slowness)
         with device:
-            paced = FixedTimeModel(spec.weights, pace, sample_s, gathers=settings.strategy == "fsdp")
+            emulated = FixedTimeModel(spec.weights, load, sample_s, gathers=settings.strategy == "fsdp")
             values = (0.5 + torch.rand(samples if divisible else 1)).expand(samples)
-            return BuiltModel(paced, (values,), paced.units, global_batch=global_batch)
+            return BuiltModel(emulated, (values,), emulated.units, global_batch=global_batch)
     module, inputs = build_real(spec, samples, device)
     if divisible and not (tensors_in(inputs) and count_samples(inputs) == samples):
         raise UsageError(
@@ -88,7 +88,7 @@ def build_model(
 def build_real(
     spec: TrainingSpec, batch_size: int, device: torch.device
 ) -> tuple[nn.Module, tuple[Any, ...]]:
-    """The real model. The user's own is built wherever the user's code puts it."""
+    """Build the real model and its inputs. A user's model stays on the device that its own code chose."""
     settings = spec.settings
     if settings.model in BUILT_IN_MODELS:
         with device:
@@ -100,7 +100,7 @@ def build_real(
 
 
 def to_loss(output: object) -> torch.Tensor:
-    """A model's loss, or else the mean square of what it gives."""
+    """Return the model's loss, or else the sum of the mean squares of its outputs."""
     if isinstance(loss := getattr(output, "loss", None), torch.Tensor):
         output = loss
     tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
@@ -114,7 +114,7 @@ def to_loss(output: object) -> torch.Tensor:
 
 
 def find_units(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost layer lists that have parameters, and share none with other layers."""
+    """Find FSDP's units: the layers of the outermost lists that have parameters, none of them shared."""
     uses = _count_uses(module)
     return [
         layer

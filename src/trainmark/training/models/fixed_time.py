@@ -1,7 +1,7 @@
 """A model whose compute takes a set time, and whose gradients are real tensors of given shapes.
 
 Each parameter is one stage of a chain, and takes a share of the time in proportion to its size: a third
-going forward, two thirds going back. Gradients so appear one by one during the backward pass, and DDP
+going forward, two thirds going back. So gradients appear one by one during the backward pass, and DDP
 and FSDP overlap their messages with it as they would with any model.
 """
 
@@ -19,9 +19,9 @@ from trainmark.training.devices import synchronize
 from trainmark.training.models.spec import Weight
 
 
-class Pace(Protocol):
+class Load(Protocol):
     def begin(self) -> None:
-        """Compute begins now, whatever held it up."""
+        """Start timing compute from now, so that a wait before it is not counted as compute."""
 
     def spend(self, seconds: float) -> None: ...
 
@@ -42,28 +42,28 @@ class Sleep:
 
 
 class GemmLoad:
-    """Does a fixed number of matrix products for each second, so a slower device takes longer."""
+    """Does a fixed number of matrix products for each second asked for, so a slower device takes longer."""
 
     def __init__(self, device: torch.device, products_per_s: float) -> None:
-        # Each takes some tenths of a millisecond: long beside its launch, short beside a step.
+        # A product takes some tenths of a millisecond: much longer than its launch, much shorter than a step.
         side = 2048 if device.type == "cuda" else 192
         self._factor = torch.randn(side, side, device=device)
         self._product = torch.empty_like(self._factor)
         self._products_per_s = products_per_s
-        self._owed = 0.0
+        self._products_due = 0.0
 
     def begin(self) -> None:
         pass
 
     def spend(self, seconds: float) -> None:
-        self._owed += seconds * self._products_per_s
-        while self._owed >= 1:
+        self._products_due += seconds * self._products_per_s
+        while self._products_due >= 1:
             torch.mm(self._factor, self._factor, out=self._product)
-            self._owed -= 1
+            self._products_due -= 1
 
 
 def calibrate(device: torch.device) -> float:
-    """Matrix products per second: the median of some bursts, after one that warms the device up."""
+    """Return the device's matrix products per second: the median of some bursts, after one of warm-up."""
     burst, products = GemmLoad(device, 1.0), 100
     burst_s = []
     for _ in range(12):
@@ -75,22 +75,22 @@ def calibrate(device: torch.device) -> float:
 
 
 class _PerSample:
-    """A pace whose times are those of one sample."""
+    """Multiplies each time, which is that of one sample, by the current batch size."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, load: Load) -> None:
         self.samples = 1
-        self._pace = pace
+        self._load = load
 
     def begin(self) -> None:
-        self._pace.begin()
+        self._load.begin()
 
     def spend(self, seconds: float) -> None:
-        self._pace.spend(seconds * self.samples)
+        self._load.spend(seconds * self.samples)
 
 
 @dataclass(frozen=True)
-class _Slot:
-    pace: Pace
+class _Timing:
+    load: Load
     seconds: float
     begins_forward: bool
     begins_backward: bool
@@ -100,61 +100,61 @@ class _Stage(torch.autograd.Function):
     """Passes its input on, with the gradient of input + |weight|^2 / 2."""
 
     @staticmethod
-    def forward(ctx: Any, state: torch.Tensor, weight: torch.Tensor, slot: _Slot) -> torch.Tensor:
-        if slot.begins_forward:
-            slot.pace.begin()
+    def forward(ctx: Any, state: torch.Tensor, weight: torch.Tensor, timing: _Timing) -> torch.Tensor:
+        if timing.begins_forward:
+            timing.load.begin()
         ctx.save_for_backward(weight)
-        ctx.slot = slot
+        ctx.timing = timing
         state = state.clone()
-        slot.pace.spend(slot.seconds / 3)
+        timing.load.spend(timing.seconds / 3)
         return state
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        slot: _Slot = ctx.slot
-        if slot.begins_backward:
-            slot.pace.begin()
+        timing: _Timing = ctx.timing
+        if timing.begins_backward:
+            timing.load.begin()
         gradient = ctx.saved_tensors[0] * upstream[0]
-        slot.pace.spend(slot.seconds * 2 / 3)
+        timing.load.spend(timing.seconds * 2 / 3)
         return upstream[0], gradient, None
 
 
 class FixedTimeLayer(nn.Module):
-    def __init__(self, weights: Sequence[Weight], slots: Sequence[_Slot]) -> None:
+    def __init__(self, weights: Sequence[Weight], timings: Sequence[_Timing]) -> None:
         super().__init__()
         self.is_unit = weights[0].unit is not None
         self.weights = nn.ParameterList(
             nn.Parameter(torch.rand(weight.shape).to(weight.dtype), weight.trained) for weight in weights
         )
-        self._slots = slots
+        self._timings = timings
 
     def forward(self, state: torch.Tensor) -> torch.Tensor:
         trained = [weight for weight in self.weights if weight.requires_grad]
-        for weight, slot in zip(trained, self._slots, strict=True):
-            state = _Stage.apply(state, weight, slot)  # type: ignore[no-untyped-call]
+        for weight, timing in zip(trained, self._timings, strict=True):
+            state = _Stage.apply(state, weight, timing)  # type: ignore[no-untyped-call]
         return state
 
 
 class FixedTimeModel(nn.Module):
-    """With `gathers`, a layer's time begins only when its weights have arrived, so a wait for them shows."""
+    """With `gathers` (FSDP), a layer's time starts when its weights arrive, so a wait for them shows."""
 
-    def __init__(self, weights: Sequence[Weight], pace: Pace, sample_s: float, *, gathers: bool) -> None:
+    def __init__(self, weights: Sequence[Weight], load: Load, sample_s: float, *, gathers: bool) -> None:
         super().__init__()
         numels = [weight.numel for weight in weights if weight.trained]
-        self._pace = pace = _PerSample(pace)
-        seconds_each = sample_s / sum(numels)
+        self._load = load = _PerSample(load)
+        element_s = sample_s / sum(numels)
         layers, begin = [], 0
-        for _, run in itertools.groupby(weights, key=lambda weight: weight.unit):
-            members = list(run)
-            end = begin + sum(weight.trained for weight in members)
+        for _, group in itertools.groupby(weights, key=lambda weight: weight.unit):
+            layer_weights = list(group)
+            end = begin + sum(weight.trained for weight in layer_weights)
             first, last = (begin, end - 1) if gathers else (0, len(numels) - 1)
-            slots = [_Slot(pace, numels[i] * seconds_each, i == first, i == last) for i in range(begin, end)]
-            layers.append(FixedTimeLayer(members, slots))
+            timings = [_Timing(load, numels[i] * element_s, i == first, i == last) for i in range(begin, end)]
+            layers.append(FixedTimeLayer(layer_weights, timings))
             begin = end
         self.units: list[nn.Module] = [layer for layer in layers if layer.is_unit]
         self.layers = nn.Sequential(*layers)
 
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
-        """A sample is one number, which its loss is in proportion to."""
-        self._pace.samples, scale = len(samples), samples.mean()
+        """Return the loss. Each sample is one number, and its loss is proportional to it."""
+        self._load.samples, scale = len(samples), samples.mean()
         return torch.mul(self.layers(torch.ones_like(scale)), scale)

@@ -34,7 +34,7 @@ def fetch_config(name: str) -> bytes:
             f"cannot read the config of hf:{name}: {first_line(error)} "
             "(give a hub name, or a folder with config.json)"
         ) from None
-    for part in _parts(config):
+    for part in _all_configs(config):
         for key in list(vars(part)):
             # Ranks that skipped different layers would wait in different collectives.
             if key.endswith("layerdrop"):
@@ -54,7 +54,7 @@ def build(packed_config: bytes, batch_size: int, sequence_length: int) -> tuple[
 
 
 class WithLoss(nn.Module):
-    """Cross-entropy on the model's logits. A model that has none hands on its outputs."""
+    """Returns the cross-entropy of the model's logits, or the model's outputs if it has no logits."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -70,13 +70,13 @@ class WithLoss(nn.Module):
         return functional.cross_entropy(logits, labels)
 
 
-def _parts(config: Any) -> list[Any]:
+def _all_configs(config: Any) -> list[Any]:
     inner = [getattr(config, name, None) for name in config.sub_configs]
-    return [config, *(part for each in inner if each is not None for part in _parts(each))]
+    return [config, *(part for each in inner if each is not None for part in _all_configs(each))]
 
 
-def _size(config: Any, name: str, default: Any = None) -> Any:
-    return next((value for part in _parts(config) if (value := getattr(part, name, None))), default)
+def _lookup(config: Any, name: str, default: Any = None) -> Any:
+    return next((value for part in _all_configs(config) if (value := getattr(part, name, None))), default)
 
 
 def _inputs(model: Any, batch_size: int, sequence_length: int) -> dict[str, torch.Tensor]:
@@ -91,16 +91,16 @@ def _inputs(model: Any, batch_size: int, sequence_length: int) -> dict[str, torc
 
 def _input(name: str, config: Any, batch_size: int, sequence_length: int) -> torch.Tensor:
     if name.endswith("input_ids"):
-        longest = _size(config, "max_position_embeddings") or _size(config, "max_target_positions", -1)
+        longest = _lookup(config, "max_position_embeddings") or _lookup(config, "max_target_positions", -1)
         if 0 < longest < sequence_length:
             raise UsageError(
                 f"sequence_length={sequence_length} is more than this model's {longest} positions"
             )
-        return torch.randint(_size(config, "vocab_size"), (batch_size, sequence_length))
+        return torch.randint(_lookup(config, "vocab_size"), (batch_size, sequence_length))
     if name == "pixel_values":
-        side = _size(config, "image_size", 224)
+        side = _lookup(config, "image_size", 224)
         shape = (side, side) if isinstance(side, int) else side
-        return torch.randn(batch_size, _size(config, "num_channels", 3), *shape)
+        return torch.randn(batch_size, _lookup(config, "num_channels", 3), *shape)
     if name == "input_values":
         return torch.randn(batch_size, _AUDIO_SAMPLES)
     if name == "input_features" and config.model_type == "whisper":

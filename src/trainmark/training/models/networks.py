@@ -1,4 +1,4 @@
-"""The built-in real models. Each takes samples and their labels, and gives the loss."""
+"""The built-in real models. Each takes samples and their labels, and returns the loss."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ class Bottleneck(nn.Module):
 
 
 def _residual_network(sizes: Cnn) -> list[nn.Module]:
-    """ResNet-50 at the default sizes."""
+    """Return the layers of a residual network, which at the default sizes is ResNet-50."""
     layers: list[nn.Module] = [_convolution(3, sizes.width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1)]
     channels = sizes.width
     for stage, blocks in enumerate(sizes.blocks):
@@ -87,13 +87,13 @@ class DecoderBlock(nn.Module):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         query, key, value = self.project(states).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        agent_ranks = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        states = states + self.merge(agent_ranks.transpose(1, 2).flatten(2))
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        states = states + self.merge(attended.transpose(1, 2).flatten(2))
         return torch.add(states, self.feed(states))
 
 
 class Decoder(nn.Module):
-    """GPT-2 at the default sizes, without dropout. The token embedding is also the output layer."""
+    """At the default sizes this is GPT-2 without dropout. The token embedding is also the output layer."""
 
     def __init__(self, sizes: Transformer) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ class Decoder(nn.Module):
         self.blocks = nn.Sequential(*(DecoderBlock(sizes.width, sizes.heads) for _ in range(sizes.layers)))
         self.norm = nn.LayerNorm(sizes.width)
 
-    def forward(self, tokens: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         states = functional.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]]
         logits = functional.linear(self.norm(self.blocks(states)), self.tokens)
-        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())

@@ -31,20 +31,20 @@ class Weight:
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    """The settings, and what one rank found out about the model before any was timed."""
+    """The settings, and what one rank found out about the model before any timing began."""
 
     settings: Settings
     weights: tuple[Weight, ...] = ()
     hf_config: bytes | None = None
-    """Fetched once, so that the ranks need no network."""
+    """The pickled Hugging Face config, which is fetched once so that the ranks need no network."""
     unused_weights: bool = False
-    """Some parameters get no gradient, which DDP must be told."""
+    """Whether some parameters get no gradient, which DDP must be told."""
     products_per_s: float | None = None
-    """The calibration of the `tensors` model on a real device."""
+    """The device's matrix products per second, which calibrate the `tensors` model on a real device."""
     real_step_s: float | None = None
-    """A real model's step at `batch_size`, measured only to slow a rank down by a fraction of it."""
+    """A real model's step time at `batch_size`, measured only to slow a rank down by a fraction of it."""
 
     def state_bytes(self, ranks: int) -> int:
-        """The least that each of `ranks` ranks holds: weights, gradients and momentum."""
+        """Return the least memory that each rank needs at this world size: weights, gradients, momentum."""
         total = sum(weight.size_bytes * (3 if weight.trained else 1) for weight in self.weights)
         return total // ranks if self.settings.strategy == "fsdp" else total

@@ -1,4 +1,4 @@
-"""The user's own model: `FILE.py:FUNC` or `module:FUNC`."""
+"""Load the user's own model, given as `FILE.py:FUNC` or `module:FUNC`."""
 
 import importlib
 import importlib.util
@@ -22,8 +22,8 @@ def build(model: str, batch_size: int) -> tuple[nn.Module, tuple[Any, ...]]:
         guess = nearest(name, (key for key, value in vars(module).items() if callable(value)))
         raise UsageError(f"{source} has no function {name}" + (f"; did you mean {guess}?" if guess else ""))
     match function(batch_size):
-        case (nn.Module() as network, torch.Tensor() as alone):
-            return network, (alone,)
+        case (nn.Module() as network, torch.Tensor() as only_input):
+            return network, (only_input,)
         case (nn.Module() as network, [*inputs]):
             return network, tuple(inputs)
         case other:

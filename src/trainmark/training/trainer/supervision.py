@@ -1,4 +1,4 @@
-"""What a Trainer and the supervisor of `trainmark.launch` say to each other."""
+"""The messages that a Trainer sends to the supervisor of `trainmark.launch`."""
 
 import itertools
 import os
@@ -18,64 +18,64 @@ _POLL_S = 0.002
 
 @dataclass(frozen=True)
 class Policy:
-    """What to do from now on when a rank is lost."""
+    """Tells the supervisor what to do from now on when a rank is lost."""
 
     on_failure: str
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint of later steps than any before is whole."""
+    """Says that a checkpoint of a later step than any before has been written."""
 
 
 @dataclass(frozen=True)
-class Strike:
-    """Kill this process, and make the file `mark`, by which the next ranks know that it was done."""
+class KillRequest:
+    """Asks the supervisor to kill `pid`, and to create `marker` so that the new ranks do not ask again."""
 
     pid: int
-    mark: Path
+    marker: Path
 
 
 @dataclass(frozen=True)
-class Back:
-    """Every rank has come back to the staged failure. Write the time since then into `answer`."""
+class Recovered:
+    """Says that all ranks are back at the simulated failure. The recovery time is to go into `time_file`."""
 
-    mark: Path
-    answer: Path
+    marker: Path
+    time_file: Path
 
 
 @dataclass(frozen=True)
 class SupervisorClient:
-    """A rank's side of it."""
+    """Lets a rank send these messages to the supervisor."""
 
     report: Callable[[object], None]
     folder: Path
-    """Private to the launch, and removed at its end. It is made when first needed."""
-    _trainers: Iterator[int] = field(default_factory=itertools.count)
+    """A folder that is private to the launch. It is created when first needed, and removed at the end."""
+    _trainer_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def next_folder(self) -> Path:
-        """One for each Trainer that the function makes, and the same after a restart."""
+        """Return a folder for the function's next Trainer, which gets the same one after a restart."""
         self.folder.mkdir(0o700, exist_ok=True)
-        (folder := self.folder / str(next(self._trainers))).mkdir(exist_ok=True)
+        (folder := self.folder / str(next(self._trainer_numbers))).mkdir(exist_ok=True)
         return folder
 
-    def stage_failure(self, peers: "Peers", victim: int, mark: Path) -> NoReturn:
-        """The victim is killed, and the supervisor ends the others when it notices."""
+    def stage_failure(self, peers: "Peers", victim: int, marker: Path) -> NoReturn:
+        """Have the victim killed, and wait. The supervisor ends the other ranks when it detects the loss."""
         peers.align()
         if peers.rank == victim:
-            self.report(Strike(os.getpid(), mark))
+            self.report(KillRequest(os.getpid(), marker))
         while True:
             threading.Event().wait()
 
-    def recovery_s(self, peers: "Peers", mark: Path) -> float:
-        """Both ends are read from the supervisor's clock, as no rank lives through both."""
-        answer = mark.with_suffix(".time")
+    def recovery_s(self, peers: "Peers", marker: Path) -> float:
+        """Return the time since the kill. The supervisor measures it, since no rank lives through it all."""
+        time_file = marker.with_suffix(".time")
         peers.align()
-        if peers.rank == 0 and not answer.exists():
-            self.report(Back(mark, answer))
-            while not answer.exists():  # a rank does not outlive its supervisor, so this ends
+        if peers.rank == 0 and not time_file.exists():
+            self.report(Recovered(marker, time_file))
+            while not time_file.exists():  # a rank does not outlive its supervisor, so this ends
                 time.sleep(_POLL_S)
-        return peers.largest(0.0 if peers.rank else float(answer.read_text()))
+        return peers.largest(0.0 if peers.rank else float(time_file.read_text()))
 
 
 SUPERVISOR: ContextVar[SupervisorClient | None] = ContextVar("supervisor", default=None)
