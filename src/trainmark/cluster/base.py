@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -44,7 +45,8 @@ class Cluster:
         return [self._own_slot] * ranks
 
     def prepare(self, libraries: tuple[str, ...]) -> None:
-        self.agent.prepare(libraries)
+        pid = self.agent.prepare(libraries)
+        logging.getLogger(__name__).debug("Fork server %d imports %s", pid, libraries)
 
     def fork(self, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]) -> Iterator[RankChannels]:
         for _ in range(ranks):

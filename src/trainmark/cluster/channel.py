@@ -37,6 +37,14 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class Logged:
+    at: float  # on the supervisor's monotonic clock
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Returned:
     value: bytes
 

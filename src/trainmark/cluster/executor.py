@@ -1,5 +1,6 @@
 """Run a function on new ranks."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from trainmark.cluster.task import Task, pack_call
 T = TypeVar("T")
 
 STDOUT, STDERR = 1, 2
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class JobExecutor:
         if self.before_job:
             self.before_job()
         environment = {**self.variables, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
-        task = Task(pack_call(function, args), environment, self.cuda, self.timeout_s, self.group)
+        _LOG.debug("Starting %s at world size %d", getattr(function, "__qualname__", type(function)), ranks)
+        debug_log = logging.getLogger("trainmark").isEnabledFor(logging.DEBUG)
+        task = Task(pack_call(function, args), environment, self.cuda, self.timeout_s, self.group, debug_log)
         return Job(self.cluster, ranks, task, self.preload, self.output_fds)
 
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:

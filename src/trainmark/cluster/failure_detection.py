@@ -37,6 +37,10 @@ class RankStatus:
         where = f"Last seen at:\n{self.heartbeat.stack}" if stack and self.heartbeat.stack else ""
         return RankError(self.rank, self.heartbeat.phase, reason, where, self.host, lost)
 
+    def evidence(self, now: float) -> str:
+        silent_s, stalled_s = now - self.silent_since, now - self.stalled_since
+        return f"silent for {silent_s:.2f} s, no progress for {stalled_s:.2f} s, last sent {self.heartbeat}"
+
 
 def find_dead_rank(ranks: Sequence[RankStatus]) -> RankError | None:
     dead = [rank for rank in ranks if rank.exit_code is not None and rank.outcome is None]

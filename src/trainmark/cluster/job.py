@@ -7,6 +7,7 @@ checks of `failure_detection.py` on them. Shutting the sockets down has the fork
 """
 
 import contextlib
+import logging
 import pickle
 import selectors
 import socket
@@ -16,13 +17,15 @@ from datetime import timedelta
 from typing import Any
 
 from trainmark.cluster import failure_detection as detection
+from trainmark.cluster import rank_logs
 from trainmark.cluster.base import Cluster
-from trainmark.cluster.channel import Heartbeat, RankChannels, Reported, Returned
+from trainmark.cluster.channel import Heartbeat, Logged, Raised, RankChannels, Reported, Returned
 from trainmark.cluster.forkserver import Exited
 from trainmark.cluster.host.network import LOOPBACK
 from trainmark.cluster.task import Task
 from trainmark.core.errors import RankError, RunError
 
+_LOG = logging.getLogger(__name__)
 _START_TIMEOUT_S = 300.0  # importing torch from a cold network file system can take minutes
 _REAP_TIMEOUT_S = 30.0
 # After a failure another host may never answer, and a scheduler's SIGKILL follows its SIGTERM within 30 s.
@@ -47,6 +50,7 @@ class Job:
         self._statuses: list[detection.RankStatus] = []
         self._reports: list[tuple[int, object]] = []
         self._rank_just_finished = False
+        self._exception_at: float | None = None
         self._stack = contextlib.ExitStack()
         try:
             address = "" if self._spans_hosts else LOOPBACK
@@ -79,30 +83,35 @@ class Job:
         on_report: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
         """Return the ranks' values in rank order, or raise RankError as soon as one rank has failed."""
-        statuses, timeout_s = self._statuses, self._task.timeout_s
         self._reset_timers(time.monotonic())
-        exception_at: float | None = None  # a rank that is heard after this has outlived the first exception
-        while not all(isinstance(status.outcome, Returned) for status in statuses):
+        while not all(isinstance(status.outcome, Returned) for status in self._statuses):
             now = self._receive()
             while on_report and self._reports:
                 on_report(*self._reports.pop(0))
-            if failure := detection.find_dead_rank(statuses):
-                raise failure
-            if failure := detection.find_first_exception(statuses):
-                exception_at = exception_at or time.monotonic() + _POLL_S
-                all_alive = all(each.outcome or each.last_message_at > exception_at for each in statuses)
-                if all_alive or now - exception_at > _EXCEPTION_GRACE_S:
-                    raise failure
-            elif failure := detection.find_hung_rank(statuses, now, timeout_s):
+            if failure := self._find_failure(now):
+                _LOG.debug("Detected that %s", failure)
+                for status in self._statuses if self._task.debug_log else ():
+                    _LOG.debug("rank %d at the failure: %s", status.rank, status.evidence(time.monotonic()))
                 raise failure
             if on_heartbeat:
-                on_heartbeat(statuses[0].heartbeat)
-        return [_take_value(status) for status in statuses]
+                on_heartbeat(self._statuses[0].heartbeat)
+        return [_take_value(status) for status in self._statuses]
+
+    def _find_failure(self, now: float) -> RankError | None:
+        if failure := detection.find_dead_rank(self._statuses):
+            return failure
+        if failure := detection.find_first_exception(self._statuses):
+            # A rank that is heard after this time has outlived the first exception.
+            since = self._exception_at = self._exception_at or time.monotonic() + _POLL_S
+            all_alive = all(each.outcome or each.last_message_at > since for each in self._statuses)
+            return failure if all_alive or now - since > _EXCEPTION_GRACE_S else None
+        return detection.find_hung_rank(self._statuses, now, self._task.timeout_s)
 
     def _start(self, rank: int, host: str, task: Task) -> None:
         to_server, to_rank = self._channels[rank]
         to_server.socket.settimeout(_START_TIMEOUT_S)
-        to_server.receive()
+        pid = to_server.receive().pid
+        _LOG.debug("rank %d forked as pid %d on %s", rank, pid, host)
         status = detection.RankStatus(rank, host if self._spans_hosts else None)
         self._statuses.append(status)
         to_rank.socket.settimeout(task.timeout_s)
@@ -147,14 +156,23 @@ class Job:
         for message in messages:
             if isinstance(message, Exited):
                 status.exit_code = message.code
+                _LOG.debug("rank %d exited with code %d", status.rank, message.code)
+            elif isinstance(message, Logged):
+                rank_logs.emit(status.rank, message)
             elif isinstance(message, Reported):
                 self._reports.append((status.rank, message.value))
             elif isinstance(message, Heartbeat):
                 if message.activity != status.heartbeat.activity:
                     status.stalled_since = time.monotonic()
+                if message.phase != status.heartbeat.phase:
+                    _LOG.debug("rank %d is %s", status.rank, message.phase)
                 status.heartbeat = message
             else:
                 status.outcome, self._rank_just_finished = message, True
+                if isinstance(message, Raised):
+                    _LOG.debug("rank %d raised %s\n%s", status.rank, message.reason, message.traceback)
+                else:
+                    _LOG.debug("rank %d returned %d bytes", status.rank, len(message.value))
 
     def _reap(self) -> None:
         for channels in self._channels:
@@ -163,11 +181,15 @@ class Job:
                     channel.socket.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + self._reap_timeout_s
         for rank, (to_server, to_rank) in enumerate(self._channels):
-            with contextlib.suppress(EOFError, OSError), to_server.socket, to_rank.socket:
+            with to_server.socket, to_rank.socket:
                 # The server closes its end once it has reaped the rank. A rank not yet started needs no wait.
-                while rank < len(self._statuses):
-                    to_server.socket.settimeout(max(deadline - time.monotonic(), 0.001))
-                    to_server.receive()
+                with contextlib.suppress(EOFError, OSError):
+                    while rank < len(self._statuses):
+                        to_server.socket.settimeout(max(deadline - time.monotonic(), 0.001))
+                        to_server.receive()
+                if self._task.debug_log:
+                    rank_logs.drain(rank, to_rank)
+        _LOG.debug("Finished reaping the ranks")
 
 
 @contextlib.contextmanager
@@ -181,6 +203,7 @@ def _serve_store(address: str, timeout_s: float) -> Iterator[int]:
     store = dist.TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, timeout=timeout, master_listen_fd=fd
     )
+    _LOG.debug("The job's TCPStore listens on port %d", port)
     try:
         yield port
     finally:

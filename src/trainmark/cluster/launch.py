@@ -104,6 +104,7 @@ def _supervise(executor: JobExecutor, fn: Callable[..., T], args: tuple[object, 
     executor = replace(executor, on_report=reports)
     try:
         while True:
+            _LOG.debug("Attempt %d to launch %s", restarts + 1, getattr(fn, "__qualname__", type(fn)))
             try:
                 return executor.run(_run_on_rank, folder, fn, *args, ranks=ranks, restarts=restarts)
             except RankError as failure:

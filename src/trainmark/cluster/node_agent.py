@@ -1,6 +1,7 @@
 """The node agent, which forks ranks for the supervisor and answers its questions about the host."""
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -17,6 +18,7 @@ from trainmark.core.result import Host
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger(__name__)
 # The variables that configure torch, NCCL, Gloo and threading begin with these.
 _TUNING_PREFIXES = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
 
@@ -60,14 +62,16 @@ class NodeAgent:
     def fork_server(self) -> ForkServer:
         if self._server is None or not self._server.alive:
             self._server = get_fork_server(self._server.libraries if self._server else TRAINING_LIBRARIES)
+            _LOG.debug("Fork server %d imports %s", self._server.pid, self._server.libraries)
         return self._server
 
-    def prepare(self, libraries: tuple[str, ...]) -> None:
-        """Have the fork server import these, without waiting for it."""
+    def prepare(self, libraries: tuple[str, ...]) -> int:
+        """Have the fork server import these, without waiting for it, and return its pid."""
         if self._server is None:
             self._server = get_fork_server(libraries)
         elif libraries != self._server.libraries:
             self._server.extend(libraries)
+        return self._server.pid
 
     def describe(self) -> Slot:
         variables = {

@@ -48,6 +48,7 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone, which ends the ranks in order
             )
+        self.pid = self._process.pid
         weakref.finalize(self, _stop_server, self._process, self.control, os.getpid())
 
     @property
@@ -81,7 +82,7 @@ class ForkServer:
         import psutil  # not at the top, since a command starts its server before any slow import
 
         try:
-            return sum(psutil.Process(self._process.pid).cpu_times()[:4])
+            return sum(psutil.Process(self.pid).cpu_times()[:4])
         except psutil.Error:
             return 0.0
 

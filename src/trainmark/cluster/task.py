@@ -49,6 +49,7 @@ class Task:
     timeout_s: float
     group: bool
     """Whether the ranks form a process group. Without one they need no torch."""
+    debug_log: bool
     process_state: ProcessState | None = None
     """If this is None, the rank keeps the state of its fork server."""
     batch_scheduling: bool = False

@@ -1,6 +1,7 @@
 """The cluster under a launcher. Rank 0's process is the supervisor, and the others are its node agents."""
 
 import contextlib
+import logging
 import os
 import queue
 import time
@@ -21,6 +22,7 @@ from trainmark.core.units import format_seconds, name_ranks
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger(__name__)
 _FAILED_EXIT_CODE = 3
 _CLOCK_READINGS = 5
 _CLEANUP_TIMEOUT_S = 5.0
@@ -67,6 +69,7 @@ class LaunchedCluster(Cluster):
             self._listener.close()
         while not self._hellos.empty():
             self._connections.append(self._hellos.get()[1])
+        _LOG.debug("Sending exit code %d to the other processes", self.exit_code)
         for channel in self._connections:
             with contextlib.suppress(OSError), channel.socket:
                 channel.socket.settimeout(1)
@@ -83,6 +86,9 @@ class LaunchedCluster(Cluster):
         order = membership.rank_to_host(slots)
         self._agents = {rank: self._agents[theirs] for rank, theirs in enumerate(order) if rank}
         self._slots = membership.settle([slots[theirs] for theirs in order])
+        for rank, slot in enumerate(self._slots):
+            message = "rank %d (the launcher's %d) is on %s at %s, with a clock offset of %+.6f s"
+            _LOG.debug(message, rank, order[rank], slot.host.name, slot.address, slot.clock_offset_s)
         self.warnings = list(membership.notes_on(self._slots, order))
         if hasattr(os, "sched_setaffinity"):  # the supervisor must not crowd rank 0 off its one core
             first_host = self.slots(self.layout(len(slots))[0])
@@ -98,7 +104,8 @@ class LaunchedCluster(Cluster):
         return range(ranks)
 
     def prepare(self, libraries: tuple[str, ...]) -> None:
-        self.ask(range(len(self._slots) or 1), NodeAgent.prepare, libraries)
+        pids = self.ask(range(len(self._slots) or 1), NodeAgent.prepare, libraries)
+        _LOG.debug("Fork servers %s, by rank, import %s", pids, libraries)
 
     def fork(self, ranks: int, preload: Sequence[str], output_fds: tuple[int, int]) -> Iterator[RankChannels]:
         self._request_id += 1
@@ -172,6 +179,7 @@ class LaunchedCluster(Cluster):
                 "no other process has rank 0, or choose another MASTER_PORT"
             ) from None
         backend.publish(endpoint := replace(endpoint, ports=(self._listener.port,)))
+        _LOG.debug("Under %s, rank 0 listens at %s, and is found through %s", env.kind, endpoint, backend)
         joined, deadline = {0: membership.hello(env)}, time.monotonic() + self._timeout_s
         while len(joined) < env.size:
             try:
@@ -186,6 +194,7 @@ class LaunchedCluster(Cluster):
                     f"{missing} never joined at {endpoint} within {format_seconds(self._timeout_s)}; {advice}"
                 ) from None
             self._connections.append(channel)
+            _LOG.debug("The launcher's rank %d has joined from %s", hello["rank"], hello["host"])
             membership.refuse_split_job(hello, joined)
             joined[hello["rank"]], self._agents[hello["rank"]] = hello, channel
         return [hello for _, hello in sorted(joined.items())]

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
@@ -57,7 +57,7 @@ _OPEN_MPI_VARIABLES = {
 class Endpoint:
     addresses: tuple[str, ...]
     ports: tuple[int, ...]
-    secret: str = ""
+    secret: str = field(default="", repr=False)
 
     @property
     def key(self) -> bytes:

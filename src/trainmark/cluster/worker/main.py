@@ -13,6 +13,7 @@ import traceback
 
 import cloudpickle
 
+from trainmark.cluster import rank_logs
 from trainmark.cluster.channel import Channel, Raised, Returned
 from trainmark.cluster.task import Task
 from trainmark.cluster.worker.base import Worker
@@ -35,6 +36,8 @@ def serve(channel: Channel, server_pid: int) -> None:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sender = HeartbeatSender(channel, interval_for(int(task.extra_variables["WORLD_SIZE"]), task.timeout_s))
+    if task.debug_log:
+        rank_logs.forward(sender.send, task.placement.clock_offset_s)
     outcome: Returned | Raised
     try:
         _inherit_from_supervisor(task)

@@ -1,6 +1,7 @@
 """`Rank`, which a benchmark's function gets as its first argument, and joining the process group."""
 
 import functools
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -111,4 +112,5 @@ def join(task: Task, sender: HeartbeatSender) -> Rank:
     joined = torch.ones(1, device=device)
     dist.all_reduce(joined)
     joined.item()
+    logging.getLogger(__name__).debug("joined the process group on %s, with %s", device, dist.get_backend())
     return Rank(device, dist.PrefixStore("trainmark/rank", store), sender, task)
