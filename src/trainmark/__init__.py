@@ -11,7 +11,7 @@ from trainmark.core.version import VERSION
 
 if TYPE_CHECKING:
     from trainmark.api import io, run, validate
-    from trainmark.cluster.executor import launch
+    from trainmark.cluster.launch import launch
     from trainmark.core.errors import (
         PerformanceError,
         RankError,
@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the fork server and the ranks load only what they need.
-_HOMES = ("core.errors", "core.result", "core.folder", "cluster.executor", "api", "training.trainer.trainer")
+_HOMES = ("core.errors", "core.result", "core.folder", "cluster.launch", "api", "training.trainer.trainer")
 
 
 def __getattr__(name: str) -> object:
