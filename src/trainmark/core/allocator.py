@@ -1,4 +1,4 @@
-"""Telling glibc's allocator what to do with freed memory. With another C library, these do nothing."""
+"""Tune what glibc's allocator does with freed memory. With another C library, these calls do nothing."""
 
 import contextlib
 import ctypes
@@ -7,17 +7,17 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_records() -> None:
-    """glibc hands a freed record's pages back to the kernel, and faulting them in again costs more than
-    reading the next record. Blocks above 32 MiB still go back."""
+    """Keep freed blocks of up to 32 MiB in the process. glibc would return a freed record's pages to the
+    kernel, and faulting them in again takes longer than reading the next record."""
     _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
     _call("mallopt", _M_TRIM_THRESHOLD, 256 << 20)
     _call("mallopt", _M_TOP_PAD, 64 << 20)
 
 
 def keep_freed_tensors(keep: bool) -> None:
-    """Left alone, glibc keeps freed tensors resident or not by chance, which would pass for imbalance.
+    """Fix whether freed tensors stay resident. glibc decides that by chance, which looks like imbalance.
 
-    Its own tuning cannot be turned on again, so `keep` sets the limits at which that tuning ends.
+    Its dynamic thresholds cannot be turned on again, so `keep` sets the highest values that they reach.
     """
     limit_bytes = 32 << 20 if keep else 128 << 10
     _call("mallopt", _M_MMAP_THRESHOLD, limit_bytes)

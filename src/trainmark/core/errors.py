@@ -18,21 +18,21 @@ class RunError(TrainmarkError):
 
 
 class DataError(RunError):
-    """A file could not be read or written. The message names it and says all, so it needs no traceback."""
+    """A file could not be read or written. The message names the file and the cause, without a traceback."""
 
 
 @dataclass(eq=False)
 class RankError(RunError):
-    """A rank raised, died or fell silent. `rank` is the first to fail, not a peer that failed after it."""
+    """A rank raised, died or hung. `rank` is the first to fail, not a peer that failed because of it."""
 
     rank: int
     phase: str
     reason: str
     traceback: str = ""
     host: str | None = None
-    """In a job on several hosts."""
+    """The rank's host, if the job spans several hosts."""
     lost: bool = False
-    """The process died or froze, as opposed to raising or stalling."""
+    """Whether the process died or froze, as opposed to raising or stalling."""
 
     @property
     def summary(self) -> str:
@@ -77,12 +77,12 @@ def first_line(error: BaseException) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """With its type, for an error that is not ours."""
+    """Return the error's type and first line. Use it for errors that trainmark did not raise."""
     return f"{type(error).__name__}: {text}" if (text := first_line(error)) else type(error).__name__
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known name that `word` most likely stands for, also when its section was left off."""
+    """Return the known name that `word` most likely means, even if its section was left out."""
     names = list(known)
     word = word.lower()
     same_leaf = [name for name in names if name.rpartition(".")[2] == word.rpartition(".")[2]]

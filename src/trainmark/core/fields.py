@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can take."""
+"""Annotated types that parse and check the values of settings."""
 
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -41,11 +41,11 @@ Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(parse_fraction)]
 Ratio = Annotated[float, Field(ge=0, le=1000), BeforeValidator(parse_fraction)]
 
 Choice = Annotated[T, _for_text(str.lower)]
-"""One of some words, in any letter case."""
+"""A choice among fixed words, which accepts any letter case."""
 
 Flag = Choice[bool]
 
 Maybe = Annotated[T | None, _for_text(lambda text: None if text.lower() in ("none", "null") else text)]
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
-"""A list, also as `1,2,4` or as one value alone."""
+"""A list, which may also be written as `1,2,4` or as a single value."""

@@ -1,4 +1,4 @@
-"""Keeping credentials out of everything that is saved or printed."""
+"""Keep credentials out of everything that is saved or printed."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
 _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]+)([=:])[^\s'\"]+")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]+):[^/\s@]+@")
 # A shorter value, such as `1` or `false`, would also match ordinary text.
-_SHORTEST_SECRET = 8
+_MIN_SECRET_LENGTH = 8
 
 
 def is_secret(name: str) -> bool:
@@ -23,12 +23,12 @@ def is_secret(name: str) -> bool:
 
 
 def secret_values(*sources: Mapping[str, object]) -> list[str]:
-    """The values whose names mark them as secret, longest first."""
+    """Return the values whose names mark them as secret, longest first."""
     values = {
         value
         for source in sources
         for name, value in source.items()
-        if is_secret(name) and isinstance(value, str) and len(value) >= _SHORTEST_SECRET
+        if is_secret(name) and isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH
     }
     return sorted(values, key=len, reverse=True)
 
@@ -40,14 +40,14 @@ def redact_text(text: str, secrets: list[str]) -> str:
 
 
 def hide_assigned(message: str) -> str:
-    """For an error that quotes a word of the command line before it is known what the word sets."""
+    """Redact VALUE wherever a message quotes NAME=VALUE or NAME:VALUE with a secret's name."""
     return _ASSIGNED.sub(
         lambda match: f"{match[1]}{match[2]}{REDACTED}" if is_secret(match[1]) else match[0], message
     )
 
 
 def redact(tree: JsonValue, secrets: list[str]) -> JsonValue:
-    """Blank text under a secret's name, and the given secrets wherever they stand."""
+    """Redact each string that has a secret's name, and each of `secrets` wherever it occurs."""
     if isinstance(tree, dict):
         return {
             name: REDACTED if isinstance(value, str) and is_secret(name) else redact(value, secrets)

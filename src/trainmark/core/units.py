@@ -1,4 +1,4 @@
-"""Numbers as people type them, and as they like to read them."""
+"""Parse the counts, sizes and times that users type, and format them for display."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _BYTES = {"": Decimal(1), "b": Decimal(1)} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
-"""The bytes of an element of each data type."""
+"""The size in bytes of one element of each data type."""
 TORCH_NAMES = {name: name.replace("fp", "float").replace("bf", "bfloat") for name in WIDTHS}
 _A_SIZE = "a size such as 4096, 4MB or 4MiB"
 _MAX_NAMED = 16
@@ -44,7 +44,7 @@ def _quantity(value: object, units: Mapping[str, Decimal], expected: str) -> Dec
 
 
 def parse_count(value: object) -> int:
-    """A whole number, also when written as `1e2` or `100.0`."""
+    """Parse a whole number, which may be written as `1e2` or `100.0`."""
     number = _quantity(value, {"": Decimal(1)}, "a whole number")
     if number != number.to_integral_value():
         raise ValueError("must be a whole number")
@@ -52,12 +52,12 @@ def parse_count(value: object) -> int:
 
 
 def parse_bytes(value: object) -> int:
-    """`4MB` is decimal; `4MiB` and `4M` are binary."""
+    """Parse a size. `4MB` is decimal; `4MiB` and `4M` are binary."""
     return round(_quantity(value, _BYTES, _A_SIZE))
 
 
 def parse_mean_bytes(value: object) -> float:
-    """A size that need not be whole."""
+    """Parse a size that may be fractional, such as a mean."""
     return float(_quantity(value, _BYTES, _A_SIZE))
 
 
@@ -66,7 +66,7 @@ def parse_number(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
-    """`20ms`, `2min`; a bare number is seconds."""
+    """Parse a time such as `20ms` or `2min`. A bare number means seconds."""
     return float(_quantity(value, _SECONDS, "a time such as 20ms, 1.5s or 2min"))
 
 
@@ -74,8 +74,13 @@ def parse_fraction(value: object) -> float:
     return float(_quantity(value, {"": Decimal(1), "%": Decimal("0.01")}, "a fraction such as 0.25 or 25%"))
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Return ceil(numerator / denominator), exactly even for integers too large for a float."""
+    return -(-numerator // denominator)
+
+
 def format_number(value: float) -> str:
-    """Three significant digits, but never an exponent for a large number."""
+    """Show three significant digits, but write a large number in full and not with an exponent."""
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 
 
@@ -84,7 +89,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_span(seconds: float) -> str:
-    """For a time that may run to days."""
+    """Format a long time in minutes, hours or days."""
     for unit, length_s in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length_s:
             return f"{format_number(seconds / length_s)} {unit}"
@@ -100,7 +105,7 @@ def format_bytes(size_bytes: float) -> str:
 
 
 def format_link_rate(bytes_per_s: float) -> str:
-    """In decimal units, as networks are rated."""
+    """Format a bandwidth in decimal units, as networks are rated."""
     return f"{bytes_per_s / 1e9:.3g} GB/s" if bytes_per_s >= 999.5e6 else f"{bytes_per_s / 1e6:.3g} MB/s"
 
 
@@ -124,7 +129,7 @@ def plural(count: float, noun: str) -> str:
 
 
 def name_all(things: Sequence[object]) -> str:
-    """`a`, or `a, b and c`. A long list is cut short."""
+    """Join names as `a, b and c`. A long list is truncated."""
     names = list(map(str, things))
     if len(names) > _MAX_NAMED + 1:
         names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED:,} more"]
@@ -133,5 +138,5 @@ def name_all(things: Sequence[object]) -> str:
 
 
 def name_ranks(ranks: Sequence[object]) -> str:
-    """`rank 1`, or `ranks 2 and 5`."""
-    return f"rank{'s' * (len(ranks) > 1)} {name_all(ranks)}"
+    """Return `rank 1`, or `ranks 2 and 5`."""
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {name_all(ranks)}"

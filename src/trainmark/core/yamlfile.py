@@ -1,6 +1,6 @@
-"""Bounded reading of the YAML that users write.
+"""Read the YAML that users write, with limits on its size, depth and aliases.
 
-Scalars stay text, and the setting that receives one decides what it means. YAML's own guesses would
+Scalars stay strings, and the setting that receives one parses it. YAML's own type guessing would
 turn `4:1` into 241, `010` into 8 and leave `1e2` a string.
 """
 
@@ -35,7 +35,7 @@ def read_yaml(path: Path) -> Tree:
 
 
 def read_own_yaml(path: Path) -> Tree:
-    """A file that ships with trainmark, through the C parser if there is one. Its errors read differently."""
+    """Read a file that ships with trainmark. This uses the fast C parser, whose error messages differ."""
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     return _Builder(yaml.parse(path.read_text(), Loader=loader), str(path)).document()
 

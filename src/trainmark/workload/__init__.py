@@ -1,1 +1,1 @@
-"""A storage workload in DLIO's keys: reading it, and the arithmetic that follows from it."""
+"""Storage workloads in DLIO's keys: their schema, how they are read, and the sizes that they imply."""

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from trainmark.core.fields import LONGEST_TIME_S, Bytes, Choice, Count, Flag, Index, Many, Maybe, Section
 from trainmark.core.units import parse_seconds
-from trainmark.workload.values import Optional, PathText, Word
+from trainmark.workload.values import OptionalCount, PathText, Word
 
 Datatype = Choice[Literal["int8", "uint8", "fp16", "bf16", "fp32", "fp64"]]
 Pause = Annotated[float, Field(ge=-LONGEST_TIME_S, le=LONGEST_TIME_S), BeforeValidator(parse_seconds)]
@@ -21,11 +21,11 @@ class Checkpoint(Section):
     """The first epoch that ends in a checkpoint"""
     epochs_between_checkpoints: Count = 1
     """And the interval"""
-    steps_between_checkpoints: Optional = -1
+    steps_between_checkpoints: OptionalCount = -1
     """An interval in steps, in place of epochs"""
-    num_checkpoints_write: Optional = -1
+    num_checkpoints_write: OptionalCount = -1
     """Without training: how many to write"""
-    num_checkpoints_read: Optional = -1
+    num_checkpoints_read: OptionalCount = -1
     """And how many to read back"""
     time_between_checkpoints: Pause = -1
     """And the pause before each; its sign is ignored"""
@@ -48,7 +48,7 @@ class Parallelism(Section):
     """Stages that share the layers"""
     zero_stage: Annotated[Index, Field(le=3)] = 0
     """0 to 3"""
-    data: Optional = -1
+    data: OptionalCount = -1
     """The whole job's replicas, in subset mode"""
 
 
@@ -72,7 +72,7 @@ class Model(Section):
     """transformer leaves the opaque model out"""
     model_size_bytes: Bytes = 10240
     """An opaque model, for each rank that writes"""
-    num_layers: Optional = -1
+    num_layers: OptionalCount = -1
     """Layers of a transformer, or of layer_parameters"""
     layer_parameters: Many[Bytes] = ()
     """The sizes of each layer's tensors"""

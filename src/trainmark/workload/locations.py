@@ -1,4 +1,4 @@
-"""Where a workload's data and checkpoints lie: in a folder, or under a prefix in a bucket."""
+"""Locate a workload's data and checkpoints: in a folder, or under a prefix in a bucket."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://(.*)", re.S)
 
 
 def store_name(workload: Workload) -> str:
-    """That of `storage.storage_type`, unless the data folder or the root is an object store's URL."""
+    """Return the store's key: that of `storage.storage_type`, unless a URL implies an object store."""
     stated = workload.storage.storage_type
     for path in (workload.dataset.data_folder, workload.storage.storage_root):
         if re.match(r"(s3|ais):(?!//)", path, re.I):
@@ -28,7 +28,7 @@ def store_name(workload: Workload) -> str:
 
 
 def bucket_and_prefix(workload: Workload) -> tuple[str, str]:
-    """The prefix is empty, or ends in a slash."""
+    """Return the data's bucket and key prefix. The prefix is empty, or ends in a slash."""
     root, folder = workload.storage.storage_root, workload.dataset.data_folder
     if url := _URL.match(folder):
         root, folder = url[2], ""
@@ -45,9 +45,9 @@ def bucket_and_prefix(workload: Workload) -> tuple[str, str]:
 
 
 def at_checkpoints(workload: Workload) -> Workload:
-    """The workload as the store of its checkpoints is to see it: with their folder for the data's.
+    """Return a copy of the workload whose data folder is the checkpoint folder, to open a store there.
 
-    That lies in the root's bucket if the whole storage is an object store, and else ignores the root.
+    On an object store that folder is in the root's bucket. On a file system it ignores the root.
     """
     storage = workload.storage
     root, folder = storage.storage_root, workload.checkpoint.checkpoint_folder

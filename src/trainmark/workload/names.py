@@ -1,4 +1,4 @@
-"""The other names that DLIO's keys go by, and the keys that have no effect."""
+"""The aliases of DLIO's keys, and the keys that have no effect."""
 
 from collections.abc import Mapping
 
@@ -37,8 +37,12 @@ _CLASS_KEYS = (
 )
 
 
+def current_name(key: str) -> str:
+    return RENAMED.get(key, key.removeprefix("data_"))
+
+
 def current_names(values: Mapping[str, object]) -> dict[str, object]:
-    """One source's values under today's names. Of two names for one key, the later wins."""
+    """Replace the aliases in one layer of settings. If a key is set under two names, the later wins."""
     renamed: dict[str, object] = {}
     for typed, value in values.items():
         key = typed.lstrip("+").removeprefix("workload.")

@@ -1,10 +1,10 @@
-"""The arithmetic of a workload's training and evaluation."""
+"""Compute the steps and samples of a workload's training and evaluation."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from trainmark.core.errors import UsageError
-from trainmark.core.units import plural
+from trainmark.core.units import ceil_div, plural
 from trainmark.workload.schema import Workload
 from trainmark.workload.times import Time
 
@@ -25,9 +25,9 @@ class Phase:
     samples_per_file: int
     ranks: int
     batch_size: int
-    """Per rank."""
+    """The batch size of one rank."""
     steps: int
-    """Per rank and epoch."""
+    """The number of steps that each rank runs in an epoch."""
     compute: Time
     epochs: range
 
@@ -49,32 +49,33 @@ class Phase:
         return self.available - self.samples
 
     def first_position(self, rank: int) -> int:
-        """DLIO's ceil(samples / ranks) for each rank, moved up where that leaves the last ranks short."""
-        share = -(-self.available // self.ranks)
+        """Return where a rank starts in the epoch's order. As in DLIO, that is rank * ceil(samples / ranks),
+        but it is earlier if the last ranks would otherwise run out of samples."""
+        share = ceil_div(self.available, self.ranks)
         return min(rank * share, self.available - (self.ranks - rank) * self.steps * self.batch_size)
 
 
 def phases_of(workload: Workload) -> list[Phase]:
-    """Those that will run. Raises UsageError if the data is too little for one."""
+    """Return the phases that will run. Raise UsageError if the data set is too small for one."""
     if not workload.workflow.train:
         return []
     dataset, reader, train = workload.dataset, workload.reader, workload.train
-    every = range(1, train.epochs + 1)
-    phases = [_phase(workload, "train", dataset.num_files_train, reader.batch_size, every)]
+    epochs = range(1, train.epochs + 1)
+    phases = [_phase(workload, "train", dataset.num_files_train, reader.batch_size, epochs)]
     after, interval = workload.evaluation.eval_after_epoch, workload.evaluation.epochs_between_evals
-    evaluated = range(after or interval, every.stop, interval)
+    evaluated = range(after or interval, epochs.stop, interval)
     if workload.workflow.evaluation and evaluated and dataset.num_files_eval:
         phases.append(_phase(workload, "eval", dataset.num_files_eval, reader.batch_size_eval, evaluated))
     return phases
 
 
 def least_files(workload: Workload, sample_bytes: float, memory_bytes: int) -> int:
-    """MLPerf Storage's least number of training files, raised to what a run needs for its steps."""
+    """Return MLPerf Storage's minimum number of training files, or more if the run's steps need more."""
     per_file, per_step = workload.dataset.num_samples_per_file, workload.ranks * workload.reader.batch_size
     return max(
         int(MEMORY_FACTOR * memory_bytes // (per_file * sample_bytes)),
         _MLPERF_STEPS * per_step // per_file,
-        -(-max(1, workload.train.total_training_steps) * per_step // per_file),
+        ceil_div(max(1, workload.train.total_training_steps) * per_step, per_file),
     )
 
 
@@ -92,7 +93,7 @@ def _phase(
         raise UsageError(
             f"{steps} needs at least {plural(needed, 'sample')} ({plural(ranks, 'rank')}, batch {batch}), "
             f"and there {'is' if files * per_file == 1 else 'are'} {files * per_file:,}; "
-            f"set {FILES_KEYS[split]}={-(-needed // per_file)} or more"
+            f"set {FILES_KEYS[split]}={ceil_div(needed, per_file)} or more"
         )
     compute = workload.train.computation_time if training else workload.evaluation.eval_time
     return Phase(name, split, files, per_file, ranks, batch, cap if cap > 0 else possible, compute, epochs)

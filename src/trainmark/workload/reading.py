@@ -1,4 +1,4 @@
-"""From a workload file or a preset, and overrides, to a checked workload."""
+"""Build a validated workload from a preset or a file, and overrides."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from trainmark.workload.schema import Workload
 _PRESETS = Path(__file__).parents[1] / "presets" / "workloads.yaml"
 REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _MAX_REFERENCE_LEVELS = 8
-_LONGEST_VALUE = 4096
+_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class WorkloadRequest:
     command: str
     """The command line that generates its data."""
     drop_in: bool = False
-    """It stands in for a run of DLIO, and so replaces the checkpoints that DLIO left."""
+    """Whether the run replaces one of DLIO's, and so may overwrite the checkpoints that DLIO left."""
 
 
 def presets() -> dict[str, dict[str, object]]:
@@ -47,7 +47,7 @@ def read_workload(source: str, *overrides: Mapping[str, object]) -> WorkloadRequ
 
 
 def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> Workload:
-    """From dotted keys, of which a later layer's win."""
+    """Build a workload from layers of dotted keys. A later layer overrides an earlier one."""
     given: dict[str, object] = {}
     for layer in map(current_names, layers):
         given = {key: value for key, value in given.items() if not _is_replaced(key, layer)} | layer
@@ -70,7 +70,7 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
-    """A number or a type starts a time afresh, and a parameter alone adjusts it."""
+    """Whether a later layer resets this part of a time. A number or a type does; one parameter does not."""
     whole, _, part = key.rpartition(".")
     return whole in TIME_KEYS and (whole in later or (f"{whole}.type" in later and part != "mean"))
 
@@ -85,8 +85,8 @@ def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], 
         and not is_secret(key)
     ]
     words += ["workflow.generate_data=true", "workflow.train=false"]
-    words += ["workflow.checkpoint=false"] * workload.workflow.checkpoint
-    words += ["dataset.keep_files=true"] * (not workload.dataset.keep_files)
+    words += ["workflow.checkpoint=false"] if workload.workflow.checkpoint else []
+    words += [] if workload.dataset.keep_files else ["dataset.keep_files=true"]
     return shlex.join(["trainmark", "io", source, *words])
 
 
@@ -110,7 +110,7 @@ def _read_source(source: str, notes: list[str]) -> dict[str, object]:
 
 
 def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:
-    """The dotted keys of a workload file."""
+    """Flatten a workload file into dotted keys."""
     tree = dict(tree)
     if "data_reader" in tree and tree.pop("reader", None):
         notes.append("The section reader is ignored, as in DLIO, because the file also has data_reader.")
@@ -119,7 +119,7 @@ def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:
 
 
 def resolve(key: str, reference: str, now: datetime) -> str | None:
-    """The text of `now:FORMAT` or `oc.env:NAME,DEFAULT`; None for a reference to a key."""
+    """Resolve `now:FORMAT` or `oc.env:NAME,DEFAULT`. Return None for a reference to another key."""
     resolver, colon, argument = reference.partition(":")
     if not colon:
         return None
@@ -134,7 +134,7 @@ def resolve(key: str, reference: str, now: datetime) -> str | None:
 
 
 def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
-    """Replace `${other.key}`, and what `resolve` knows."""
+    """Expand `${other.key}`, `${now:...}` and `${oc.env:...}` in every value."""
     now = datetime.now()
 
     @functools.cache
@@ -144,10 +144,10 @@ def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
             return value
         if level > _MAX_REFERENCE_LEVELS:
             raise UsageError(f"{key} refers to itself, or through over {_MAX_REFERENCE_LEVELS} other keys")
-        if len(value) <= _LONGEST_VALUE:
+        if len(value) <= _MAX_LENGTH:
             value = REFERENCE.sub(lambda match: fill(key, match[1].strip(), level), value)
-        if len(value) > _LONGEST_VALUE:
-            raise UsageError(f"{key} is over {_LONGEST_VALUE:,} characters once its references are filled in")
+        if len(value) > _MAX_LENGTH:
+            raise UsageError(f"{key} is over {_MAX_LENGTH:,} characters once its references are filled in")
         return value
 
     def fill(key: str, reference: str, level: int) -> str:
@@ -155,6 +155,6 @@ def _fill_references(given: Mapping[str, object]) -> dict[str, object]:
             return resolved
         if (other := next(iter(current_names({reference: ""})))) not in given:
             raise UsageError(f"{key} refers to ${{{reference}}}, which the workload does not set")
-        return keys.show(value_of(other, level + 1))[: _LONGEST_VALUE + 1]
+        return keys.show(value_of(other, level + 1))[: _MAX_LENGTH + 1]
 
     return {key: value_of(key, 0) for key in given}

@@ -11,10 +11,10 @@ from trainmark.workload.checkpoints import Checkpoint, Model
 from trainmark.workload.times import Time, no_time
 from trainmark.workload.values import (
     ITEM_BYTES,
-    LARGEST_TOTAL,
+    MAX_TOTAL,
     ElementType,
     MeanBytes,
-    Optional,
+    OptionalCount,
     PathText,
     Shuffle,
     Total,
@@ -109,18 +109,18 @@ class Dataset(Section):
 
     @field_validator("file_prefix")
     @classmethod
-    def _is_a_name(cls, prefix: str) -> str:
+    def _check_prefix(cls, prefix: str) -> str:
         if "/" in prefix or prefix.startswith(".") or len(prefix.encode(errors="replace")) > 128:
             raise ValueError("must be the start of a file name: no slash, no dot in front, at most 128 bytes")
         return prefix
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.record_dims and self.record_length_bytes_stdev:
             raise ValueError("record_dims fixes the size; set dataset.record_length_bytes_stdev=0")
         if math.prod(self.record_dims) > 2**40:
             raise ValueError("record_dims must have at most 2^40 elements")
-        if max(self.num_files_train, self.num_files_eval) * self.num_samples_per_file > LARGEST_TOTAL:
+        if max(self.num_files_train, self.num_files_eval) * self.num_samples_per_file > MAX_TOTAL:
             raise ValueError("files times num_samples_per_file must be at most 2^53")
         return self
 
@@ -175,7 +175,7 @@ class Train(Section):
     """Passes over the data set"""
     computation_time: Time = Field(default_factory=no_time)
     """Emulated compute for each step"""
-    total_training_steps: Optional = -1
+    total_training_steps: OptionalCount = -1
     """Steps in an epoch, if fewer than the data allows"""
     seed: Total = 123
     """For contents, shuffling and times"""
@@ -224,7 +224,7 @@ class Inject(Section):
     """Its compute takes this fraction longer"""
 
     @model_validator(mode="after")
-    def _in_a_pair(self) -> Self:
+    def _check_both_given(self) -> Self:
         if (self.slow_rank is None) == ("slow_by" in self.model_fields_set):
             raise ValueError("slow_rank and slow_by go together; give both")
         return self
@@ -262,12 +262,12 @@ class Workload(Section):
 
     @property
     def loader_key(self) -> str:
-        """The same for the loader."""
+        """The loader's key in its catalog, used in the same way."""
         return self.reader.data_loader
 
     @property
     def resized_elements(self) -> int | None:
-        """The elements of a sample in its batch, unless it stays as it was read."""
+        """The number of elements in a sample after resizing, or None if samples are not resized."""
         if self.reader.transformed_record_dims:
             return math.prod(self.reader.transformed_record_dims)
         return math.isqrt(int(self.dataset.record_length_bytes_resize)) ** 2 or None
@@ -282,5 +282,5 @@ class Workload(Section):
 
     @property
     def reader_depth(self) -> int:
-        """The batches that one reader may be ahead."""
+        """The number of batches that one reader may prefetch."""
         return math.ceil(self.reader.prefetch_size / self.readers) or 2

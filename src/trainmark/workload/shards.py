@@ -1,4 +1,4 @@
-"""The arithmetic of checkpoints: when they are written, and which tensors each rank puts in which file."""
+"""Compute when checkpoints are written, and which tensors each rank puts in which file."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from trainmark.core.units import WIDTHS, plural
 from trainmark.workload.schema import Workload
 
 STREAMING_BYTES = 128 << 20
-"""What a rank's buffers take as it streams a checkpoint to or from any store."""
+"""The memory that a rank's buffers take while it streams a checkpoint to or from any store."""
 
 TF_STATE = "checkpoint"
 TF_ENDINGS = (".pb-1.data-00000-of-00001", ".pb-1.index")
@@ -22,7 +22,7 @@ _MAX_TENSORS = 1_000_000
 
 class Tensor(NamedTuple):
     path: tuple[str, ...]
-    """Its keys in the nested dicts of its file."""
+    """The tensor's keys in the nested dicts of its file."""
     datatype: str
     elements: int
 
@@ -72,7 +72,7 @@ def folder_name(epoch: int, step: int) -> str:
 
 
 def schedule_of(workload: Workload, epoch_steps: int) -> Schedule:
-    """One that ends an epoch is numbered a step past the epoch's last, as in DLIO."""
+    """Return when checkpoints are due. As in DLIO, one at an epoch's end has the step number last + 1."""
     settings, last = workload.checkpoint, workload.train.epochs
     if not workload.workflow.checkpoint:
         return Schedule()
@@ -92,7 +92,7 @@ def schedule_of(workload: Workload, epoch_steps: int) -> Schedule:
 
 
 class Layout:
-    """Raises UsageError if the model cannot be laid out on the workload's ranks."""
+    """How a checkpoint is sharded over the ranks. It raises UsageError if the model does not fit them."""
 
     def __init__(self, workload: Workload) -> None:
         self.ranks = workload.ranks
@@ -103,19 +103,19 @@ class Layout:
         self._dp = self._data_parallelism(workload.checkpoint.mode == "subset")
         self.kind = workload.framework if workload.checkpoint.mechanism == "files" else "dcp"
         self._copies = 2 if workload.checkpoint.mechanism == "dcp_async" else 1
-        self._refuse_impossible()
+        self._validate()
 
     @property
     def parameters(self) -> int:
-        """Of the whole transformer; 0 if the sizes are given another way."""
+        """The transformer's parameter count, or 0 if the model's size is given in another way."""
         if not self._layers or self._model.layer_parameters:
             return 0
         return self._transformer_parameters()
 
     @cached_property
     def size_bytes(self) -> int:
-        """Of the tensors of all ranks, without the files' framing."""
-        return sum(count * self.rank_bytes(rank) for rank, count in self._kinds())
+        """The size of all ranks' tensors, without the files' headers."""
+        return sum(count * self.rank_bytes(rank) for rank, count in self._rank_groups())
 
     @property
     def optimizer_bytes(self) -> int:
@@ -123,33 +123,33 @@ class Layout:
 
     @property
     def files(self) -> int:
-        each = sum(count * len(self.own_files(rank)) for rank, count in self._kinds())
+        each = sum(count * len(self.own_files(rank)) for rank, count in self._rank_groups())
         return self.ranks + 1 if self.kind == "dcp" else each + len(self.common_files)
 
     @property
     def common_files(self) -> tuple[str, ...]:
-        """Those that rank 0 writes for all."""
+        """The files that rank 0 writes on behalf of all ranks."""
         return {"tensorflow": (TF_STATE,), "dcp": (DCP_METADATA,)}.get(self.kind, ())
 
     @property
     def largest_rank_bytes(self) -> int:
-        return max(self.rank_bytes(rank) for rank, _ in self._kinds())
+        return max(self.rank_bytes(rank) for rank, _ in self._rank_groups())
 
     @property
     def rank_memory_bytes(self) -> int:
-        """The most that a rank needs. Under dcp it holds its tensors, and a copy of the one that it loads."""
-        return max(self._memory_bytes(rank) for rank, _ in self._kinds())
+        """The peak memory of any rank. With dcp a rank holds its tensors, and a copy of the one it loads."""
+        return max(self._memory_bytes(rank) for rank, _ in self._rank_groups())
 
     @property
     def memory_bytes(self) -> int:
-        """Of all ranks together."""
-        return sum(count * self._memory_bytes(rank) for rank, count in self._kinds())
+        """The sum of all ranks' peak memory."""
+        return sum(count * self._memory_bytes(rank) for rank, count in self._rank_groups())
 
     def rank_bytes(self, rank: int) -> int:
         return sum(shard.size_bytes for shard in self.shards(rank))
 
     def own_files(self, rank: int) -> dict[str, tuple[Tensor, ...]]:
-        """A rank's files, with the tensors that each holds."""
+        """Return a rank's file names, each with the tensors in that file."""
         shards = self.shards(rank)
         if self.kind == "dcp":
             return {f"__{rank}_0.distcp": tuple(tensor for shard in shards for tensor in shard.tensors)}
@@ -168,10 +168,10 @@ class Layout:
         model, shards = self._model, []
         if model.type != "transformer" and model.model_size_bytes:
             shards.append(Shard(f"model_states-{rank}", (Tensor(("0",), "int8", model.model_size_bytes),)))
-        everyone = self._zero in (0, 3)
-        layers = self._layers_of(mp // self._tp) if everyone or dp == 0 else range(0)
-        if everyone or self._pp == 1:
-            stem = f"zero_pp_rank_{dp}_mp_rank_{mp}" if everyone else f"model_{mp}"
+        all_replicas = self._zero in (0, 3)
+        layers = self._layers_of(mp // self._tp) if all_replicas or dp == 0 else range(0)
+        if all_replicas or self._pp == 1:
+            stem = f"zero_pp_rank_{dp}_mp_rank_{mp}" if all_replicas else f"model_{mp}"
             tensors = (tensor for layer in layers for tensor in self._layer(layer, str(layer)))
             shards += [Shard(f"{stem}_model_states", tuple(tensors))] if layers else []
         else:
@@ -184,8 +184,8 @@ class Layout:
     def _writers(self) -> int:
         return min(self.ranks, self._mp) if self._zero == 0 else self.ranks
 
-    def _kinds(self) -> Iterator[tuple[int, int]]:
-        """A rank of each kind that writes, and how many are like it."""
+    def _rank_groups(self) -> Iterator[tuple[int, int]]:
+        """Group the writing ranks by the sizes of their shards. Yield one rank of each, and the count."""
         replicas, rest = divmod(self._writers, self._mp)
         for first in range(0, min(self._writers, self._mp), self._tp):
             leading = min(self._tp, self._writers - first)
@@ -200,14 +200,14 @@ class Layout:
         return STREAMING_BYTES + max(self._copies * sum(sizes), sum(sizes) + max(sizes, default=0))
 
     def _layers_of(self, stage: int) -> range:
-        """A transformer's embedding is layer 0, and its head and last norm follow the last layer."""
+        """Return a pipeline stage's layers. The embedding is layer 0; the head and final norm come last."""
         if not self._layers:
             return range(0)
         each, longer = divmod(self._layers, self._pp)
         start, stop = (1 + index * each + min(index, longer) for index in (stage, stage + 1))
         if self._model.layer_parameters:
             return range(start, stop)
-        return range(start if stage else 0, stop + 2 * (stage == self._pp - 1))
+        return range(start if stage else 0, stop + 2 if stage == self._pp - 1 else stop)
 
     def _layer(self, layer: int, *path: str) -> tuple[Tensor, ...]:
         model, shape, tp = self._model, self._model.transformer, self._tp
@@ -261,7 +261,7 @@ class Layout:
             )
         return stated if subset else self.ranks // self._mp
 
-    def _refuse_impossible(self) -> None:
+    def _validate(self) -> None:
         if self._zero == 3 and self._pp > 1:
             raise UsageError("ZeRO stage 3 does not go with a pipeline; set model.parallelism.pipeline=1")
         if 0 < self._layers < self._pp:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_serializer, model_validator
 from trainmark.core.fields import Choice, Maybe, Seconds, Section
 from trainmark.core.units import parse_number
 
-_NEEDS = {
+_PARAMETERS = {
     "normal": ("mean",),
     "uniform": ("min", "max"),
     "gamma": ("shape", "scale"),
@@ -19,7 +19,7 @@ _NEEDS = {
 
 
 class Time(Section):
-    """Seconds: the absolute value of one draw."""
+    """A duration in seconds. A negative draw from its distribution counts as its absolute value."""
 
     type: Choice[Literal["normal", "uniform", "gamma", "exponential", "poisson"]] = "normal"
     mean: Maybe[Seconds] = None
@@ -31,12 +31,12 @@ class Time(Section):
     lam: Maybe[Seconds] = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        needs = _NEEDS[self.type]
+    def _check_parameters(self) -> Self:
+        needs = _PARAMETERS[self.type]
         given = {name for name in self.model_fields_set - {"type"} if getattr(self, name) is not None}
-        if stray := given - {*needs, "mean", "stdev"}:
-            owners = " or ".join(kind for kind, names in _NEEDS.items() if min(stray) in names)
-            raise ValueError(f"{min(stray)} belongs to type {owners}, and the type is {self.type}")
+        if unexpected := given - {*needs, "mean", "stdev"}:
+            owners = " or ".join(kind for kind, names in _PARAMETERS.items() if min(unexpected) in names)
+            raise ValueError(f"{min(unexpected)} belongs to type {owners}, and the type is {self.type}")
         if not given.issuperset(needs):
             raise ValueError(f"type {self.type} needs {' and '.join(needs)}")
         if self.type == "uniform" and self._get("min") > self._get("max"):
@@ -44,10 +44,10 @@ class Time(Section):
         return self
 
     @model_serializer
-    def _as_typed(self) -> float | dict[str, object]:
+    def _serialize(self) -> float | dict[str, object]:
         if self.constant:
             return self.expected_s
-        names = ("mean", "stdev") if self.type == "normal" else _NEEDS[self.type]
+        names = ("mean", "stdev") if self.type == "normal" else _PARAMETERS[self.type]
         return {"type": self.type} | {name: self._get(name) for name in names}
 
     @property
@@ -67,7 +67,7 @@ class Time(Section):
                 return self._get("lam")
         if not self.stdev:
             return self._get("mean")
-        ratio = self._get("mean") / self.stdev / math.sqrt(2)  # negative draws are folded over
+        ratio = self._get("mean") / self.stdev / math.sqrt(2)  # for the mean of a folded normal
         folded = self.stdev * math.sqrt(2 / math.pi) * math.exp(-ratio * ratio)
         return folded + self._get("mean") * math.erf(ratio)
 

@@ -1,4 +1,4 @@
-"""Kinds of value that only workloads have."""
+"""Annotated types for the settings that only workloads have."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from trainmark.core.fields import LARGEST_COUNT
 from trainmark.core.units import parse_count, parse_mean_bytes
 
-LARGEST_TOTAL = 2**53
+MAX_TOTAL = 2**53
 ITEM_BYTES = {f"{kind}{bits}": bits // 8 for kind in ("uint", "int") for bits in (8, 16, 32, 64)} | {
     f"float{bits}": bits // 8 for bits in (16, 32, 64)
 }
@@ -40,8 +40,8 @@ PathText = Annotated[
     BeforeValidator(lambda value: value.__fspath__() if hasattr(value, "__fspath__") else value),
     AfterValidator(_usable_in_a_path),
 ]
-Total = Annotated[int, Field(ge=0, le=LARGEST_TOTAL), BeforeValidator(parse_count)]
-Optional = Annotated[int, Field(ge=-1, le=LARGEST_COUNT), BeforeValidator(parse_count)]
+Total = Annotated[int, Field(ge=0, le=MAX_TOTAL), BeforeValidator(parse_count)]
+OptionalCount = Annotated[int, Field(ge=-1, le=LARGEST_COUNT), BeforeValidator(parse_count)]
 """A count, or -1 for none."""
 MeanBytes = Annotated[float, Field(ge=0, le=2**40), BeforeValidator(parse_mean_bytes)]
 ElementType = Annotated[Word, AfterValidator(_element_type)]
