@@ -1,1 +1,1 @@
-"""Data sets. A format knows bytes, a store knows where they are, a loader knows who reads them when."""
+"""The read path. A format encodes samples, a store holds the files, and a loader schedules the reads."""

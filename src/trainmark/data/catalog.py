@@ -1,4 +1,4 @@
-"""From names to formats, stores and loaders: the built-in ones, and those that other packages add."""
+"""Look up formats, stores and loaders by name: the built-in ones, and those that plug-ins add."""
 
 import importlib
 import importlib.util
@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     target: str
     summary: str
     library: str | None = None
-    """What it imports that is not always installed."""
+    """An optional library that it imports, which the pip extra `extra` installs."""
     extra: str | None = None
 
 
@@ -71,7 +71,7 @@ class Catalog(Generic[T]):
 
 
 def layout_of(name: str) -> type[Format]:
-    """The class of a format as far as its class methods go, without the cost of importing its library."""
+    """Return a class with the format's class methods, without importing a built-in format's library."""
     if name not in FORMATS.built_in:
         return FORMATS.load(name)
     layout: type[Format] = getattr(layouts, FORMATS.built_in[name].target.partition(":")[2])

@@ -1,4 +1,4 @@
-"""Copying samples into a batch, resized if the workload says so."""
+"""Copy samples into a batch, and resize them if the workload asks for it."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,11 +9,11 @@ from trainmark.data.random_bytes import Array
 from trainmark.workload.schema import Workload
 
 Allocate = Callable[[int, int], Array]
-"""Gives this many bytes, to be the buffer of this number from now on."""
+"""Called with a size in bytes and a buffer's index, it returns new memory for that buffer."""
 
 
 class Collator:
-    """With `buffers`, it takes turns among that many; otherwise each batch has its own memory."""
+    """Builds batches in a ring of `buffers` reused buffers, or in new memory if `buffers` is None."""
 
     def __init__(
         self, workload: Workload, batch_size: int, buffers: int | None, allocate: Allocate | None = None
@@ -23,12 +23,12 @@ class Collator:
         self._dtype = np.dtype(workload.reader.transformed_record_element_type)
         self._buffers = buffers
         self._memory: dict[int, Array] = {}
-        self._turn = 0
+        self._slot = 0
         self._allocate = allocate or (lambda size, _: np.empty(size, np.uint8))
 
     def collate(self, records: Iterator[tuple[int, Array | None]]) -> tuple[list[int], Array | None]:
-        """The next batch: its samples' numbers, and their bytes back to back."""
-        memory, used = self._memory.pop(self._turn, None), 0
+        """Return the next batch: its samples' IDs, and their concatenated bytes."""
+        memory, used = self._memory.pop(self._slot, None), 0
         ids = []
         for number, sample in itertools.islice(records, self._batch_size):
             ids.append(number)
@@ -36,19 +36,19 @@ class Collator:
                 continue
             size = self._elements * self._dtype.itemsize if self._elements else sample.nbytes
             if memory is None or used + size > len(memory):
-                grown = self._allocate(used + size * (self._batch_size - len(ids) + 1), self._turn)
+                grown = self._allocate(used + size * (self._batch_size - len(ids) + 1), self._slot)
                 if memory is not None:
                     grown[:used] = memory[:used]
                 memory = grown
             self._copy(sample, memory[used : used + size])
             used += size
         if self._buffers and memory is not None:
-            self._memory[self._turn] = memory
-            self._turn = (self._turn + 1) % self._buffers
+            self._memory[self._slot] = memory
+            self._slot = (self._slot + 1) % self._buffers
         return ids, None if memory is None else memory[:used]
 
     def _copy(self, sample: Array, target: Array) -> None:
-        """Resizing crops a sample, or pads it with zeros."""
+        """Copy a sample into the batch. Resizing crops it, or pads it with zeros."""
         if not self._elements:
             target.view(sample.dtype).reshape(sample.shape)[...] = sample
             return

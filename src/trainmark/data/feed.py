@@ -1,6 +1,7 @@
-"""A rank's share of a phase, as streams of batches. Loaders differ only in who runs the streams."""
+"""A rank's share of a phase, split into streams of batches. Loaders differ in how they run the streams."""
 
 import itertools
+import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -25,24 +26,24 @@ from trainmark.workload.schema import Workload
 T = TypeVar("T")
 
 Record = tuple[int, Array | None]
-"""A sample's number in its split, and the sample if it was decoded."""
+"""A sample's ID within its split, and the sample if it was decoded."""
 
-_OPEN_FILES = 256
+_MAX_OPEN_FILES = 256
 
 
 @dataclass(slots=True)
 class Batch:
     ids: list[int]
     data: Any = None
-    """The samples' bytes back to back, in the loader's own kind of array; None if nothing was decoded."""
+    """The samples' concatenated bytes, in the loader's own array type, or None if nothing was decoded."""
     cost: ReadStats = field(default_factory=ReadStats)
     failure: str | None = None
-    """Why the stream ends here. It travels as a value, since libraries reword a worker's exceptions."""
+    """The error that ended the stream. It is not raised, since libraries reword a worker's exception."""
 
 
 @dataclass(frozen=True)
 class Feed:
-    """It can be pickled. Plug-ins may use `streams`, `stream` and `workload`."""
+    """The batches of one rank. It can be pickled. Plug-ins may use `streams`, `stream` and `workload`."""
 
     workload: Workload
     phase: Phase
@@ -51,18 +52,19 @@ class Feed:
     store_type: type[Store]
     rank: int
     random_seed: int
-    """For shuffles that are set to `random`: new in each run, and the same on every rank."""
+    """The seed of shuffles that are set to `random`. It is new in each run, and the same on every rank."""
     skipped: int = 0
-    """The steps of an epoch that were done before a restart. It needs `can_skip`."""
+    """The number of steps to skip, because they were done before a restart. It requires `can_skip`."""
 
     @property
     def can_skip(self) -> bool:
-        """Whether a step's samples follow from arithmetic. Otherwise the steps before must be read again."""
-        reader = self.workload.reader
-        buffered = self.format_type.access == "sequential" and self.phase.samples_per_file > 1
-        return reader.data_loader in ("native", "pytorch") and not (
-            buffered and reader.sample_shuffle != "off"
-        )
+        """Whether a restart can seek to a step. Otherwise it must read the earlier steps again."""
+        return self.workload.reader.data_loader in ("native", "pytorch") and not self._uses_shuffle_buffer
+
+    @property
+    def _uses_shuffle_buffer(self) -> bool:
+        sequential = self.format_type.access == "sequential" and self.phase.samples_per_file > 1
+        return sequential and self.workload.reader.sample_shuffle != "off"
 
     @property
     def streams(self) -> int:
@@ -70,8 +72,8 @@ class Feed:
 
     @property
     def shuffle_size(self) -> int:
-        """One stream's part of the shuffle buffer."""
-        return -(-self.workload.reader.shuffle_size // self.streams)
+        """The size of one stream's part of the shuffle buffer."""
+        return math.ceil(self.workload.reader.shuffle_size / self.streams)
 
     @property
     def read_by_tensorflow(self) -> bool:
@@ -86,11 +88,11 @@ class Feed:
         return self.format_type(self.files.series)
 
     def reading_memory(self) -> memoryview:
-        """A buffer that most reads fit in, with its pages faulted in, for a stream to use in each epoch."""
+        """Allocate a buffer that fits most reads and fault its pages in, for a stream to use every epoch."""
         size = self.files.sample_bytes
         if self.format_type.access == "whole":
             size = self.format_type.file_bytes(self.files.series, size)
-        memory = Reader(self.open_store()).buffer(int(size) * (self.format_type.access != "none") + 1)
+        memory = Reader(self.open_store()).buffer(1 if self.format_type.access == "none" else int(size) + 1)
         np.frombuffer(memory, np.uint8)[: int(size) : PAGE_BYTES] = 0
         return memory
 
@@ -103,15 +105,14 @@ class Feed:
         def seed(shuffle: str, what: str) -> int | None:
             if shuffle == "random":
                 return derive_seed(self.random_seed, epoch, what)
-            return (
-                derive_seed(train.seed, epoch * train.seed_change_epoch, what) if shuffle == "seed" else None
-            )
+            seed_epoch = epoch if train.seed_change_epoch else 0
+            return derive_seed(train.seed, seed_epoch, what) if shuffle == "seed" else None
 
         seeds = seed(reader.file_shuffle, "files"), seed(reader.sample_shuffle, "samples")
         return Order(self.phase.files, self.phase.samples_per_file, self.format_type.access, *seeds)
 
     def runs(self, epoch: int, index: int) -> Iterator[Run]:
-        """A stream's samples are neighbours in the epoch's order, so that few files are read by two."""
+        """Return one stream's samples. They are consecutive in the epoch's order, so few files are shared."""
         size = self.phase.batch_size
         done, stream = divmod(self.skipped + index, self.streams)
         before = sum(len(range(each, self.phase.steps, self.streams)) for each in range(stream))
@@ -127,17 +128,16 @@ class Feed:
         allocate: Allocate | None = None,
         memory: memoryview | None = None,
     ) -> Iterator[Batch]:
-        """One stream's batches. With `buffers`, a batch's memory is used again that many batches later."""
+        """Yield one stream's batches. With `buffers`, a batch's memory is reused that many batches later."""
         start = perf_counter()
         reader = Reader(self.open_store(), self.workload.reader.transfer_size, memory)
         source = records(reader) if records else self._read(reader, self.runs(epoch, index))
-        if (treatment := Preprocessor(self, epoch, index)).needed:
-            source = (treatment.apply(number, sample, reader.cost) for number, sample in source)
-        seed = self.order(epoch).sample_seed
-        buffered = self.format_type.access == "sequential" and self.phase.samples_per_file > 1 and not records
-        if seed is not None and buffered:
-            kept = ((number, None if sample is None else sample.copy()) for number, sample in source)
-            source = shuffled(kept, self.shuffle_size, random.Random(derive_seed(seed, self.rank, index)))
+        if (preprocessor := Preprocessor(self, epoch, index)).needed:
+            source = (preprocessor.apply(number, sample, reader.cost) for number, sample in source)
+        if self._uses_shuffle_buffer and not records:
+            seed = self.order(epoch).sample_seed
+            copies = ((number, None if sample is None else sample.copy()) for number, sample in source)
+            source = shuffled(copies, self.shuffle_size, random.Random(derive_seed(seed, self.rank, index)))
         collator = Collator(self.workload, self.phase.batch_size, buffers, allocate)
         retries = 0
         try:
@@ -145,18 +145,18 @@ class Feed:
                 ids, data = collator.collate(source)
                 if left == 1:
                     next(source, None)  # closes the files
-                cost, reader.cost = reader.cost, ReadStats()
-                cost.retries = (reader.store.retries or 0) - retries
-                retries += cost.retries
-                cost.ended = perf_counter()
-                cost.busy_s = cost.ended - start
-                yield Batch(ids, data, cost)
+                stats, reader.cost = reader.cost, ReadStats()
+                stats.retries = (reader.store.retries or 0) - retries
+                retries += stats.retries
+                stats.ended = perf_counter()
+                stats.busy_s = stats.ended - start
+                yield Batch(ids, data, stats)
                 start = perf_counter()
         except DataError as error:
             yield Batch([], failure=str(error))
 
-    def find_fault(self, runs: Iterable[Run]) -> DataError | None:
-        """For libraries that do not say which file they failed on: the first that fails our own reader."""
+    def find_read_error(self, runs: Iterable[Run]) -> DataError | None:
+        """Find the first file that our own reader fails on, for a library whose error names no file."""
         try:
             for _ in self._read(Reader(self.open_store()), runs, decode=True):
                 pass
@@ -166,7 +166,7 @@ class Feed:
 
     def _read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
         settings, per_file = self.workload.reader, self.phase.samples_per_file
-        codec, name_of, held = self.open_format(), self.files.namer(), self.files.series.samples_per_file
+        codec, name_of, in_file = self.open_format(), self.files.namer(), self.files.series.samples_per_file
         if codec.access == "none":
             yield from ((index * per_file + item, None) for index, items in runs for item in items)
             return
@@ -174,21 +174,20 @@ class Feed:
         if type(codec).read is Format.read:
             yield from self._read_whole(reader, codec, runs, decode)
             return
-        keep, whole = 0, codec.is_read_whole()
+        max_open, whole = 0, codec.is_read_whole()
         if codec.access == "random" and per_file > 1:
-            keep = (
-                max(1, _OPEN_FILES // self.streams) if settings.read_type == "memory" else int(codec.mapped)
-            )
-            runs = runs if keep else ((index, (item,)) for index, items in runs for item in items)
+            keeps_open = settings.read_type == "memory"
+            max_open = max(1, _MAX_OPEN_FILES // self.streams) if keeps_open else int(codec.mapped)
+            runs = runs if max_open else ((index, (item,)) for index, items in runs for item in items)
         opened: dict[int, File] = {}
         try:
             for index, items in runs:
                 file = opened.pop(index) if index in opened else File(reader, name_of(index), whole)
                 opened[index] = file
-                reader.cost.stored_bytes += file.size * len(items) / held
+                reader.cost.stored_bytes += file.size * len(items) / in_file
                 for item, sample in zip(items, codec.read(file, items, decode), strict=True):
                     yield index * per_file + item, sample
-                if len(opened) > keep:
+                if len(opened) > max_open:
                     opened.pop(next(iter(opened))).close()
         except Exception as error:
             raise unreadable(reader.store, name_of(index), error) from None
@@ -199,15 +198,12 @@ class Feed:
     def _read_whole(
         self, reader: Reader, codec: Format, runs: Iterable[Run], decode: bool
     ) -> Iterator[Record]:
-        name_of, per_file, held = (
-            self.files.namer(),
-            self.phase.samples_per_file,
-            self.files.series.samples_per_file,
-        )
+        per_file, in_file = self.phase.samples_per_file, self.files.series.samples_per_file
+        name_of = self.files.namer()
         for index, items in runs:
             try:
                 data = reader.fetch(name_of(index))
-                reader.cost.stored_bytes += len(data) * len(items) / held
+                reader.cost.stored_bytes += len(data) * len(items) / in_file
                 for item, sample in zip(items, codec.pick(data, items, decode), strict=True):
                     yield index * per_file + item, sample
             except Exception as error:
@@ -215,7 +211,7 @@ class Feed:
 
 
 class Preprocessor:
-    """What is done to each sample once it is read: verifying, and the sleep that stands for preprocessing."""
+    """Verifies each sample after it is read, and sleeps to emulate preprocessing."""
 
     def __init__(self, feed: Feed, epoch: int, index: int) -> None:
         self._feed = feed
@@ -228,15 +224,15 @@ class Preprocessor:
         )
         self.needed = self._verifies or self._sleeps
 
-    def apply(self, number: int, sample: Array | None, cost: ReadStats) -> Record:
+    def apply(self, number: int, sample: Array | None, stats: ReadStats) -> Record:
         start = perf_counter()
         if self._verifies:
             self._verify(number, sample)
         verified = perf_counter()
-        cost.verify_s += verified - start
+        stats.verify_s += verified - start
         if self._sleeps:
             time.sleep(self._settings.preprocess_time.draw(self._generator))
-            cost.preprocess_s += perf_counter() - verified
+            stats.preprocess_s += perf_counter() - verified
         return number, sample if self._settings.decode else None
 
     def _verify(self, number: int, sample: Array | None) -> None:
@@ -253,11 +249,11 @@ def _as_bytes(sample: Array) -> Array:
 
 
 def shuffled(items: Iterator[T], size: int, generator: random.Random) -> Iterator[T]:
-    """Through a buffer of `size` items, as tf.data shuffles."""
+    """Shuffle through a buffer of `size` items, as tf.data does."""
     buffer = list(itertools.islice(items, max(1, size)))
     for item in items:
-        place = generator.randrange(len(buffer))
-        taken, buffer[place] = buffer[place], item
+        slot = generator.randrange(len(buffer))
+        taken, buffer[slot] = buffer[slot], item
         yield taken
     generator.shuffle(buffer)
     yield from buffer

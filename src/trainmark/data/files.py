@@ -1,9 +1,9 @@
-"""Reading files of a store into a reused buffer, with every byte and every read counted."""
+"""Read a store's files into a reused buffer, and count every byte and every read."""
 
 import io
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -21,23 +21,23 @@ PAGE_BYTES = 4096
 
 @dataclass(slots=True)
 class ReadStats:
-    """What reading some samples took."""
+    """The bytes and the time that reading some samples took."""
 
     bytes_read: int = 0
     slack_bytes: int = 0
     """The rest of the last page of files that were read to their end, which the kernel fetches too."""
     stored_bytes: float = 0.0
-    """The share of their files' sizes that falls to the samples."""
+    """The samples' share of the sizes of their files."""
     busy_s: float = 0.0
-    """All of a reader's time. What the three parts below leave of it went to decoding and batching."""
+    """The reader's total time. Decoding and batching took busy_s - read_s - preprocess_s - verify_s."""
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
     retries: int = 0
     ended: float = 0.0
-    """When the last was ready, by a clock that a host's processes share."""
+    """When the last sample was ready, on a clock that a host's processes share."""
     latencies_s: list[float] = field(default_factory=list)
-    """Of each read, with the opening of the file in its first."""
+    """The time of each read. A file's first read includes the time to open it."""
 
     def add(self, other: "ReadStats") -> None:
         self.bytes_read += other.bytes_read
@@ -67,7 +67,7 @@ def unreadable(store: Store, name: str, error: Exception) -> DataError:
 
 @contextmanager
 def reading_from(store: Store, name: str) -> Iterator[None]:
-    """Turns any error of the store or the format into one that names the file."""
+    """Turn any error of the store or the format into a DataError that names the file."""
     try:
         yield
     except Exception as error:
@@ -76,7 +76,7 @@ def reading_from(store: Store, name: str) -> Iterator[None]:
 
 @contextmanager
 def writing_to(store: Store, name: str) -> Iterator[None]:
-    """Turns the store's error into one that names the file."""
+    """Turn the store's OSError into a DataError that names the file."""
     try:
         yield
     except OSError as error:
@@ -84,7 +84,7 @@ def writing_to(store: Store, name: str) -> Iterator[None]:
 
 
 class Reader:
-    """One thread's way to a store: a buffer, and the cost so far."""
+    """One thread's access to a store. It owns a buffer, and adds up its ReadStats in `cost`."""
 
     def __init__(
         self, store: Store, transfer_bytes: int | None = None, memory: memoryview | None = None
@@ -95,14 +95,14 @@ class Reader:
         self._buffer = memory or memoryview(b"")
 
     def buffer(self, size: int) -> memoryview:
-        """At least `size` bytes that start on a page. Growing it leaves earlier views whole."""
+        """Return a page-aligned buffer of at least `size` bytes. Earlier views stay valid if it grows."""
         if size > len(self._buffer):
             memory = np.empty(size + size // 4 + 2 * PAGE_BYTES, np.uint8)
             self._buffer = memory[-memory.ctypes.data % PAGE_BYTES :].data
         return self._buffer
 
     def fetch(self, name: str) -> memoryview:
-        """A whole file, in a view that holds until the next read. Small files spend their time here."""
+        """Read a whole file into a view that is valid until the next read. For small files this is hot."""
         start = perf_counter()
         source = self.store.open_whole(name)
         try:
@@ -115,20 +115,15 @@ class Reader:
                 got += more
         finally:
             source.close()
-        cost, seconds = self.cost, perf_counter() - start
-        cost.bytes_read += got
-        cost.slack_bytes += -size % PAGE_BYTES
-        cost.read_s += seconds
-        cost.latencies_s.append(seconds)
+        stats, seconds = self.cost, perf_counter() - start
+        stats.bytes_read += got
+        stats.slack_bytes += -size % PAGE_BYTES
+        stats.read_s += seconds
+        stats.latencies_s.append(seconds)
         return view[:size]
 
-    @contextmanager
-    def open(self, name: str) -> Iterator["File"]:
-        file = File(self, name)
-        try:
-            yield file
-        finally:
-            file.close()
+    def open(self, name: str) -> "closing[File]":
+        return closing(File(self, name))
 
 
 class File:
@@ -146,7 +141,7 @@ class File:
         self.size = self._source.size
 
     def read(self, offset: int, length: int) -> memoryview:
-        """Exactly these bytes, in a view that holds until the next read."""
+        """Read exactly this range into a view that is valid until the next read."""
         if offset < 0 or offset + length > self.size:
             raise cut_short(self.size, offset + length if offset >= 0 else None)
         alignment = self.reader.store.alignment
@@ -168,7 +163,7 @@ class File:
         return got
 
     def read_mapped(self, offset: int, length: int) -> memoryview:
-        """Like `read`, but copied out of a mapping, which is what pages the bytes in."""
+        """Like `read`, but copy the bytes out of a memory mapping, which pages them in."""
         if (folder := self.reader.store.folder) is None or not length or offset + length > self.size:
             return self.read(offset, length)
         start = perf_counter()
@@ -176,7 +171,7 @@ class File:
             with (folder / self.name).open("rb", buffering=0) as file:
                 self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         view = self.reader.buffer(length)[:length]
-        # NumPy lets go of the GIL, so one reader's page fault does not hold up the others.
+        # NumPy releases the GIL, so one reader's page fault does not hold up the others.
         np.copyto(np.frombuffer(view, np.uint8), np.frombuffer(self._map, np.uint8, length, offset))
         self._count(offset, length, perf_counter() - start)
         return view
@@ -189,18 +184,18 @@ class File:
         self.reader.cost.read_s += perf_counter() - start + self._open_s
 
     def _count(self, offset: int, size: int, seconds: float) -> None:
-        cost = self.reader.cost
+        stats = self.reader.cost
         seconds += self._open_s
         self._open_s = 0.0
-        cost.bytes_read += size
-        cost.read_s += seconds
-        cost.latencies_s.append(seconds)
+        stats.bytes_read += size
+        stats.read_s += seconds
+        stats.latencies_s.append(seconds)
         if offset + size == self.size:
-            cost.slack_bytes += -self.size % PAGE_BYTES
+            stats.slack_bytes += -self.size % PAGE_BYTES
 
 
 class Scan:
-    """Reads a file forward in large pieces, and hands it out in small ones."""
+    """Reads a file sequentially in large requests, and returns it in small pieces."""
 
     def __init__(self, file: File, start: int, likely_end: int) -> None:
         self._file = file
@@ -215,7 +210,7 @@ class Scan:
         return self._next - (self._high - self._low)
 
     def take(self, length: int) -> memoryview:
-        """The next bytes, in a view that holds until the next call."""
+        """Return the next bytes in a view that is valid until the next call."""
         if self._high - self._low < length:
             self._fill(length)
         self._low += length
@@ -248,8 +243,8 @@ class Scan:
         return size + -size % self._alignment
 
 
-class Stream(io.RawIOBase):
-    """A File, or bytes from `offset` of one, for libraries that want a file object."""
+class FileObject(io.RawIOBase):
+    """Wraps a File, or bytes that were read at `offset` of one, for libraries that need a file object."""
 
     def __init__(self, source: File | memoryview, offset: int = 0) -> None:
         self._source = source

@@ -1,7 +1,8 @@
-"""The kernel's page cache: evicting files from it, and telling what came from it."""
+"""Evict files from the kernel's page cache, and measure how much of a read it served."""
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator
@@ -12,27 +13,15 @@ import psutil
 
 CAN_EVICT = hasattr(os, "posix_fadvise")
 
-# File systems whose reads from storage the kernel puts down to the process, and those that have no storage.
-_ACCOUNTED = {
-    "ext2",
-    "ext3",
-    "ext4",
-    "xfs",
-    "btrfs",
-    "f2fs",
-    "nfs",
-    "nfs4",
-    "vfat",
-    "exfat",
-    "tmpfs",
-    "ramfs",
-}
+_IN_MEMORY = {"tmpfs", "ramfs"}
+# On these file systems the kernel counts every read from storage against the process that caused it.
+_ACCOUNTED = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "nfs", "nfs4", "vfat", "exfat"} | _IN_MEMORY
 _WINDOW_BYTES = 256 << 10
 _WINDOWS = 16
 
 
 def evict(path: Path, *, sync: bool) -> None:
-    """Needs no root. Only clean pages can go, hence `sync`. A missing file is for its reader to name."""
+    """Evict a file, without root. `sync` flushes dirty pages first. A reader will report a missing file."""
     with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
         if sync:
             with contextlib.suppress(OSError):
@@ -41,8 +30,8 @@ def evict(path: Path, *, sync: bool) -> None:
 
 
 @contextlib.contextmanager
-def left_as_it_was(path: Path | None) -> Iterator[None]:
-    """A look at a cold file must not warm it for the run."""
+def keep_uncached(path: Path | None) -> Iterator[None]:
+    """Evict the file after the block if it was uncached before, so that a probe does not warm the cache."""
     cold = path is not None and CAN_EVICT and resident_share([path]) == 0
     try:
         yield
@@ -52,8 +41,8 @@ def left_as_it_was(path: Path | None) -> Iterator[None]:
 
 
 def method_for(folder: Path | None) -> str | None:
-    """How to tell what came from the cache: by the `kernel`'s count of what a process fetched, if that covers
-    this folder, else by `residency`."""
+    """Choose how to measure cache hits: `kernel` if the kernel's per-process I/O accounting covers this
+    folder's file system, and otherwise `residency`, which uses mincore."""
     if folder is None:
         return None
     real = folder.resolve()
@@ -64,7 +53,7 @@ def method_for(folder: Path | None) -> str | None:
 
 
 def resident_share(paths: Iterable[Path]) -> float | None:
-    """The share of these files' bytes that is cached, from windows spread over each. It reads nothing."""
+    """Estimate the cached fraction of these files from windows spread over each, without reading them."""
     resident = total = 0.0
     for path in paths:
         with contextlib.suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
@@ -77,9 +66,9 @@ def resident_share(paths: Iterable[Path]) -> float | None:
 
 def _resident_pages(address: int, size: int) -> float:
     mincore, found = ctypes.CDLL(None).mincore, b""
-    for start in range(0, size, _WINDOW_BYTES * -(-size // (_WINDOW_BYTES * _WINDOWS))):
+    for start in range(0, size, _WINDOW_BYTES * math.ceil(size / (_WINDOW_BYTES * _WINDOWS))):
         length = min(_WINDOW_BYTES, size - start)
-        pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+        pages = ctypes.create_string_buffer(math.ceil(length / mmap.PAGESIZE))
         if mincore(ctypes.c_void_p(address + start), ctypes.c_size_t(length), pages):
             raise OSError("mincore failed")
         found += pages.raw
@@ -87,7 +76,7 @@ def _resident_pages(address: int, size: int) -> float:
 
 
 class ReadCounter:
-    """The bytes that this process's read calls have returned since it was made."""
+    """Counts the bytes that this process's read calls have returned since the counter was created."""
 
     def __init__(self) -> None:
         self._own = 0

@@ -1,9 +1,9 @@
-"""Seeded random bits of any length, faster than a generator makes them.
+"""Seeded random bytes of any length, produced faster than a random generator can.
 
-A generator is slower than fast storage. So each 2 MiB is one fresh random piece of 64 KiB under 32 random
-keys. No stretch of that repeats, which is what compression and deduplication look for.
+A generator is slower than fast storage. So each 2 MiB is one fresh random piece of 64 KiB, XORed with 32
+random keys in turn. No byte range repeats, so compression and deduplication gain nothing.
 
-Stored data sets and checkpoints are verified against this, so what it gives for a seed must never change.
+Stored data sets and checkpoints are verified against these bytes, so they must never change for a seed.
 NumPy keeps the streams of SeedSequence and of its bit generators stable.
 """
 
@@ -21,7 +21,7 @@ _KEYS = 32
 
 
 class RandomBytes:
-    """Any stretch can be made on its own."""
+    """A stream of random 64-bit words, of which any range can be generated without those before it."""
 
     def __init__(self, seed: int | Sequence[int]) -> None:
         self._generator = np.random.PCG64DXSM(seed)
@@ -30,7 +30,7 @@ class RandomBytes:
         self._keys = self._piece = np.empty(0, WORD)
 
     def fill(self, words: Array, first: int) -> None:
-        """Put the 64-bit words from number `first` on into `words`."""
+        """Fill `words` from the stream, starting at word number `first`."""
         while len(words):
             piece, inside = divmod(first, _PIECE_WORDS)
             group, key = divmod(piece, _KEYS)
@@ -38,20 +38,16 @@ class RandomBytes:
             if group != self._group:
                 self._group, self._keys, self._piece = group, self._draw(start, _KEYS), self._piece[:0]
             pieces = 0 if inside else min(_KEYS - key, len(words) // _PIECE_WORDS)
-            if pieces and not len(self._piece):
-                self._piece = self._draw(start + _KEYS, _PIECE_WORDS)
             if pieces:
-                count = pieces * _PIECE_WORDS
-                np.bitwise_xor(
-                    self._piece, self._keys[key : key + pieces, None], out=words[:count].reshape(pieces, -1)
-                )
+                if not len(self._piece):
+                    self._piece = self._draw(start + _KEYS, _PIECE_WORDS)
+                count, keys = pieces * _PIECE_WORDS, self._keys[key : key + pieces, None]
+                np.bitwise_xor(self._piece, keys, out=words[:count].reshape(pieces, -1))
             else:
                 count = min(_PIECE_WORDS - inside, len(words))
-                part = (
-                    self._piece[inside : inside + count]
-                    if len(self._piece)
-                    else self._draw(start + _KEYS + inside, count)
-                )
+                part = self._piece[inside : inside + count]
+                if not len(part):
+                    part = self._draw(start + _KEYS + inside, count)
                 np.bitwise_xor(part, self._keys[key], out=words[:count])
             words, first = words[count:], first + count
 

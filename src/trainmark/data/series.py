@@ -1,4 +1,4 @@
-"""What the files of one split are called, and what each holds."""
+"""A series describes the files of one split: their names, and what each contains."""
 
 import functools
 import math
@@ -47,11 +47,11 @@ class Series(BaseModel):
 
     @property
     def sample_bytes(self) -> int:
-        """Of a sample of the mean shape."""
+        """The size of a sample that has the mean shape."""
         return math.prod(self.mean_shape) * ITEM_BYTES[self.dtype]
 
     def namer(self) -> Callable[[int], str]:
-        """From a file's index to its path in the data folder."""
+        """Return a function that maps a file's index to its path in the data folder."""
         head, tail, folders = f"{self.prefix}_", f"_of_{self.files}.{self.suffix}", self.subfolders
         split, digits, folder_digits = self.split, len(str(self.files)), len(str(folders))
         if not folders:
@@ -61,7 +61,7 @@ class Series(BaseModel):
         )
 
     def indexer(self) -> Callable[[str], int | None]:
-        """From a path back to the index, or None if it is not of this series."""
+        """Return the inverse of `namer`, which gives None for a path that is not in this series."""
         name_of, tail, digits = self.namer(), f"_of_{self.files}.{self.suffix}", len(str(self.files))
 
         def index_of(name: str) -> int | None:
@@ -73,7 +73,7 @@ class Series(BaseModel):
         return index_of
 
     def shape(self, index: int) -> tuple[int, ...]:
-        """Of the samples in one file."""
+        """Return the shape of the samples in one file."""
         if not self.record_stdev:
             return self.mean_shape
         sigma = self.record_stdev / (2 * math.sqrt(self.record_bytes))
@@ -86,7 +86,7 @@ class Series(BaseModel):
 
 
 def series_of(workload: Workload, split: Split) -> Series:
-    """As the workload words it. `Format.adapt` then fits it to the format."""
+    """Return the series that the workload asks for. `Format.adapt` then fits it to the format."""
     dataset, training = workload.dataset, split == "train"
     subfolders = dataset.num_subfolders_train if training else dataset.num_subfolders_eval
     numbered = not training and (dataset.record_length_bytes_stdev or dataset.format == "synthetic")
@@ -114,7 +114,7 @@ def series_of(workload: Workload, split: Split) -> Series:
 
 @functools.lru_cache(maxsize=2)
 def _drawn_sides(side: int, sigma: float, files: int) -> memoryview:
-    """Two for each file, as DLIO draws them, so that both tools write files of the same sizes."""
+    """Draw two side lengths for each file as DLIO does, so that both tools write the same sizes."""
     import numpy as np
 
     draws = np.random.RandomState(_DLIO_SHAPE_SEED).normal(side, sigma, 2 * files)

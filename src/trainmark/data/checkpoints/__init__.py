@@ -1,1 +1,1 @@
-"""Writing checkpoints to a store, and reading them back."""
+"""Write checkpoints to a store, and read them back."""

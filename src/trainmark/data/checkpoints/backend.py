@@ -1,4 +1,4 @@
-"""What a way of saving checkpoints is, and the counted files that each goes through."""
+"""The base class of checkpoint backends, which counts the bytes that they write."""
 
 import contextlib
 import io
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 SLOWEST_SYNC_BYTES_PER_S = 4 << 20
-"""A sync shows no progress, so it may take as long as the timeout and its bytes at this rate."""
+"""A sync reports no progress, so its deadline is the timeout plus the file's size at this rate."""
 
-_LARGEST_WRITE = 64 << 20
+_MAX_WRITE_BYTES = 64 << 20
 
 
 class ProgressReporter(Protocol):
-    """The rank, as far as a mechanism must know it."""
+    """The part of a worker that a backend uses to report progress."""
 
     index: int
 
@@ -37,14 +37,14 @@ class ProgressReporter(Protocol):
 
 @dataclass
 class Traffic:
-    """What one rank moved for one checkpoint."""
+    """The files and bytes that one rank wrote or read for one checkpoint."""
 
     files: int = 0
     file_bytes: int = 0
     paged_bytes: int = 0
     """`file_bytes`, with files rounded up to whole pages."""
     making_s: float = 0.0
-    """For which the writer waited for bytes to be made."""
+    """The time for which the writer waited for tensor data to be generated."""
 
     def add_file(self, size: int) -> None:
         self.files += 1
@@ -53,7 +53,7 @@ class Traffic:
 
 
 class CheckpointBackend(ABC):
-    """One rank's part. Only `save` and `load` are timed; `folder` is a checkpoint's, within the store."""
+    """Saves and loads one rank's shards in a store's `folder`. Only `save` and `load` are timed."""
 
     def __init__(self, workload: Workload, layout: Layout, store: Store, worker: ProgressReporter) -> None:
         self.traffic = Traffic()
@@ -64,11 +64,11 @@ class CheckpointBackend(ABC):
 
     @abstractmethod
     def save(self, folder: str) -> Callable[[], float]:
-        """Returns once training could go on, with a function that waits for the end and gives its time."""
+        """Save until training could continue. Return a function that waits for the end and gives its time."""
 
     @abstractmethod
     def prepare_load(self, source: int) -> None:
-        """`source` is the rank whose files this one will read."""
+        """Prepare to load the files that the rank `source` wrote."""
 
     @abstractmethod
     def load(self, folder: str, source: int) -> None: ...
@@ -77,16 +77,15 @@ class CheckpointBackend(ABC):
     def check_load(self, folder: str, source: int) -> None: ...
 
     @contextlib.contextmanager
-    def writing(self, name: str, size_bytes: int) -> Iterator["Sink"]:
-        """`size_bytes` is an estimate."""
+    def writing(self, name: str, size_bytes: int) -> Iterator["CountingWriter"]:
+        """Open a file for writing, and count it in `traffic`. `size_bytes` is an estimate."""
         with writing_to(self.store, name), contextlib.ExitStack() as stack:
-            file = stack.enter_context(
-                self.store.stream(name, size_bytes, sync=self.workload.checkpoint.fsync)
-            )
-            yield (sink := Sink(file, self.worker.tick))
-            with self.worker.extend_timeout(sink.tell() / SLOWEST_SYNC_BYTES_PER_S):
+            sync = self.workload.checkpoint.fsync
+            file = stack.enter_context(self.store.stream(name, size_bytes, sync=sync))
+            yield (writer := CountingWriter(file, self.worker.tick))
+            with self.worker.extend_timeout(writer.tell() / SLOWEST_SYNC_BYTES_PER_S):
                 stack.close()
-        self.traffic.add_file(sink.tell())
+        self.traffic.add_file(writer.tell())
 
     def finish_writing(self, folder: str) -> float:
         if self.workload.checkpoint.fsync and self.traffic.files:
@@ -95,8 +94,8 @@ class CheckpointBackend(ABC):
         return perf_counter()
 
 
-class Sink(io.RawIOBase):
-    """Counts what is written, and shows that it moves. Closing it leaves the file to its store."""
+class CountingWriter(io.RawIOBase):
+    """Counts the bytes written and reports progress. Closing it does not close the store's file."""
 
     def __init__(self, file: BinaryIO, tick: Callable[[], None]) -> None:
         self._file, self._tick, self._size = file, tick, 0
@@ -109,8 +108,8 @@ class Sink(io.RawIOBase):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         view = memoryview(data).cast("B")
-        for start in range(0, len(view), _LARGEST_WRITE):
-            self._file.write(view[start : start + _LARGEST_WRITE])
+        for start in range(0, len(view), _MAX_WRITE_BYTES):
+            self._file.write(view[start : start + _MAX_WRITE_BYTES])
             self._tick()
         self._size += len(view)
         return len(view)

@@ -1,4 +1,4 @@
-"""Checkpoints through torch.distributed.checkpoint, of real tensors that a rank holds in memory."""
+"""Save and load real tensors, held in a rank's memory, through torch.distributed.checkpoint."""
 
 import contextlib
 import io
@@ -20,15 +20,15 @@ from trainmark.core.errors import DataError, first_line
 from trainmark.core.fields import LONGEST_TIME_S
 from trainmark.core.units import TORCH_NAMES, WIDTHS
 from trainmark.data.checkpoints.backend import CheckpointBackend, ProgressReporter
-from trainmark.data.checkpoints.contents import Filler
-from trainmark.data.files import File, Reader, Stream, reading_from
+from trainmark.data.checkpoints.contents import TensorFiller
+from trainmark.data.files import File, FileObject, Reader, reading_from
 from trainmark.data.random_bytes import Array
 from trainmark.data.stores.base import Store
 from trainmark.workload.schema import Workload
 from trainmark.workload.shards import DCP_METADATA, Layout, Tensor
 
-_DTYPES = {name: getattr(torch, theirs) for name, theirs in TORCH_NAMES.items()}
-_LARGEST_READ = 64 << 20
+_DTYPES = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}
+_MAX_READ_BYTES = 64 << 20
 _METADATA_CLASSES = {
     "torch": {"Size", "int64", *(str(dtype).removeprefix("torch.") for dtype in _DTYPES.values())},
     "torch.serialization": {"_get_layout"},
@@ -51,7 +51,7 @@ class Dcp(CheckpointBackend):
 
     def __init__(self, workload: Workload, layout: Layout, store: Store, worker: ProgressReporter) -> None:
         super().__init__(workload, layout, store, worker)
-        # A group of its own, as steps go on beside it. The supervisor holds the deadline.
+        # Saving has its own group, since training steps run meanwhile. The supervisor enforces the timeout.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))
         self._finisher = ThreadPoolExecutor(1)
         self._rank: int | None = None
@@ -59,16 +59,16 @@ class Dcp(CheckpointBackend):
 
     def prepare_save(self, seed: int | None) -> None:
         rank = self.worker.index
-        self._hold(rank)
+        self._allocate(rank)
         self._state[_seed_key(rank)].fill_(-1 if seed is None else seed)
-        filler = Filler(seed, rank)
+        filler = TensorFiller(seed, rank)
         for key, tensor in self._tensors(rank).items():
-            for _ in self._filled(filler, _bytes_of(self._state[key]), tensor.datatype):
+            for _ in self._fill_finite(filler, _bytes_of(self._state[key]), tensor.datatype):
                 self.worker.tick()
 
     def save(self, folder: str) -> Callable[[], float]:
         writer = dcp.FileSystemWriter("", sync_files=False)  # the store syncs
-        writer.fs, writer.path = _Files(self), folder
+        writer.fs, writer.path = _StoreFileSystem(self), folder
         if self.workload.checkpoint.mechanism == "dcp":
             with self._collective():
                 dcp.save(self._state, storage_writer=writer, process_group=self._group)
@@ -92,26 +92,26 @@ class Dcp(CheckpointBackend):
         return wait
 
     def prepare_load(self, source: int) -> None:
-        self._hold(source)
+        self._allocate(source)
         for tensor in self._state.values():
             tensor.zero_()
             self.worker.tick()
 
     def load(self, folder: str, source: int) -> None:
-        reader = _Loader("")
-        reader.fs, reader.path = _Files(self), folder
+        reader = _SafeReader("")
+        reader.fs, reader.path = _StoreFileSystem(self), folder
         with self._collective():
             dcp.load(self._state, storage_reader=reader, process_group=self._group)
 
     def check_load(self, folder: str, source: int) -> None:
         seed = int(self._state[_seed_key(source)])
-        filler = Filler(None if seed < 0 else seed, source)
-        scratch = np.empty(_LARGEST_READ, np.uint8)
+        filler = TensorFiller(None if seed < 0 else seed, source)
+        scratch = np.empty(_MAX_READ_BYTES, np.uint8)
         for key, tensor in self._tensors(source).items():
             loaded = _bytes_of(self._state[key])
             for start in range(0, len(loaded), len(scratch)):
                 expected = scratch[: len(loaded) - start]
-                list(self._filled(filler, expected, tensor.datatype))
+                list(self._fill_finite(filler, expected, tensor.datatype))
                 if not np.array_equal(loaded[start : start + len(expected)], expected):
                     raise DataError(f"{key} in {self.store.where(folder)} differs from what was saved")
                 self.worker.tick()
@@ -120,15 +120,15 @@ class Dcp(CheckpointBackend):
         shards = self.layout.shards(rank)
         return {"/".join((each.stem, *tensor.path)): tensor for each in shards for tensor in each.tensors}
 
-    def _hold(self, rank: int) -> None:
+    def _allocate(self, rank: int) -> None:
         if rank != self._rank:
             self._rank, self._state = rank, {_seed_key(rank): torch.zeros(1, dtype=torch.int64)}
             for key, tensor in self._tensors(rank).items():
                 self._state[key] = torch.empty(tensor.elements, dtype=_DTYPES[tensor.datatype])
 
     @staticmethod
-    def _filled(filler: Filler, target: Array, datatype: str) -> Iterator[Array]:
-        """Without NaNs and infinities, so that tensors can be compared. One bit makes them numbers."""
+    def _fill_finite(filler: TensorFiller, target: Array, datatype: str) -> Iterator[Array]:
+        """Fill `target` with finite values, so that tensors compare equal. One flipped bit mends a NaN."""
         for chunk in filler.chunks(target, datatype):
             if _DTYPES[datatype].is_floating_point:
                 finite = torch.from_numpy(chunk).view(_DTYPES[datatype]).isfinite().numpy()
@@ -137,7 +137,7 @@ class Dcp(CheckpointBackend):
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
-        """A rank that has done its part waits in here for the others. All are told of any one's failure."""
+        """Wrap a collective call, in which a rank may wait for its peers. A failure reaches every rank."""
         try:
             with self.worker.parked(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -157,25 +157,23 @@ def _bytes_of(tensor: torch.Tensor) -> Array:
     return tensor.view(torch.uint8).numpy()
 
 
-class _Files(FileSystem):
-    """Our store in torch's terms. It names a file only when whole, so torch's own draft is not needed."""
+class _StoreFileSystem(FileSystem):
+    """Adapts a store to torch's FileSystem. The store writes atomically, so torch's rename is skipped."""
 
-    def __init__(self, mechanism: CheckpointBackend) -> None:
-        self._mechanism = mechanism
+    def __init__(self, backend: CheckpointBackend) -> None:
+        self._backend = backend
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
-        mechanism, name = self._mechanism, str(path).removesuffix(".tmp")
+        backend, name = self._backend, str(path).removesuffix(".tmp")
         if mode == "wb":
-            size_bytes = (
-                0 if name.endswith(DCP_METADATA) else mechanism.layout.rank_bytes(mechanism.worker.index)
-            )
-            with mechanism.writing(name, size_bytes) as sink:
-                yield sink
+            size_bytes = 0 if name.endswith(DCP_METADATA) else backend.layout.rank_bytes(backend.worker.index)
+            with backend.writing(name, size_bytes) as writer:
+                yield writer
             return
-        with reading_from(mechanism.store, name), Reader(mechanism.store).open(name) as file:
-            yield io.BufferedReader(_Input(file, mechanism.worker.tick), 1 << 16)
-            mechanism.traffic.add_file(file.size)
+        with reading_from(backend.store, name), Reader(backend.store).open(name) as file:
+            yield io.BufferedReader(_TensorReader(file, backend.worker.tick), 1 << 16)
+            backend.traffic.add_file(file.size)
 
     def concat_path(self, path: str | os.PathLike[str], suffix: str) -> str:
         return f"{path}/{suffix}"
@@ -190,7 +188,7 @@ class _Files(FileSystem):
         pass
 
 
-class _Input(Stream):
+class _TensorReader(FileObject):
     """Reads straight into the tensor that torch is loading."""
 
     def __init__(self, file: File, tick: Callable[[], None]) -> None:
@@ -198,21 +196,21 @@ class _Input(Stream):
         self._file, self._tick = file, tick
 
     def readinto(self, buffer: Any, /) -> int:
-        size = self._file.read_into(self.tell(), memoryview(buffer).cast("B")[:_LARGEST_READ])
+        size = self._file.read_into(self.tell(), memoryview(buffer).cast("B")[:_MAX_READ_BYTES])
         self.seek(size, os.SEEK_CUR)
         self._tick()
         return size
 
 
-class _Loader(dcp.FileSystemReader):
+class _SafeReader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        """It is a pickle from a folder that others can write, so only torch's plain records are built."""
+        """Unpickle only torch's metadata classes, because others may be able to write to the folder."""
         with self.fs.create_stream(f"{self.path}/{DCP_METADATA}", "rb") as file:
-            metadata: dcp.Metadata = _RecordsOnly(io.BytesIO(file.read())).load()
+            metadata: dcp.Metadata = _MetadataUnpickler(io.BytesIO(file.read())).load()
         return metadata
 
 
-class _RecordsOnly(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_CLASSES.get(module, ()):
             raise ValueError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")

@@ -1,11 +1,12 @@
-"""The checkpoints that a store holds: which are whole, whose they are, and making room for new ones.
+"""Inspect the checkpoints in a store: which are complete, who wrote them, and whether new ones fit.
 
-Nothing marks a whole checkpoint, since its folder must hold DLIO's files and no more. Instead a mark lies in
-it from before its first file is touched until after its last is in place.
+A complete checkpoint has no marker, since its folder must hold DLIO's files and no more. Instead an
+unfinished one has a marker file, from before its first file is touched until its last is in place.
 """
 
 import functools
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
@@ -22,12 +23,12 @@ from trainmark.workload.shards import DCP_METADATA, TF_ENDINGS, TF_STATE, Layout
 
 UNFINISHED = ".trainmark-unfinished"
 
-_OF_ANY_LAYOUT = re.compile(
+_FILE_NAME = re.compile(
     r"(model_states-\d+|((layer_\d+-)?model|zero_pp_rank_\d+_mp_rank)_\d+_(model|optim)_states)"
     r"(\.pt|\.pb-1\.(index|data-00000-of-00001))|__\d+_0\.distcp|\.metadata|checkpoint"
 )
 _FRAMING_BYTES, _FRAMING_PER_TENSOR = 8192, 2048
-_LOOKS_AT_ONCE = 16
+_CHECK_THREADS = 16
 
 
 class CheckpointDirectory:
@@ -39,40 +40,38 @@ class CheckpointDirectory:
             file.write(b"trainmark is writing this checkpoint, or was stopped before it was whole.\n")
 
     def clear_strays(self, folder: str) -> None:
-        """Files of another layout would make a whole of two checkpoints' halves."""
+        """Remove files of another sharding, which would mix two checkpoints in one folder."""
         for path in list(self.store.list(folder)):
-            if (
-                _OF_ANY_LAYOUT.fullmatch(name := path.removeprefix(f"{folder}/"))
-                and name not in self._expected
-            ):
+            name = path.removeprefix(f"{folder}/")
+            if _FILE_NAME.fullmatch(name) and name not in self._expected:
                 self.store.remove(path)
 
     def finish(self, folder: str) -> None:
         self.store.remove(f"{folder}/{UNFINISHED}")
 
     def sweep(self, folder: str) -> None:
-        self.store.sweep(folder, lambda name: bool(_OF_ANY_LAYOUT.fullmatch(name.removeprefix(f"{folder}/"))))
+        self.store.sweep(folder, lambda name: bool(_FILE_NAME.fullmatch(name.removeprefix(f"{folder}/"))))
 
     def names(self, folder: str, rank: int) -> list[str]:
         own = [*self._layout.own_files(rank), *(self._layout.common_files if rank == 0 else ())]
         return [f"{folder}/{name}" for name in own]
 
     def replaced(self, schedule: Schedule) -> dict[str, list[str]]:
-        """For the checkpoints of `schedule` that exist, their files, of this layout or another."""
+        """Return the files, of any sharding, of those checkpoints of `schedule` that exist already."""
         found = defaultdict(list)
         for folder, _, name in (path.partition("/") for path in sorted(self.store.list(""))):
-            if (name == UNFINISHED or _OF_ANY_LAYOUT.fullmatch(name)) and schedule.has_folder(folder):
+            if (name == UNFINISHED or _FILE_NAME.fullmatch(name)) and schedule.has_folder(folder):
                 found[folder].append(name)
         return found
 
     def is_ours(self, folder: str, names: Sequence[str]) -> bool:
-        """Judged by a few of `names`, the files that it has."""
-        telling = [name for name in names if name.endswith((".pt", TF_STATE, DCP_METADATA))]
-        for name in telling[:: -(-len(telling) // 8) or 1]:
+        """Whether trainmark wrote the checkpoint, judged by a few of its files, which are `names`."""
+        identifiable = [name for name in names if name.endswith((".pt", TF_STATE, DCP_METADATA))]
+        for name in identifiable[:: math.ceil(len(identifiable) / 8) or 1]:
             with Reader(self.store).open(f"{folder}/{name}") as file:
                 if not _is_ours(file):
                     return UNFINISHED in names
-        return bool(telling) or UNFINISHED in names
+        return bool(identifiable) or UNFINISHED in names
 
     def refuse_too_large(self, count: int, replaced: dict[str, list[str]]) -> None:
         if (root := self.store.folder) is None:
@@ -89,41 +88,39 @@ class CheckpointDirectory:
 
     def refuse_unless_whole(self, folders: Iterable[str], wanted: int) -> None:
         for whole, folder in enumerate(folders):
-            if fault := self._fault(folder):
+            if problem := self._problem(folder):
+                fewer = f", or set checkpoint.num_checkpoints_read={whole}" if whole else ""
                 raise UsageError(
                     f"{plural(wanted, 'checkpoint')} to read, and {self.store.location} has {whole} whole: "
-                    f"{fault}; write them with checkpoint.num_checkpoints_write={wanted}"
-                    + f", or set checkpoint.num_checkpoints_read={whole}"
-                    * bool(whole)
+                    f"{problem}; write them with checkpoint.num_checkpoints_write={wanted}{fewer}"
                 )
 
     @functools.cached_property
     def _expected(self) -> dict[str, tuple[Tensor, ...]]:
-        every = (self._layout.own_files(rank).items() for rank in range(self._layout.ranks))
-        return dict(itertools.chain.from_iterable(every)) | dict.fromkeys(self._layout.common_files, ())
+        by_rank = (self._layout.own_files(rank).items() for rank in range(self._layout.ranks))
+        return dict(itertools.chain.from_iterable(by_rank)) | dict.fromkeys(self._layout.common_files, ())
 
-    def _fault(self, folder: str) -> str | None:
+    def _problem(self, folder: str) -> str | None:
         present = {name.removeprefix(f"{folder}/") for name in self.store.list(folder)}
         if UNFINISHED in present:
             return f"{folder} was interrupted"
         if missing := [name for name in self._expected if name not in present]:
             return f"{folder} lacks {missing[0]}" if present else f"{folder} is missing"
-        pool = ThreadPoolExecutor(_LOOKS_AT_ONCE)  # each look at an object store is a round trip
+        pool = ThreadPoolExecutor(_CHECK_THREADS)  # each check of an object is a round trip
         try:
-            faults = pool.map(functools.partial(self._file_fault, folder), self._expected)
-            return next(filter(None, faults), None)
+            problems = pool.map(functools.partial(self._file_problem, folder), self._expected)
+            return next(filter(None, problems), None)
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _file_fault(self, folder: str, name: str) -> str | None:
+    def _file_problem(self, folder: str, name: str) -> str | None:
         tensors = self._expected[name]
         size = sum(tensor.size_bytes for tensor in tensors)
         with Reader(self.store).open(f"{folder}/{name}") as file:
-            if not _has_its_end(file):
+            if not _has_footer(file):
                 return f"{folder}/{name} is cut short"
-            if tensors and not size <= file.size <= size + _FRAMING_BYTES + _FRAMING_PER_TENSOR * len(
-                tensors
-            ):
+            max_size = size + _FRAMING_BYTES + _FRAMING_PER_TENSOR * len(tensors)
+            if tensors and not size <= file.size <= max_size:
                 return f"{folder}/{name} has {file.size:,} bytes, where this model's tensors take {size:,}"
         return None
 
@@ -134,7 +131,7 @@ def _is_ours(file: File) -> bool:
     return torchzip.is_ours(file) if file.name.endswith(".pt") else tfbundle.is_ours(file)
 
 
-def _has_its_end(file: File) -> bool:
+def _has_footer(file: File) -> bool:
     if file.name.endswith((".pt", ".distcp")):
-        return torchzip.has_its_end(file)
-    return tfbundle.has_its_end(file) if file.name.endswith(TF_ENDINGS[1]) else True
+        return torchzip.has_footer(file)
+    return tfbundle.has_footer(file) if file.name.endswith(TF_ENDINGS[1]) else True

@@ -1,12 +1,13 @@
-"""PyTorch's or TensorFlow's own files, streamed through a few buffers whatever the model's size."""
+"""Stream PyTorch's or TensorFlow's checkpoint files through a few buffers, whatever the model's size."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from trainmark.data.checkpoints import tfbundle, torchzip
 from trainmark.data.checkpoints.backend import CheckpointBackend
-from trainmark.data.checkpoints.contents import BufferPool, Filler
+from trainmark.data.checkpoints.contents import BufferPool, TensorFiller
 from trainmark.data.files import Reader, reading_from
 from trainmark.workload.shards import TF_ENDINGS, TF_STATE, Shard
 
@@ -21,19 +22,19 @@ class Streamed(CheckpointBackend):
         self._shards = self.layout.shards(rank)
         tensors = [tensor for shard in self._shards for tensor in shard.tensors]
         checksum = torchzip.checksum if self.layout.kind == "pytorch" else tfbundle.checksum
-        self._supply = BufferPool(tensors, Filler(seed, rank), checksum)
+        self._buffers = BufferPool(tensors, TensorFiller(seed, rank), checksum)
 
     def save(self, folder: str) -> Callable[[], float]:
         for shard in self._shards:
             if self.layout.kind == "pytorch":
-                with self.writing(f"{folder}/{shard.stem}.pt", shard.size_bytes) as sink:
-                    torchzip.write_archive(sink.write, shard.tensors, self._supply)
+                with self.writing(f"{folder}/{shard.stem}.pt", shard.size_bytes) as writer:
+                    torchzip.write_archive(writer.write, shard.tensors, self._buffers)
             else:
                 self._save_bundle(folder, shard)
         if self.layout.kind == "tensorflow" and self.worker.index == 0:
-            with self.writing(f"{folder}/{TF_STATE}", 0) as sink:
-                sink.write(tfbundle.state(f"{self._shards[-1].stem}.pb-1"))
-        self.traffic.making_s = self._supply.waited_s
+            with self.writing(f"{folder}/{TF_STATE}", 0) as writer:
+                writer.write(tfbundle.state(f"{self._shards[-1].stem}.pb-1"))
+        self.traffic.making_s = self._buffers.waited_s
         ended = self.finish_writing(folder)
         return lambda: ended
 
@@ -41,13 +42,13 @@ class Streamed(CheckpointBackend):
         self._names = list(self.layout.own_files(source))
 
     def load(self, folder: str, source: int) -> None:
-        """A file is read in order, as `torch.load` reads it. An object is fetched in several ranges at once,
+        """Read a file sequentially, as `torch.load` does. Fetch an object in several concurrent ranges,
         since one connection is slower than any object store."""
-        plain = self.store.folder is not None
-        with ThreadPoolExecutor(1 if plain else _RANGES_AT_ONCE) as pool:
+        is_file = self.store.folder is not None
+        with ThreadPoolExecutor(1 if is_file else _RANGES_AT_ONCE) as pool:
             for name in (f"{folder}/{name}" for name in self._names):
                 with reading_from(self.store, name):
-                    self._read(name, pool, plain)
+                    self._read(name, pool, is_file)
 
     def check_load(self, folder: str, source: int) -> None:
         reader, tick = Reader(self.store), self.worker.tick
@@ -63,31 +64,30 @@ class Streamed(CheckpointBackend):
 
     def _save_bundle(self, folder: str, shard: Shard) -> None:
         data, index = (f"{folder}/{shard.stem}{ending}" for ending in TF_ENDINGS)
-        with self.writing(data, shard.size_bytes) as sink:
-            checksums = [self._supply.write(tensor, sink.write) for tensor in shard.tensors]
-        with self.writing(index, 0) as sink:
-            sink.write(tfbundle.index(shard.tensors, checksums))
+        with self.writing(data, shard.size_bytes) as writer:
+            checksums = [self._buffers.write(tensor, writer.write) for tensor in shard.tensors]
+        with self.writing(index, 0) as writer:
+            writer.write(tfbundle.index(shard.tensors, checksums))
 
-    def _read(self, name: str, pool: ThreadPoolExecutor, plain: bool) -> None:
-        step, lock = _FILE_READ_BYTES if plain else _RANGE_BYTES, threading.Lock()
+    def _read(self, name: str, pool: ThreadPoolExecutor, is_file: bool) -> None:
+        step, lock = _FILE_READ_BYTES if is_file else _RANGE_BYTES, threading.Lock()
         with Reader(self.store).open(name) as first:
             size = first.size
         offsets = iter(range(0, size, step))
 
-        def take() -> int | None:
+        def next_offset() -> int | None:
             with lock:
                 return next(offsets, None)
 
         def work() -> None:
             reader = Reader(self.store)
             with reader.open(name) as file:
-                while (offset := take()) is not None:
+                while (offset := next_offset()) is not None:
                     file.read(offset, min(step, size - offset))
                     reader.cost.latencies_s.clear()
                     self.worker.tick()
 
-        for future in [
-            pool.submit(work) for _ in range(1 if plain else min(_RANGES_AT_ONCE, -(-size // step)))
-        ]:
+        threads = 1 if is_file else min(_RANGES_AT_ONCE, math.ceil(size / step))
+        for future in [pool.submit(work) for _ in range(threads)]:
             future.result()
         self.traffic.add_file(size)

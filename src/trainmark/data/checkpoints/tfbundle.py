@@ -12,7 +12,7 @@ import numpy as np
 
 from trainmark.data.files import File
 from trainmark.data.formats.example import field, varint
-from trainmark.data.formats.tfrecord import masked
+from trainmark.data.formats.tfrecord import masked_crc
 from trainmark.data.random_bytes import Array
 from trainmark.workload.shards import Tensor
 
@@ -22,12 +22,12 @@ _MARK = b"# Written by trainmark\n"
 _VERIFY_BYTES = 8 << 20
 
 
-def checksum(so_far: int, data: Array) -> int:
-    return int(google_crc32c.extend(so_far, data))
+def checksum(running: int, data: Array) -> int:
+    return int(google_crc32c.extend(running, data))
 
 
 def state(prefix: str) -> bytes:
-    """The folder's `checkpoint` file, which names its latest."""
+    """Return the contents of the folder's `checkpoint` file, which names its latest checkpoint."""
     return _MARK + f'model_checkpoint_path: "{prefix}"\nall_model_checkpoint_paths: "{prefix}"\n'.encode()
 
 
@@ -35,8 +35,8 @@ def index(tensors: Sequence[Tensor], checksums: Sequence[int]) -> bytes:
     entries, offset = {b"": _number(1, 1) + field(3, _number(1, 1))}, 0  # the header: one shard, version 1
     for tensor, crc in zip(tensors, checksums, strict=True):
         shape = field(2, field(2, _number(1, tensor.elements)))
-        place = _number(4, offset) + _number(5, tensor.size_bytes)
-        entry = _number(1, _TYPES[tensor.datatype]) + shape + place + bytes([6 << 3 | 5]) + masked(crc)
+        location = _number(4, offset) + _number(5, tensor.size_bytes)
+        entry = _number(1, _TYPES[tensor.datatype]) + shape + location + bytes([6 << 3 | 5]) + masked_crc(crc)
         entries["/".join(tensor.path).encode()] = entry
         offset += tensor.size_bytes
     table = bytearray()
@@ -50,7 +50,7 @@ def index(tensors: Sequence[Tensor], checksums: Sequence[int]) -> bytes:
         table.extend(struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts)))
         handle = varint(start) + varint(len(table) - start)
         table.append(0)  # not compressed
-        table.extend(masked(google_crc32c.value(bytes(table[start:]))))
+        table.extend(masked_crc(google_crc32c.value(bytes(table[start:]))))
         return handle
 
     data = add(entries)
@@ -62,12 +62,12 @@ def is_ours(state_file: File) -> bool:
     return state_file.size >= len(_MARK) and state_file.read(0, len(_MARK)) == _MARK
 
 
-def has_its_end(index_file: File) -> bool:
+def has_footer(index_file: File) -> bool:
     return index_file.size >= len(_MAGIC) and index_file.read(index_file.size - 8, 8) == _MAGIC
 
 
 def verify(data: File, index_file: File, tensors: Sequence[Tensor], on_read: Callable[[], None]) -> None:
-    """Raises unless the index is the one that these bytes would get."""
+    """Raise unless the index file matches the one that is computed from the data file."""
     checksums, start = [], 0
     for tensor in tensors:
         crc, end = 0, start + tensor.size_bytes

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from zlib_ng import zlib_ng
 
 from trainmark.data.checkpoints.contents import BufferPool
-from trainmark.data.files import File, Stream
+from trainmark.data.files import File, FileObject
 from trainmark.data.random_bytes import Array
 from trainmark.workload.shards import Tensor
 
@@ -37,12 +37,12 @@ _LOCAL_BYTES = 30
 _END, _END_BYTES = b"PK\x05\x06", 22
 
 
-def checksum(so_far: int, data: Array) -> int:
-    return zlib_ng.crc32(data.data, so_far)
+def checksum(running: int, data: Array) -> int:
+    return zlib_ng.crc32(data.data, running)
 
 
 def write_archive(
-    write: Callable[[bytes | memoryview], object], tensors: Sequence[Tensor], supply: BufferPool
+    write: Callable[[bytes | memoryview], object], tensors: Sequence[Tensor], buffers: BufferPool
 ) -> None:
     directory: list[bytes] = []
     position = 0
@@ -59,11 +59,11 @@ def write_archive(
             write(content)
             size, crc = len(content), zlib_ng.crc32(content)
         else:
-            size, crc = content.size_bytes, supply.write(content, write)
+            size, crc = content.size_bytes, buffers.write(content, write)
         write(tail := struct.pack("<4sIQQ", b"PK\x07\x08", crc, size, size))
         listed = struct.pack("<III5HII", crc, _IN_ZIP64, _IN_ZIP64, len(path), 28, 0, 0, 0, 0, _IN_ZIP64)
-        places = struct.pack("<HHQQQ", 1, 24, size, size, position)
-        directory.append(struct.pack("<4sH", b"PK\x01\x02", _ZIP64) + _ENTRY + listed + path + places)
+        zip64_extra = struct.pack("<HHQQQ", 1, 24, size, size, position)
+        directory.append(struct.pack("<4sH", b"PK\x01\x02", _ZIP64) + _ENTRY + listed + path + zip64_extra)
         position += len(head) + size + len(tail)
 
     add("data.pkl", _pickled(tensors))
@@ -81,19 +81,19 @@ def write_archive(
 
 
 def is_ours(file: File) -> bool:
-    """One that is too short to tell holds nothing to lose."""
+    """Whether trainmark wrote the file. A file too short to tell counts, as nothing in it is lost."""
     return file.size < _LOCAL_BYTES + len(_ROOT) or file.read(_LOCAL_BYTES, len(_ROOT)) == _ROOT
 
 
-def has_its_end(file: File) -> bool:
+def has_footer(file: File) -> bool:
     return file.size >= _END_BYTES and file.read(file.size - _END_BYTES, len(_END)) == _END
 
 
 def verify(file: File, on_read: Callable[[], None]) -> None:
-    """Raises if a member's checksum is wrong."""
-    with zipfile.ZipFile(io.BufferedReader(Stream(file))) as archive:
-        for member in archive.infolist():
-            with archive.open(member) as data:
+    """Raise if the checksum of any entry in the archive is wrong."""
+    with zipfile.ZipFile(io.BufferedReader(FileObject(file))) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as data:
                 while data.read(8 << 20):
                     on_read()
 
@@ -119,22 +119,19 @@ def _dict(tree: _Tree, memo: dict[bytes, int]) -> bytes:
 
 
 def _tensor(index: int, tensor: Tensor, memo: dict[bytes, int]) -> bytes:
-    """The call `_rebuild_tensor_v2(storage, offset, size, stride, requires_grad, hooks)`."""
+    """Pickle the call `_rebuild_tensor_v2(storage, offset, size, stride, requires_grad, hooks)`."""
 
-    def once(code: bytes) -> bytes:
+    def memoized(code: bytes) -> bytes:
         if code in memo:
             return pickle.BINGET + bytes([memo[code]])
         return code + pickle.BINPUT + bytes([memo.setdefault(code, len(memo))])
 
-    function, length = once(_name("torch._utils", "_rebuild_tensor_v2")), _number(tensor.elements)
-    kind = once(_text("storage")) + once(_name("torch", f"{_STORAGES[tensor.datatype]}Storage"))
-    storage = _tuple(kind, _text(str(index)), once(_text("cpu")), length) + pickle.BINPERSID
-    hooks = once(_name("collections", "OrderedDict")) + pickle.EMPTY_TUPLE + pickle.REDUCE
-    return (
-        function
-        + _tuple(storage, _number(0), _tuple(length), _tuple(_number(1)), pickle.NEWFALSE, hooks)
-        + pickle.REDUCE
-    )
+    function, length = memoized(_name("torch._utils", "_rebuild_tensor_v2")), _number(tensor.elements)
+    kind = memoized(_text("storage")) + memoized(_name("torch", f"{_STORAGES[tensor.datatype]}Storage"))
+    storage = _tuple(kind, _text(str(index)), memoized(_text("cpu")), length) + pickle.BINPERSID
+    hooks = memoized(_name("collections", "OrderedDict")) + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = _tuple(storage, _number(0), _tuple(length), _tuple(_number(1)), pickle.NEWFALSE, hooks)
+    return function + arguments + pickle.REDUCE
 
 
 def _tuple(*items: bytes) -> bytes:

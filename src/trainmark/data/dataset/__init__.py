@@ -1,1 +1,1 @@
-"""Finding, generating and removing the files of a data set."""
+"""Find, generate and remove the files of a data set."""

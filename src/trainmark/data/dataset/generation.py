@@ -1,4 +1,4 @@
-"""Writing one rank's share of a data set."""
+"""Write one rank's share of a data set."""
 
 import contextlib
 import math
@@ -27,7 +27,7 @@ class Generation:
     store_type: type[Store]
     series: Sequence[Series]
     resumes: bool
-    """Whether some of the files exist. Those that are whole are kept."""
+    """Whether some of the files exist already. The complete ones are kept."""
     threads: int
 
 
@@ -43,22 +43,22 @@ class Written:
 def write_share(
     generation: Generation, rank: int, on_progress: Callable[[float], None], clock: Callable[[], float]
 ) -> Written:
-    """As in DLIO, the files are numbered through both splits, and rank r writes every Nth from r."""
-    return _Share(generation, rank, on_progress, clock).write()
+    """Write a rank's files. As in DLIO, they are numbered through both splits, and dealt out in turn."""
+    writer = _Writer(generation, rank, on_progress, written := Written(clock()))
+    with ThreadPoolExecutor(generation.threads) as pool:
+        futures = [pool.submit(writer.work) for _ in range(generation.threads)]
+    for future in futures:
+        future.result()
+    written.ended = clock()
+    return written
 
 
-class _Share:
+class _Writer:
     def __init__(
-        self,
-        generation: Generation,
-        rank: int,
-        on_progress: Callable[[float], None],
-        clock: Callable[[], float],
+        self, generation: Generation, rank: int, on_progress: Callable[[float], None], written: Written
     ) -> None:
-        self._generation = generation
-        self._on_progress, self._clock = on_progress, clock
+        self._generation, self._on_progress, self._written = generation, on_progress, written
         self._lock = threading.Lock()
-        self._written = Written(clock())
         ranks, before, shares = generation.workload.ranks, 0, []
         for series in generation.series:
             shares.append((series, range((rank - before) % ranks, series.files, ranks)))
@@ -67,21 +67,13 @@ class _Share:
         self._total = sum(len(indexes) for _, indexes in shares)
         self._done = 0.0
 
-    def write(self) -> Written:
-        with ThreadPoolExecutor(self._generation.threads) as pool:
-            futures = [pool.submit(self._work) for _ in range(self._generation.threads)]
-        for future in futures:
-            future.result()
-        self._written.ended = self._clock()
-        return self._written
-
-    def _work(self) -> None:
+    def work(self) -> None:
         store = self._generation.store_type(self._generation.workload)
         reader = Reader(store)
         try:
             while task := self._next():
                 series, index = task
-                if self._generation.resumes and self._is_whole(reader, series, index):
+                if self._generation.resumes and self._is_complete(reader, series, index):
                     self._advance(1)
                 else:
                     self._write(store, series, index)
@@ -100,7 +92,7 @@ class _Share:
             self._done += files
             self._on_progress(self._done / self._total)
 
-    def _is_whole(self, reader: Reader, series: Series, index: int) -> bool:
+    def _is_complete(self, reader: Reader, series: Series, index: int) -> bool:
         codec, name = self._generation.format_type(series), series.namer()(index)
         reader.cost.latencies_s.clear()
         try:
@@ -138,20 +130,20 @@ class _Share:
                 else:
                     codec.write_companion(file, which, content)
                 size_bytes += file.tell() if streams else file.seek(0, 2)
-        self._advance(codec.access == "none")
+        self._advance(1 if codec.access == "none" else 0)  # other formats advance as their content is made
         with self._lock:
             self._written.files += 1
             self._written.size_bytes += size_bytes
 
 
 def space_needed(codec: Format, indexes: Sequence[int], block_bytes: int) -> int:
-    """For these files and their indexes, in whole blocks."""
+    """Estimate the disk space of these files and their index files, rounded up to whole blocks."""
     series = codec.series
     if not indexes:
         return 0
-    looked_at = indexes[:: -(-len(indexes) // 10_000)] if series.record_stdev else indexes[:1]
+    sampled = indexes[:: math.ceil(len(indexes) / 10_000)] if series.record_stdev else indexes[:1]
     per_element = series.sample_bytes / math.prod(series.mean_shape)
-    sizes = [codec.file_bytes(series, per_element * math.prod(series.shape(index))) for index in looked_at]
+    sizes = [codec.file_bytes(series, per_element * math.prod(series.shape(index))) for index in sampled]
     blocks = sum(math.ceil(size / block_bytes) for size in sizes) / len(sizes)
     blocks += len(codec.companions("train/x")) * math.ceil(12 * series.samples_per_file / block_bytes)
     return math.ceil(blocks * len(indexes)) * block_bytes

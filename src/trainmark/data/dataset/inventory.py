@@ -1,4 +1,4 @@
-"""Finding a split's files: by the manifest if they were generated here, else by listing and probing."""
+"""Find a split's files: from the manifest if trainmark generated them, else by listing and probing."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,10 +20,10 @@ _SIZE_TOLERANCE = 0.2
 @dataclass(frozen=True)
 class Files:
     series: Series
-    """What the files hold, which may be more than the workload reads."""
+    """What the files contain, which may be more than the workload reads."""
     sample_bytes: float
     listed: tuple[str, ...] | None = None
-    """Their names, unless they were generated here and follow from `series`."""
+    """The files' paths, or None if trainmark generated them and the paths follow from `series`."""
 
     def namer(self) -> Callable[[int], str]:
         return self.series.namer() if self.listed is None else self.listed.__getitem__
@@ -35,21 +35,21 @@ class Inventory:
     format_type: type[Format]
     manifest: Manifest
     command: str
-    """The one that would generate the data."""
+    """The command line that would generate the data."""
     warn: Callable[[str], None]
 
     def find(self, wanted: Series) -> Files:
-        """Raises UsageError if the files are too few, unfinished, or hold too few samples."""
+        """Find the files to read. Raise UsageError if they are too few, unfinished, or too short."""
         files = self._generated(wanted) or self._listed(wanted)
-        held, where = files.series.samples_per_file, self.store.where(wanted.split)
-        said = f"the files in {where} hold {plural(held, 'sample')} each"
-        if held < wanted.samples_per_file:
+        in_file, where = files.series.samples_per_file, self.store.where(wanted.split)
+        fact = f"the files in {where} hold {plural(in_file, 'sample')} each"
+        if in_file < wanted.samples_per_file:
             raise UsageError(
-                f"{said}, and the workload says {wanted.samples_per_file:,}; "
-                f"set dataset.num_samples_per_file={held}, or generate the data anew"
+                f"{fact}, and the workload says {wanted.samples_per_file:,}; "
+                f"set dataset.num_samples_per_file={in_file}, or generate the data anew"
             )
-        if held > wanted.samples_per_file:
-            self.warn(f"The workload reads {wanted.samples_per_file:,} of each file's samples, and {said}.")
+        if in_file > wanted.samples_per_file:
+            self.warn(f"The workload reads {wanted.samples_per_file:,} of each file's samples, and {fact}.")
         if files.series.compression != wanted.compression:
             self.warn(
                 f"The files in {where} have compression {files.series.compression}, and the workload says "
@@ -66,34 +66,32 @@ class Inventory:
         return files
 
     def present(self, series: Series) -> Iterator[int]:
-        """The indexes of the series' files that exist."""
+        """Yield the indexes of the series' files that exist."""
         indexes = map(series.indexer(), self._list(series.split))
         return (index for index in indexes if index is not None)
 
     def probe(self, series: Series, names: list[str]) -> list[FileInfo]:
-        """Of the first, the middle and the last file. One that is damaged is for the run to name."""
-        holdings = []
+        """Probe the first, the middle and the last file. Skip a damaged one, which the run will report."""
+        infos = []
         for name in dict.fromkeys(names[index] for index in (0, len(names) // 2, -1)):
             with (
                 contextlib.suppress(Exception),
-                pagecache.left_as_it_was(self.store.folder and self.store.folder / name),
+                pagecache.keep_uncached(self.store.folder and self.store.folder / name),
                 Reader(self.store).open(name) as file,
             ):
-                holdings.append(self.format_type(series).probe(file))
-        return holdings
+                infos.append(self.format_type(series).probe(file))
+        return infos
 
     @staticmethod
     def is_of_size(sample_bytes: float, wanted: Series, *, probed: bool) -> bool:
-        """A few probed files may stray by two standard deviations, and their framing may count as data."""
+        """Whether the size is as wanted. A probe may be off by two standard deviations, plus headers."""
         slack = 2 * wanted.record_stdev / wanted.record_bytes * wanted.sample_bytes + 128 if probed else 0
         return abs(sample_bytes - wanted.sample_bytes) <= _SIZE_TOLERANCE * wanted.sample_bytes + slack
 
     def _generated(self, wanted: Series) -> Files | None:
         def can_serve(series: Series) -> bool:
-            return (series.split, series.format) == (
-                wanted.split,
-                wanted.format,
-            ) and series.files >= wanted.files
+            same_kind = series.split == wanted.split and series.format == wanted.format
+            return same_kind and series.files >= wanted.files
 
         unfinished = list(filter(can_serve, self.manifest.unfinished))
         candidates = sorted(
@@ -123,10 +121,8 @@ class Inventory:
 
     def _listed(self, wanted: Series) -> Files:
         suffixes, where = self.format_type(wanted).suffixes(), self.store.where(wanted.split)
-        by_base_name = ((name.rpartition("/")[2], name) for name in self._list(wanted.split))
-        names = [
-            name for base, name in sorted(by_base_name) if base.lower().endswith(suffixes) and base[0] != "."
-        ]
+        by_base_name = sorted((name.rpartition("/")[2], name) for name in self._list(wanted.split))
+        names = [name for base, name in by_base_name if base.lower().endswith(suffixes) and base[0] != "."]
         if len(names) < wanted.files:
             fewer = f"set {FILES_KEYS[wanted.split]}={len(names)}, or " if names else ""
             raise UsageError(
@@ -135,10 +131,10 @@ class Inventory:
             )
         self._note_subset(wanted, len(names))
         del names[wanted.files :]
-        if not (holdings := self.probe(wanted, names)):
+        if not (infos := self.probe(wanted, names)):
             return Files(wanted, wanted.sample_bytes, tuple(names))
-        series = wanted.model_copy(update={"samples_per_file": max(each.samples for each in holdings)})
-        return Files(series, sum(each.sample_bytes for each in holdings) / len(holdings), tuple(names))
+        series = wanted.model_copy(update={"samples_per_file": max(each.samples for each in infos)})
+        return Files(series, sum(each.sample_bytes for each in infos) / len(infos), tuple(names))
 
     def _note_subset(self, wanted: Series, found: int) -> None:
         if found > wanted.files:

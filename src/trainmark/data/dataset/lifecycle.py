@@ -1,6 +1,6 @@
-"""What generating does to a data folder, before and after the ranks write.
+"""Prepare a data folder for generation, record the result, and remove generated files.
 
-Only files that the manifest records, and that still begin as they were written, are ever removed.
+A file is removed only if the manifest records it and it still begins with the bytes that were generated.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from trainmark.data.series import Series
 
 _SPLITS = ("train", "valid")
 _LOCK = ".trainmark-lock"
-_REMOVERS, _REMOVED_AT_ONCE = 4, 256
+_REMOVE_THREADS, _REMOVE_BATCH = 4, 256
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class SplitTask:
 
     series: Series
     present: frozenset[int]
-    """Those of its files that exist."""
+    """The indexes of its files that exist already."""
     replaces: Series | None = None
     """A series that was generated under the same names, with other contents."""
 
 
 def tasks_for(inventory: Inventory, wanted: Sequence[Series]) -> list[SplitTask]:
-    """Raises UsageError if that would overwrite others' files, or cannot fit. Nothing is changed."""
+    """Plan the generation. Raise UsageError if it would overwrite other people's files, or cannot fit."""
     tasks = [task for series in wanted if series.files and (task := _task(inventory, series))]
     if inventory.store.folder is not None:
         _refuse_too_large(inventory, inventory.store.folder, tasks)
@@ -58,7 +58,7 @@ def finish(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:
 
 
 def sweep(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:
-    """Remove the drafts of ranks that were ended as they wrote."""
+    """Remove the temporary files of ranks that were killed while writing."""
     indexers = [task.series.indexer() for task in tasks]
     with contextlib.suppress(OSError):
         for folder in (*_SPLITS, "index"):
@@ -66,7 +66,7 @@ def sweep(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:
 
 
 def remove(inventory: Inventory, series: Series) -> int:
-    """Returns how many files went. One that another has put under the same name stays."""
+    """Remove a series' files and return how many. A file that someone else has overwritten is kept."""
     store, name_of, present = inventory.store, series.namer(), set(inventory.present(series))
     inventory.manifest.begin(series)
 
@@ -79,9 +79,9 @@ def remove(inventory: Inventory, series: Series) -> int:
         return index in present
 
     removed = 0
-    with ThreadPoolExecutor(_REMOVERS) as pool:
-        for first in range(0, series.files, _REMOVED_AT_ONCE):
-            removed += sum(pool.map(remove_one, range(first, min(first + _REMOVED_AT_ONCE, series.files))))
+    with ThreadPoolExecutor(_REMOVE_THREADS) as pool:
+        for first in range(0, series.files, _REMOVE_BATCH):
+            removed += sum(pool.map(remove_one, range(first, min(first + _REMOVE_BATCH, series.files))))
     inventory.manifest.forget(series)
     return removed
 
@@ -96,7 +96,7 @@ def remove_empty_folders(folder: Path, removed: Sequence[Series]) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path | None) -> Iterator[None]:
-    """Two runs must not generate into one folder at once. Where locks do not work, they are not stopped."""
+    """Keep two runs from generating into one folder at once, where the file system supports locks."""
     if folder is None:
         yield
         return
@@ -129,32 +129,28 @@ def _task(inventory: Inventory, series: Series) -> SplitTask | None:
         raise UsageError(f"{where} is not a folder; remove it, or set dataset.data_folder")
     indexes = sorted(present)
     codec = inventory.format_type(recorded or series)
-    ours = (
-        [is_ours(inventory.store, codec, indexes[at]) for at in (0, len(indexes) // 2, -1)]
-        if present
-        else [True]
-    )
+    sampled = [indexes[at] for at in (0, len(indexes) // 2, -1)] if present else []
+    ours = [is_ours(inventory.store, codec, index) for index in sampled] or [True]
     if recorded and recorded != series and any(ours):
         if present:
             inventory.warn(f"The files in {where} were generated with other settings, and are replaced.")
         return SplitTask(series, frozenset(), recorded)
-    # Without a record, files of our making are taken up again: their manifest was lost.
-    telling = codec.access != "none" or not present
-    if (all(ours) and telling) or (
-        recorded and (any(ours) or not inventory.probe(series, list(map(name_of, indexes))))
-    ):
+    # Our own files are reused even without a record, since their manifest may have been lost.
+    recognized = all(ours) and (codec.access != "none" or not present)
+    names = list(map(name_of, sampled))
+    if recognized or (recorded and (any(ours) or not inventory.probe(series, names))):
         return SplitTask(series, present)
-    holdings = inventory.probe(series, list(map(name_of, indexes))) if len(present) == series.files else []
-    if holdings and all(
+    infos = inventory.probe(series, names) if len(present) == series.files else []
+    if infos and all(
         each.samples == series.samples_per_file
         and inventory.is_of_size(each.sample_bytes, series, probed=True)
-        for each in holdings
+        for each in infos
     ):
         inventory.warn(f"{where} already holds such files from another tool, and they are left as they are.")
         return None
     raise UsageError(
         f"generating would overwrite {plural(len(present), 'file')} that trainmark has no record of, such as "
-        f"{inventory.store.where(name_of(indexes[0]))}; remove them, or set dataset.data_folder"
+        f"{inventory.store.where(names[0])}; remove them, or set dataset.data_folder"
     )
 
 
@@ -163,13 +159,13 @@ def _refuse_too_large(inventory: Inventory, folder: Path, tasks: Sequence[SplitT
     block_bytes = min(system.f_frsize or 4096, 4096)  # a network file system gives its transfer size
     needed_bytes = needed_files = freed_bytes = 0
     for task in tasks:
-        codec, every = inventory.format_type(task.series), range(task.series.files)
+        codec, indexes = inventory.format_type(task.series), range(task.series.files)
         kept_bytes = space_needed(codec, sorted(task.present), block_bytes)
-        needed_bytes += space_needed(codec, every, block_bytes) - kept_bytes
+        needed_bytes += space_needed(codec, indexes, block_bytes) - kept_bytes
         if old := task.replaces:
             freed_bytes += space_needed(inventory.format_type(old), list(inventory.present(old)), block_bytes)
         else:
-            needed_files += (len(every) - len(task.present)) * (1 + len(codec.companions("train/x")))
+            needed_files += (len(indexes) - len(task.present)) * (1 + len(codec.companions("train/x")))
     free_bytes = system.f_bavail * system.f_frsize + freed_bytes
     advice = "free some, or set dataset.data_folder or a smaller dataset.num_files_train"
     if system.f_blocks and needed_bytes > free_bytes:

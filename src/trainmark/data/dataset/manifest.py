@@ -1,8 +1,8 @@
-"""The record, in a data folder, of the series that were generated there."""
+"""The manifest in a data folder, which lists the series that were generated there."""
 
 import json
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from trainmark.core.errors import UsageError
 from trainmark.data.files import Reader
@@ -13,10 +13,10 @@ FINISHED = "trainmark-manifest.json"
 UNFINISHED = "trainmark-unfinished.json"
 SCHEMA = 1
 
-_LARGEST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
-class _Page(BaseModel):
+class _ManifestFile(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     series: list[Series]
@@ -53,21 +53,21 @@ class Manifest:
         if not entries:
             self._store.remove(name)
             return
-        page = {"schema": SCHEMA, "series": [each.model_dump(mode="json") for each in entries]}
+        tree = {"schema": SCHEMA, "series": [each.model_dump(mode="json") for each in entries]}
         with self._store.create(name) as file:
-            file.write(json.dumps(page, indent=1).encode() + b"\n")
+            file.write(json.dumps(tree, indent=1).encode() + b"\n")
 
     def _load(self, name: str) -> list[Series]:
         where = self._store.where(name)
         try:
             with Reader(self._store).open(name) as file:
-                tree = json.loads(bytes(file.read(0, min(file.size, _LARGEST_BYTES))))
+                tree = json.loads(bytes(file.read(0, min(file.size, _MAX_BYTES))))
             if tree["schema"] > SCHEMA:
                 raise UsageError(
                     f"{where} has format {tree['schema']}, and this version reads up to {SCHEMA}; "
                     "upgrade trainmark"
                 )
-            entries = _Page.model_validate(tree).series
+            entries = _ManifestFile.model_validate(tree).series
             # Files are removed by these names, so they must not lead out of the split's folder.
             if any("/" in each.prefix + each.suffix or not each.samples_per_file for each in entries):
                 raise ValueError
@@ -75,8 +75,7 @@ class Manifest:
             return []
         except OSError as error:
             raise UsageError(f"cannot read {where}: {error.strerror or error}") from None
-        except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
-            raise UsageError(
-                f"{where} is damaged; remove it, and the files are read as a user's own"
-            ) from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            advice = "remove it, and the files are read as a user's own"
+            raise UsageError(f"{where} is damaged; {advice}") from None
         return entries

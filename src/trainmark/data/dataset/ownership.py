@@ -1,4 +1,4 @@
-"""Telling a file that trainmark generated from another under the same name."""
+"""Tell a file that trainmark generated from another file of the same name."""
 
 import contextlib
 
@@ -14,14 +14,14 @@ _MARK_BYTES = 16
 
 
 def is_ours(store: Store, codec: Format, index: int) -> bool:
-    """Whether the file begins as that of the codec's series does. An empty one holds nothing to lose."""
+    """Whether the file begins with its generated content. An empty file counts, as nothing in it is lost."""
     content = Content(codec.series, index)
     with contextlib.suppress(Exception), Reader(store).open(codec.series.namer()(index)) as file:
         head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
         if not head or codec.access == "none":
             return head in (b"", str(content.number).encode())
         mark = next(content.chunks(_MARK_BYTES)).tobytes()
-        if len(mark) == _MARK_BYTES and mark in head:  # which spares most formats the decoding
+        if len(mark) == _MARK_BYTES and mark in head:  # most formats then need no decoding
             return True
         expected = codec.as_stored(content.block(0, 1)[0])
         return np.asarray(next(iter(codec.read(file, (0,), True)))).tobytes() == expected.tobytes()

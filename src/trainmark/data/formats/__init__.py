@@ -1,1 +1,1 @@
-"""Formats: from samples to bytes and back."""
+"""Formats encode samples as bytes, and decode them again."""

@@ -11,7 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from trainmark.data.content import Content
-from trainmark.data.files import File, Stream, cut_short
+from trainmark.data.files import File, FileObject, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo
 from trainmark.data.random_bytes import Array
@@ -41,7 +41,7 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
     @property
-    def holding(self) -> FileInfo:
+    def info(self) -> FileInfo:
         return FileInfo(self.shape[-1], math.prod(self.shape[:-1]) * self.dtype.itemsize)
 
 
@@ -80,8 +80,8 @@ def _decode(data: memoryview) -> Array:
     return samples_of(flat.reshape(header.shape, order="F" if header.fortran else "C"))
 
 
-class _Summed:
-    """Takes the size and the checksum of what passes through it."""
+class _ChecksumWriter:
+    """Forwards writes to a file, and keeps their total size and CRC-32."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.size = self.crc = 0
@@ -92,11 +92,9 @@ class _Summed:
         self.size += self._file.write(data)
 
 
-def _write(file: IO[bytes] | _Summed, content: Content) -> None:
-    shape = (*content.shape, content.count)
-    np.lib.format.write_array_header_1_0(
-        file, {"descr": content.dtype.str, "fortran_order": False, "shape": shape}
-    )
+def _write(file: IO[bytes] | _ChecksumWriter, content: Content) -> None:
+    header = {"descr": content.dtype.str, "fortran_order": False, "shape": (*content.shape, content.count)}
+    np.lib.format.write_array_header_1_0(file, header)
     if content.count == 1:
         for chunk in content.chunks():
             file.write(chunk.data)
@@ -118,7 +116,7 @@ class Npy(layouts.Npy):
         return _header(data, len(data)).shape[-1]
 
     def probe(self, file: File) -> FileInfo:
-        return _header(file.read(0, min(file.size, _HEAD_BYTES)), file.size).holding
+        return _header(file.read(0, min(file.size, _HEAD_BYTES)), file.size).info
 
 
 class Npz(layouts.Npz):
@@ -126,57 +124,55 @@ class Npz(layouts.Npz):
         method, level = _ZIP_METHODS[self.series.compression], max(1, self.series.compression_level)
         with zipfile.ZipFile(file, "w", method, compresslevel=level) as archive:
             if method == zipfile.ZIP_STORED and file.seekable():
-                _store(archive, file, content)
+                _add_uncompressed(archive, file, content)
             else:
-                with archive.open("x.npy", "w", force_zip64=True) as member:
-                    _write(member, content)
-            with archive.open("y.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.zeros(content.count, np.int64))
+                with archive.open("x.npy", "w", force_zip64=True) as entry:
+                    _write(entry, content)
+            with archive.open("y.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.zeros(content.count, np.int64))
 
     def decode(self, data: memoryview) -> Array:
-        """What `numpy.load` does, checksum included, without its copies."""
+        """Decode as `numpy.load` does, including the checksum, but without copying the array."""
         self.check(data)
-        mark, flags, method, crc, name, size = _FIRST_ENTRY.unpack_from(
-            bytes(data[: _FIRST_ENTRY.size]).ljust(_FIRST_ENTRY.size)
-        )
         start = _FIRST_ENTRY.size
-        if (mark, flags, method, name) != (b"PK\x03\x04", 0, zipfile.ZIP_STORED, _PLAIN_X):
-            archive, member = _open(Stream(data))
-            if member.compress_type != zipfile.ZIP_STORED:
-                return _decode(memoryview(archive.read(member)))
-            start, size, crc = member.header_offset + _ZIP_ENTRY.size, member.file_size, member.CRC
-            start += sum(_ZIP_ENTRY.unpack_from(data, member.header_offset))
+        magic, flags, method, crc, name, size = _FIRST_ENTRY.unpack(bytes(data[:start]).ljust(start))
+        if (magic, flags, method, name) != (b"PK\x03\x04", 0, zipfile.ZIP_STORED, _PLAIN_X):
+            archive, entry = _open(FileObject(data))
+            if entry.compress_type != zipfile.ZIP_STORED:
+                return _decode(memoryview(archive.read(entry)))
+            start, size, crc = entry.header_offset + _ZIP_ENTRY.size, entry.file_size, entry.CRC
+            start += sum(_ZIP_ENTRY.unpack_from(data, entry.header_offset))
         if zlib_ng.crc32(stored := data[start : start + size]) != crc:
             raise ValueError("it is damaged: the checksum of its array is wrong")
         return _decode(stored)
 
     def check(self, data: memoryview) -> None:
         plain_end = data[-_ZIP_END_BYTES : 4 - _ZIP_END_BYTES] == _ZIP_END
-        if not plain_end and not zipfile.is_zipfile(Stream(data)):
+        if not plain_end and not zipfile.is_zipfile(FileObject(data)):
             raise cut_short(len(data))
 
     def probe(self, file: File) -> FileInfo:
-        archive, member = _open(Stream(file))
-        with archive.open(member) as array:
-            return _header(array.read(_HEAD_BYTES), member.file_size).holding
+        archive, entry = _open(FileObject(file))
+        with archive.open(entry) as array:
+            return _header(array.read(_HEAD_BYTES), entry.file_size).info
 
 
-def _store(archive: zipfile.ZipFile, file: BinaryIO, content: Content) -> None:
-    """Adds `x.npy` as `archive.open` would, with a checksum that is many times faster than zlib's."""
-    member = zipfile.ZipInfo("x.npy")
-    member.external_attr, member.header_offset, member.CRC = 0o600 << 16, 0, 0
-    file.write(member.FileHeader(zip64=True))
-    _write(summed := _Summed(file), content)
-    member.CRC, member.file_size, member.compress_size = summed.crc, summed.size, summed.size
+def _add_uncompressed(archive: zipfile.ZipFile, file: BinaryIO, content: Content) -> None:
+    """Add `x.npy` as `archive.open` would, but with a checksum that is many times faster than zlib's."""
+    entry = zipfile.ZipInfo("x.npy")
+    entry.external_attr, entry.header_offset, entry.CRC = 0o600 << 16, 0, 0
+    file.write(entry.FileHeader(zip64=True))
+    _write(writer := _ChecksumWriter(file), content)
+    entry.CRC, entry.file_size, entry.compress_size = writer.crc, writer.size, writer.size
     archive.start_dir = file.tell()
     file.seek(0)
-    file.write(member.FileHeader(zip64=True))
-    archive.filelist.append(member)
+    file.write(entry.FileHeader(zip64=True))
+    archive.filelist.append(entry)
 
 
-def _open(stream: Stream) -> tuple[zipfile.ZipFile, zipfile.ZipInfo]:
-    """The archive, and `x` or else its largest array."""
+def _open(stream: FileObject) -> tuple[zipfile.ZipFile, zipfile.ZipInfo]:
+    """Open the archive, and return it with its array `x`, or else its largest array."""
     archive = zipfile.ZipFile(stream)
-    if not (members := archive.infolist()):
+    if not (entries := archive.infolist()):
         raise ValueError("it holds no array")
-    return archive, max(members, key=lambda member: (member.filename == "x.npy", member.file_size))
+    return archive, max(entries, key=lambda entry: (entry.filename == "x.npy", entry.file_size))

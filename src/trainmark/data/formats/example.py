@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 IMAGE = "image"
 FRAME_BYTES = 16
-"""What a TFRecord file adds to each message: its length, and two checksums."""
+"""The bytes that a TFRecord file adds to each message: its length, and two checksums."""
 
 _LENGTH_DELIMITED = 2
 
 
 def framed_bytes(image_bytes: int) -> int:
-    return sum(map(len, around(image_bytes))) + image_bytes + FRAME_BYTES
+    return sum(map(len, example_envelope(image_bytes))) + image_bytes + FRAME_BYTES
 
 
 def varint(number: int) -> bytes:
@@ -18,19 +18,19 @@ def varint(number: int) -> bytes:
 
 
 def field(number: int, start: bytes, more_bytes: int = 0) -> bytes:
-    """The beginning of a protobuf field whose value is `start` and `more_bytes` after it."""
+    """Encode the beginning of a protobuf field whose value is `start`, followed by `more_bytes` bytes."""
     return bytes([number << 3 | _LENGTH_DELIMITED]) + varint(len(start) + more_bytes) + start
 
 
-def around(size: int) -> tuple[bytes, bytes]:
-    """What stands before and after the image in an Example with the features `image` and `size`."""
+def example_envelope(size: int) -> tuple[bytes, bytes]:
+    """Return the bytes before and after the image in an Example with the features `image` and `size`."""
     after = field(1, field(1, b"size") + field(2, field(3, field(1, varint(size)))))
     feature = field(2, field(1, field(1, b"", size), size), size)
     return field(1, field(1, field(1, IMAGE.encode()) + feature, size), size + len(after)), after
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Those of a message that has only length-delimited ones, as the outer layers of an Example do."""
+    """Yield the fields of a message. All must be length-delimited, as in the outer layers of an Example."""
     position = 0
     while position < len(message):
         tag, length, shift = message[position], 0, 0
@@ -47,7 +47,7 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 def image_of(example: memoryview) -> memoryview:
-    """The first value of the feature `image`; in a user's record that has none, its largest feature."""
+    """Return the first value of the feature `image`, or the largest feature if the record has no image."""
     largest = example[:0]
     for _, features in _fields(example):
         for _, entry in _fields(features):

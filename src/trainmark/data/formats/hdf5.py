@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from trainmark.data.content import Content
-from trainmark.data.files import File, Stream
+from trainmark.data.files import File, FileObject
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.random_bytes import Array
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 _METADATA_BYTES = 2048
-_REMEMBERED_FILES = 16384
+_MAX_CACHED_FILES = 16384
 _CHUNK_CACHE_BYTES = 256 << 20
 
 
 class _Extent(NamedTuple):
-    """A dataset that lies in one piece."""
+    """The location of a contiguous dataset in its file."""
 
     offset: int
     samples: int
@@ -35,7 +35,7 @@ class _Extent(NamedTuple):
 
 
 class Hdf5(layouts.Hdf5):
-    """h5py holds one lock for all threads, so it only locates the bytes of a dataset that is not chunked."""
+    """h5py has one lock for all threads, so it only locates a contiguous dataset, which we then read."""
 
     def __init__(self, series: Series) -> None:
         super().__init__(series)
@@ -59,7 +59,7 @@ class Hdf5(layouts.Hdf5):
             "alignment_interval": _METADATA_BYTES,
             "rdcc_nbytes": _CHUNK_CACHE_BYTES,
         }
-        with output.guarding(), h5py.File(output, "w", libver="latest", **tuning) as h5:
+        with output.raising_afterwards(), h5py.File(output, "w", libver="latest", **tuning) as h5:
             datasets = [
                 h5.create_dataset(f"records_{index}", shape, content.dtype, **options)
                 for index in range(series.hdf5_datasets)
@@ -78,7 +78,7 @@ class Hdf5(layouts.Hdf5):
                 if any(dataset.id.get_offset() is None for dataset in datasets):
                     yield from _read_chunked(datasets, items, decode)
                     return
-                if len(self._extents) >= _REMEMBERED_FILES:
+                if len(self._extents) >= _MAX_CACHED_FILES:
                     self._extents.clear()
                 self._extents[file.name] = [
                     _Extent(each.id.get_offset(), len(each), _sample_bytes(each), each.dtype)
@@ -93,7 +93,7 @@ class Hdf5(layouts.Hdf5):
                 data = file.read(offset + item * size, size)
                 if decode:
                     parts.append(np.frombuffer(data if len(extents) == 1 else bytes(data), dtype))
-            yield _joined(parts)
+            yield _concatenate(parts)
 
     def probe(self, file: File) -> FileInfo:
         with _records(file) as datasets:
@@ -104,16 +104,16 @@ def _sample_bytes(dataset: h5py.Dataset) -> int:
     return int(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
 
 
-def _joined(parts: list[Array]) -> Array | None:
+def _concatenate(parts: list[Array]) -> Array | None:
     return np.concatenate(parts, axis=None) if len(parts) > 1 else parts[0] if parts else None
 
 
 @contextlib.contextmanager
 def _records(file: File) -> Iterator[list[h5py.Dataset]]:
-    """The `records` datasets in order; in a user's file that has none, all but `labels`."""
-    with h5py.File(Stream(file), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
-        every = sorted(set(h5) - {"labels"}, key=lambda name: (len(name), name))
-        found = [h5[name] for name in [name for name in every if name.startswith("records")] or every]
+    """Open the `records` datasets in order, or all but `labels` in a user's file that has none."""
+    with h5py.File(FileObject(file), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
+        names = sorted(set(h5) - {"labels"}, key=lambda name: (len(name), name))
+        found = [h5[name] for name in [name for name in names if name.startswith("records")] or names]
         datasets = [each for each in found if isinstance(each, h5py.Dataset) and each.shape]
         if not datasets or any(each.dtype.hasobject for each in datasets):
             raise ValueError("it has no dataset of numbers at its top level")
@@ -123,10 +123,10 @@ def _records(file: File) -> Iterator[list[h5py.Dataset]]:
 def _read_chunked(datasets: list[h5py.Dataset], items: Sequence[int], decode: bool) -> Iterator[Array | None]:
     fetched: dict[int, int] = {}
     for item in items:
-        if item >= (held := min(map(len, datasets))):
-            raise too_few(held, item + 1)
+        if item >= (count := min(map(len, datasets))):
+            raise too_few(count, item + 1)
         if decode:
-            yield _joined([np.asarray(dataset[item]) for dataset in datasets])
+            yield _concatenate([np.asarray(dataset[item]) for dataset in datasets])
             continue
         for index, dataset in enumerate(datasets):
             if dataset.chunks is None:
@@ -140,7 +140,7 @@ def _read_chunked(datasets: list[h5py.Dataset], items: Sequence[int], decode: bo
 
 
 class _Output(io.RawIOBase):
-    """Holds an error back until HDF5 has closed the file, because one that reaches it can crash it."""
+    """Defers a write error until HDF5 has closed the file, because an exception can crash the library."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.error: OSError | None = None
@@ -149,7 +149,7 @@ class _Output(io.RawIOBase):
         self._size = 0
 
     @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
+    def raising_afterwards(self) -> Iterator[None]:
         try:
             yield
         finally:
@@ -162,7 +162,7 @@ class _Output(io.RawIOBase):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         size = memoryview(data).nbytes
-        with self._holding_back():
+        with self._deferring_errors():
             self._file.seek(self._position)
             self._file.write(data)
         self._position += size
@@ -171,7 +171,7 @@ class _Output(io.RawIOBase):
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
         view, data = memoryview(buffer).cast("B"), b""
-        with self._holding_back():
+        with self._deferring_errors():
             self._file.seek(self._position)
             data = self._file.read(len(view))
         view[:] = data.ljust(len(view), b"\0")
@@ -180,12 +180,12 @@ class _Output(io.RawIOBase):
 
     def truncate(self, size: int | None = None, /) -> int:
         self._size = self._position if size is None else size
-        with self._holding_back():
+        with self._deferring_errors():
             self._file.truncate(self._size)
         return self._size
 
     @contextlib.contextmanager
-    def _holding_back(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""indexed_binary and mmap_indexed_binary: samples back to back, with files of offsets and sizes beside."""
+"""indexed_binary and mmap_indexed_binary: concatenated samples, with index files of offsets and sizes."""
 
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -14,12 +14,12 @@ from trainmark.data.series import Series
 
 _ENTRY_BYTES = 8
 _BLOCK_ENTRIES = 512
-_REMEMBERED_FILES = 16384
-_REMEMBERED_BLOCKS = 1024
+_MAX_CACHED_FILES = 16384
+_MAX_CACHED_BLOCKS = 1024
 
 
 class IndexedBinary(layouts.IndexedBinary):
-    """An index is never loaded whole: samples of one size are found by arithmetic, others block by block."""
+    """Never loads a whole index. It computes offsets if samples have one size, and else reads blocks."""
 
     write_bytes = CHUNK_BYTES
 
@@ -56,7 +56,7 @@ class IndexedBinary(layouts.IndexedBinary):
         return FileInfo(count, file.size / count)
 
     def _layout(self, file: File) -> tuple[int, int | None]:
-        """The number of samples, and their size if they share one."""
+        """Return the number of samples in a file, and their size if all have the same."""
         if file.name not in self._layouts:
             with file.reader.open(self.companions(file.name)[1]) as index:
                 count, sizes = index.size // _ENTRY_BYTES, _block(index, 0)
@@ -65,15 +65,15 @@ class IndexedBinary(layouts.IndexedBinary):
                 if (end := sum(self._entry(file, count - 1))) > file.size:
                     raise cut_short(file.size, end)
                 size = None
-            if len(self._layouts) >= _REMEMBERED_FILES:
+            if len(self._layouts) >= _MAX_CACHED_FILES:
                 self._layouts.clear()
             self._layouts[file.name] = count, size
         return self._layouts[file.name]
 
     def _entry(self, file: File, item: int) -> tuple[int, int]:
-        block, place = divmod(item, _BLOCK_ENTRIES)
+        block, position = divmod(item, _BLOCK_ENTRIES)
         if (file.name, block) not in self._blocks:
-            if len(self._blocks) >= _REMEMBERED_BLOCKS:
+            if len(self._blocks) >= _MAX_CACHED_BLOCKS:
                 self._blocks.clear()
             offsets, sizes = self.companions(file.name)
             with file.reader.open(offsets) as first, file.reader.open(sizes) as second:
@@ -81,7 +81,7 @@ class IndexedBinary(layouts.IndexedBinary):
                     raise ValueError("it is cut short: its two indexes differ in length")
                 self._blocks[file.name, block] = _block(first, block), _block(second, block)
         offsets_block, sizes_block = self._blocks[file.name, block]
-        return int(offsets_block[place]), int(sizes_block[place])
+        return int(offsets_block[position]), int(sizes_block[position])
 
 
 class MappedIndexedBinary(IndexedBinary, layouts.MappedIndexedBinary):

@@ -1,7 +1,7 @@
-"""What each built-in format accepts, and how large its files come out.
+"""The settings that each built-in format accepts, and the sizes of its files.
 
-A plan needs only this, so it loads neither NumPy nor a format's library. The modules beside this one add
-the reading and writing, in classes of the same names.
+`--plan` needs only this module, so it imports neither NumPy nor a format's library. The other modules of this
+package add reading and writing, in subclasses of the same names.
 """
 
 from typing import ClassVar
@@ -13,32 +13,26 @@ from trainmark.data.formats.example import framed_bytes
 from trainmark.data.series import Series
 from trainmark.workload.values import ITEM_BYTES
 
-_LONGEST_JPEG_SIDE = 65500
-_LARGEST_VALUE_BYTES = 2**31 - 2**20
+_MAX_JPEG_SIDE = 65500
+_MAX_PARQUET_VALUE_BYTES = 2**31 - 2**20
 _CSV_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zip": ".zip"}
-# The characters of a random element, with its comma.
+# The mean number of characters in a random element, with its comma.
 _CSV_WIDTHS = {"uint8": 3.58, "int8": 3.66, "uint16": 5.84, "int16": 6.17, "uint32": 10.75, "int32": 11.0}
 
 
 class Npy(Format):
     seeks = False
-
-    @classmethod
-    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return series.samples_per_file * sample_bytes + 128
+    file_overhead_bytes = 128
 
     def writing_bytes(self) -> int:
-        """Several samples are interleaved, so all are needed at once; a single one is streamed."""
+        """Interleaved samples must all be in memory at once, while a single sample is streamed."""
         count = self.series.samples_per_file
         return count * self.series.sample_bytes if count > 1 else 0
 
 
 class Npz(Npy):
     compressions = ("zip", "gzip", "bz2", "xz")
-
-    @classmethod
-    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return series.samples_per_file * (sample_bytes + 8) + 490
+    sample_overhead_bytes, file_overhead_bytes = 8, 490
 
 
 class Png(Format):
@@ -69,9 +63,9 @@ class Jpeg(Png):
 
     @classmethod
     def adapt(cls, series: Series) -> Series:
-        if max(series.mean_shape) > _LONGEST_JPEG_SIDE:
+        if max(series.mean_shape) > _MAX_JPEG_SIDE:
             raise UsageError(
-                f"a side of a jpeg image is at most {_LONGEST_JPEG_SIDE:,} pixels, and these records need "
+                f"a side of a jpeg image is at most {_MAX_JPEG_SIDE:,} pixels, and these records need "
                 f"{max(series.mean_shape):,}; choose smaller records or another format"
             )
         return super().adapt(series)
@@ -98,6 +92,7 @@ class Csv(Format):
 class Hdf5(Format):
     access = "random"
     compressions = ("gzip", "lzf")
+    sample_overhead_bytes, file_overhead_bytes = 8, 2048
 
     @classmethod
     def adapt(cls, series: Series) -> Series:
@@ -114,10 +109,6 @@ class Hdf5(Format):
         if chunk and len(chunk) != len(shape):
             raise UsageError(f"dataset.hdf5.chunk_dims={show(chunk)} needs as many values as {show(shape)}")
         return super().adapt(series)
-
-    @classmethod
-    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return series.samples_per_file * (sample_bytes + 8) + 2048
 
 
 def hdf5_part_shape(series: Series, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -150,16 +141,13 @@ class Parquet(Format):
     seeks = False
     access = "sequential"
     compressions = ("gzip",)
+    sample_overhead_bytes, file_overhead_bytes = 12, 400
 
     @classmethod
     def adapt(cls, series: Series) -> Series:
-        if series.sample_bytes > _LARGEST_VALUE_BYTES:
+        if series.sample_bytes > _MAX_PARQUET_VALUE_BYTES:
             raise UsageError("a parquet value is under 2 GiB; choose smaller records or another format")
         return super().adapt(series)
-
-    @classmethod
-    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return series.samples_per_file * (sample_bytes + 12) + 400
 
 
 class Synthetic(Format):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainmark.data.content import Content
-from trainmark.data.files import File, Stream, cut_short
+from trainmark.data.files import File, FileObject, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.random_bytes import Array
@@ -22,12 +22,12 @@ class Parquet(layouts.Parquet):
 
     def write(self, file: BinaryIO, content: Content) -> None:
         schema = pa.schema([pa.field("image", pa.binary(), False), pa.field("label", pa.int64(), False)])
-        packed = self.series.compression != "none"
+        compressed = self.series.compression != "none"
         with pq.ParquetWriter(
             file,
             schema,
             compression=self.series.compression,
-            compression_level=max(1, self.series.compression_level) if packed else None,
+            compression_level=max(1, self.series.compression_level) if compressed else None,
             use_dictionary=False,
             write_statistics=False,
             store_schema=False,
@@ -36,9 +36,8 @@ class Parquet(layouts.Parquet):
                 offsets = np.arange(len(block) + 1, dtype=np.int32) * np.int32(content.sample_bytes)
                 buffers = [None, pa.py_buffer(offsets), pa.py_buffer(block)]
                 images = pa.Array.from_buffers(pa.binary(), len(block), buffers)
-                labels = pa.Array.from_buffers(
-                    pa.int64(), len(block), [None, pa.py_buffer(bytes(8 * len(block)))]
-                )
+                zeros = pa.py_buffer(bytes(8 * len(block)))
+                labels = pa.Array.from_buffers(pa.int64(), len(block), [None, zeros])
                 writer.write_table(pa.Table.from_arrays([images, labels], schema=schema), len(block))
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
@@ -56,7 +55,7 @@ class Parquet(layouts.Parquet):
             if not decode:
                 yield from [None] * len(rows)
                 continue
-            reader = pq.ParquetFile(Stream(data, start), metadata=metadata, pre_buffer=False)
+            reader = pq.ParquetFile(FileObject(data, start), metadata=metadata, pre_buffer=False)
             yield from map(_row_reader(reader.read_row_group(index, use_threads=False)), rows)
 
     def probe(self, file: File) -> FileInfo:
@@ -66,7 +65,7 @@ class Parquet(layouts.Parquet):
 
 
 def _metadata(file: File) -> Any:
-    """From the footer alone; pyarrow would fetch the last 64 KiB on the chance that they hold it."""
+    """Read the metadata from the footer alone. pyarrow would speculatively fetch the last 64 KiB."""
     tail = bytes(file.read(file.size - 8, 8))
     if tail[4:] != _MAGIC:
         raise cut_short(file.size)
@@ -81,7 +80,7 @@ def _span(group: Any) -> tuple[int, int]:
 
 
 def _row_reader(table: Any) -> Callable[[int], Array]:
-    """A row is the bytes of its largest column. The others have been decoded all the same."""
+    """Return a function that gives a row's bytes in the largest column. All columns have been decoded."""
     column = max(table.columns, key=lambda each: (each.type == pa.binary(), each.nbytes)).combine_chunks()
     if column.type in (pa.binary(), pa.string()):
         _, offsets_buffer, values = column.buffers()

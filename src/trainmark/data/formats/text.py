@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trainmark.data.content import Content
-from trainmark.data.files import File, Stream
+from trainmark.data.files import File, FileObject
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo
 from trainmark.data.random_bytes import Array
@@ -28,7 +28,7 @@ class Csv(layouts.Csv):
         return ".csv", f".{self.series.suffix}"
 
     def write(self, file: BinaryIO, content: Content) -> None:
-        with self._packing(file) as text:
+        with self._compressing(file) as text:
             for sample in content.samples():
                 row = sample.reshape(-1)
                 for start in range(0, len(row), _PIECE):
@@ -36,7 +36,7 @@ class Csv(layouts.Csv):
                     text.write(piece if start + _PIECE < len(row) else piece[:-1] + b"\n")
 
     def decode(self, data: memoryview) -> Array:
-        text = _unpacked(data)
+        text = _decompress(data)
         with contextlib.suppress(ValueError):
             return np.loadtxt(io.BytesIO(text), self.series.dtype, delimiter=",", ndmin=2)
         return np.loadtxt(io.BytesIO(text), np.float64, delimiter=",", ndmin=2)
@@ -48,12 +48,12 @@ class Csv(layouts.Csv):
         return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
     def probe(self, file: File) -> FileInfo:
-        text = _unpacked(file.read(0, file.size))
+        text = _decompress(file.read(0, file.size))
         elements = text.count(b",", 0, text.index(b"\n")) + 1
         return FileInfo(text.count(b"\n"), elements * ITEM_BYTES[self.series.dtype])
 
     @contextlib.contextmanager
-    def _packing(self, file: BinaryIO) -> Iterator[Any]:
+    def _compressing(self, file: BinaryIO) -> Iterator[Any]:
         level = max(1, self.series.compression_level)
         with contextlib.ExitStack() as stack:
             match self.series.compression:
@@ -78,8 +78,8 @@ def _with_commas(elements: Array) -> bytes:
     return (",".join(map(str, elements.tolist())) + ",").encode()
 
 
-def _unpacked(data: memoryview) -> bytes:
-    """Compression is told by the first bytes, because DLIO leaves a gzip file the name `.csv`."""
+def _decompress(data: memoryview) -> bytes:
+    """Decompress according to the magic bytes, because DLIO gives a gzip file the suffix `.csv`."""
     text = bytes(data)
     for magic, unpack in zip(_MAGIC, (gzip.decompress, bz2.decompress, lzma.decompress, _unzip), strict=True):
         if text.startswith(magic):
@@ -90,7 +90,7 @@ def _unpacked(data: memoryview) -> bytes:
 
 
 def _unzip(data: bytes) -> bytes:
-    with zipfile.ZipFile(Stream(memoryview(data))) as archive:
+    with zipfile.ZipFile(FileObject(memoryview(data))) as archive:
         return archive.read(archive.infolist()[0])
 
 

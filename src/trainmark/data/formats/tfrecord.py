@@ -7,11 +7,12 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
+from trainmark.core.units import ceil_div
 from trainmark.data.content import Content
 from trainmark.data.files import File, Scan, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo, too_few
-from trainmark.data.formats.example import FRAME_BYTES, around, framed_bytes, image_of
+from trainmark.data.formats.example import FRAME_BYTES, example_envelope, framed_bytes, image_of
 from trainmark.data.random_bytes import Array
 
 _HEAD = struct.Struct("<QI")
@@ -36,7 +37,7 @@ class TfRecord(layouts.TfRecord):
         file.writelines(f"{item * framed} {framed}\n".encode() for item in range(content.count))
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        likely_end = -(-file.size * (items[-1] + 1) // self.series.samples_per_file)
+        likely_end = ceil_div(file.size * (items[-1] + 1), self.series.samples_per_file)
         scan = Scan(file, locate(file, items[0]), likely_end)
         for item in items:
             if scan.position == file.size:
@@ -47,7 +48,7 @@ class TfRecord(layouts.TfRecord):
                 yield None
                 continue
             payload = record[:length]
-            if masked(google_crc32c.value(np.frombuffer(payload, np.uint8))) != record[length:]:
+            if masked_crc(google_crc32c.value(np.frombuffer(payload, np.uint8))) != record[length:]:
                 raise ValueError(f"it is damaged: the checksum of record {item} is wrong")
             yield np.frombuffer(image_of(payload), np.uint8)
 
@@ -58,18 +59,18 @@ class TfRecord(layouts.TfRecord):
 
 
 def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -> None:
-    before, after = around(sample_bytes)
+    before, after = example_envelope(sample_bytes)
     length = struct.pack("<Q", len(before) + sample_bytes + len(after))
-    head, crc_before = length + masked(google_crc32c.value(length)) + before, google_crc32c.value(before)
+    head, crc_before = length + masked_crc(google_crc32c.value(length)) + before, google_crc32c.value(before)
     for sample in samples:
         data = sample.reshape(-1).view(np.uint8)
         file.write(head)
         file.write(data.data)
-        file.write(after + masked(google_crc32c.extend(google_crc32c.extend(crc_before, data), after)))
+        file.write(after + masked_crc(google_crc32c.extend(google_crc32c.extend(crc_before, data), after)))
 
 
 def frames(file: File) -> Iterator[tuple[int, int]]:
-    """The offset and the framed length of each record."""
+    """Yield the offset and the framed length of each record."""
     offset = 0
     while offset < file.size:
         framed = _length(file.read(offset, _HEAD.size)) + FRAME_BYTES
@@ -80,7 +81,7 @@ def frames(file: File) -> Iterator[tuple[int, int]]:
 
 
 def locate(file: File, item: int) -> int:
-    """Where a record begins: by arithmetic if the records are of one size, else by walking their heads."""
+    """Return a record's offset. Compute it if the records have one size, and otherwise walk their headers."""
     if item == 0:
         return 0
     framed = _length(file.read(0, _HEAD.size)) + FRAME_BYTES
@@ -94,20 +95,20 @@ def locate(file: File, item: int) -> int:
 
 
 def _uniform_count(file: File, framed: int, item: int = -1) -> int:
-    """The records in the file if the first, `item` and the file's size agree on one length; else 0."""
+    """Return the record count if the first record, record `item` and the file size fit one length, else 0."""
     count, rest = divmod(file.size, framed)
     if rest or not count:
         return 0
     length = struct.pack("<Q", framed - FRAME_BYTES)
-    head = length + masked(google_crc32c.value(length))
+    head = length + masked_crc(google_crc32c.value(length))
     return count if file.read(item % count * framed, _HEAD.size) == head else 0
 
 
 def _length(head: memoryview) -> int:
-    if masked(google_crc32c.value(bytes(head[:8]))) != head[8:]:
+    if masked_crc(google_crc32c.value(bytes(head[:8]))) != head[8:]:
         raise ValueError("it is damaged, compressed or not a TFRecord file: a record's length is wrong")
     return int.from_bytes(head[:8], "little")
 
 
-def masked(crc: int) -> bytes:
+def masked_crc(crc: int) -> bytes:
     return _CRC.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,1 +1,1 @@
-"""Loaders: who reads a rank's samples, and when."""
+"""Loaders decide which threads or processes read a rank's samples, and how far they prefetch."""

@@ -1,4 +1,4 @@
-"""What a loader is."""
+"""The base class of loaders."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ class Loader(ABC):
         self.feed = feed
 
     def prepare(self, epoch: int) -> None:  # noqa: B027
-        """Called before the data is evicted for an epoch."""
+        """Set up for an epoch. This is called before the data is evicted from the page cache."""
 
     @abstractmethod
     def batches(self, epoch: int) -> "Iterator[Batch]":
-        """Every batch of every stream."""
+        """Yield every batch of every stream."""
 
     def close(self) -> None:  # noqa: B027
-        """Called after the last epoch."""
+        """Release resources after the last epoch."""

@@ -15,23 +15,23 @@ from nvidia.dali import Pipeline, fn
 from trainmark.core.errors import DataError
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
-from trainmark.data.loaders.native import on_threads
+from trainmark.data.loaders.native import prefetch_in_threads
 from trainmark.data.random_bytes import Array
 
 
 class _Source:
-    """One stream as DALI wants it: the samples, and beside them the batch's own facts as bytes."""
+    """One stream as a DALI source with two outputs: the samples, and the pickled rest of the Batch."""
 
     def __init__(self, feed: Feed, epoch: int, index: int) -> None:
         self._stream = functools.partial(feed.stream, epoch, index, buffers=1)
         self._batch_size = feed.phase.batch_size
 
     def __iter__(self) -> Iterator[tuple[list[Array], list[Array]]]:
-        nothing = np.empty(0, np.uint8)
+        empty = np.empty(0, np.uint8)
         for batch in self._stream():
-            facts = np.frombuffer(pickle.dumps(replace(batch, data=None)), np.uint8)
-            samples = np.array_split(nothing if batch.data is None else batch.data, self._batch_size)
-            yield samples, [facts] + [nothing] * (self._batch_size - 1)
+            metadata = np.frombuffer(pickle.dumps(replace(batch, data=None)), np.uint8)
+            samples = np.array_split(empty if batch.data is None else batch.data, self._batch_size)
+            yield samples, [metadata] + [empty] * (self._batch_size - 1)
 
 
 class Dali(Loader):
@@ -53,14 +53,11 @@ class Dali(Loader):
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         streams = [_outputs(each, self.feed.steps_of(index)) for index, each in enumerate(self._pipelines)]
-        return (
-            on_threads(streams, 1, self._check_workers)
-            if self.feed.workload.reader.read_threads
-            else streams[0]
-        )
+        threaded = self.feed.workload.reader.read_threads
+        return prefetch_in_threads(streams, 1, self._check_workers) if threaded else streams[0]
 
     def _check_workers(self) -> None:
-        """DALI itself can wait for ever on a lock that a killed worker held."""
+        """Raise if a worker has died, because DALI can wait for ever on a lock that the worker held."""
         if connection.wait([worker.sentinel for worker in self._workers], 0):
             raise DataError("a worker of DALI has ended; if nobody killed it, the host ran out of memory")
 
@@ -79,19 +76,18 @@ class Dali(Loader):
             py_start_method="fork" if reader.multiprocessing_context in ("fork", None) else "spawn",
         )
         depth = self.feed.workload.reader_depth
-        parallel: dict[str, Any] = (
-            {"parallel": True, "prefetch_queue_depth": depth} if reader.read_threads else {}
-        )
+        parallel: dict[str, Any] = {"parallel": True, "prefetch_queue_depth": depth}
+        options = parallel if reader.read_threads else {}
         with pipeline:
             source = _Source(self.feed, epoch, index)
-            pipeline.set_outputs(*fn.external_source(source, num_outputs=2, batch=True, **parallel))
+            pipeline.set_outputs(*fn.external_source(source, num_outputs=2, batch=True, **options))
         return pipeline
 
 
 def _outputs(pipeline: Any, steps: int) -> Iterator[Batch]:
     for _ in range(steps):
-        samples, facts = pipeline.run()
-        batch: Batch = pickle.loads(np.asarray(facts[0]).data)
+        samples, metadata = pipeline.run()
+        batch: Batch = pickle.loads(np.asarray(metadata[0]).data)
         batch.data = samples
         yield batch
         if batch.failure:

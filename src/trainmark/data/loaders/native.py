@@ -1,4 +1,4 @@
-"""Our own loader: a thread for each stream, and buffers that are used again."""
+"""The native loader: a thread for each stream, and reused buffers."""
 
 import threading
 from collections import deque
@@ -12,39 +12,39 @@ from trainmark.data.loaders.base import Loader
 class Native(Loader):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
-        self._memories = [feed.reading_memory() for _ in range(feed.streams)]
+        self._buffers = [feed.reading_memory() for _ in range(feed.streams)]
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         feed, depth = self.feed, self.feed.workload.reader_depth
         if not feed.workload.reader.read_threads:
-            return feed.stream(epoch, 0, buffers=1, memory=self._memories[0])
+            return feed.stream(epoch, 0, buffers=1, memory=self._buffers[0])
         streams = [
-            feed.stream(epoch, index, depth + 1, memory=each) for index, each in enumerate(self._memories)
+            feed.stream(epoch, index, depth + 1, memory=each) for index, each in enumerate(self._buffers)
         ]
-        return on_threads(streams, depth)
+        return prefetch_in_threads(streams, depth)
 
 
-def on_threads(
+def prefetch_in_threads(
     streams: Sequence[Iterator[Batch]], depth: int, while_waiting: Callable[[], None] = lambda: None
 ) -> Iterator[Batch]:
-    """A batch of each stream in turn. A stream is at most `depth` batches ahead of what was taken."""
-    lanes = deque(_Lane(stream, depth) for stream in streams)
-    while lanes:
-        lane = lanes.popleft()
-        if isinstance(batch := lane.take(while_waiting), BaseException):
+    """Read each stream on a thread, at most `depth` batches ahead, and yield their batches round-robin."""
+    prefetchers = deque(_Prefetcher(stream, depth) for stream in streams)
+    while prefetchers:
+        prefetcher = prefetchers.popleft()
+        if isinstance(batch := prefetcher.take(while_waiting), BaseException):
             raise batch
         if batch is not None:
-            lane.room.put(None)
-            lanes.append(lane)
+            prefetcher.free_slots.put(None)
+            prefetchers.append(prefetcher)
             yield batch
 
 
-class _Lane:
-    """Its thread is a daemon: a rank that stops early has failed, and is ended as a whole."""
+class _Prefetcher:
+    """Reads one stream ahead. Its thread is a daemon, since a rank that stops early is killed anyway."""
 
     def __init__(self, stream: Iterator[Batch], depth: int) -> None:
         self._ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
-        self.room: SimpleQueue[None] = SimpleQueue()
+        self.free_slots: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._read, args=(stream, depth), daemon=True).start()
 
     def take(self, while_waiting: Callable[[], None]) -> Batch | BaseException | None:
@@ -59,7 +59,7 @@ class _Lane:
             for count, batch in enumerate(stream, start=1):
                 self._ready.put(batch)
                 if count >= depth:
-                    self.room.get()
+                    self.free_slots.get()
             self._ready.put(None)
         except BaseException as error:
             self._ready.put(error)

@@ -24,7 +24,7 @@ from trainmark.data.formats import example, tfrecord
 from trainmark.data.formats.arrays import samples_of
 from trainmark.data.formats.base import too_few
 from trainmark.data.loaders.base import Loader
-from trainmark.data.loaders.native import on_threads
+from trainmark.data.loaders.native import prefetch_in_threads
 from trainmark.data.random_bytes import Array
 from trainmark.data.sampler import derive_seed
 
@@ -35,29 +35,29 @@ class NativeDali(Loader):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
         self._scratch = tempfile.TemporaryDirectory()
-        self._lanes: list[_Lane] = []
+        self._pipelines: list[_Pipeline] = []
 
     def prepare(self, epoch: int) -> None:
         self.close()
         self._scratch = tempfile.TemporaryDirectory()
         folder = Path(self._scratch.name)
-        self._lanes = [_Lane(self.feed, epoch, index, folder) for index in range(self.feed.streams)]
+        self._pipelines = [_Pipeline(self.feed, epoch, index, folder) for index in range(self.feed.streams)]
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         depth = self.feed.workload.reader_depth
         streams = [
-            self.feed.stream(epoch, index, buffers=depth + 1, records=lane.records)
-            for index, lane in enumerate(self._lanes)
+            self.feed.stream(epoch, index, buffers=depth + 1, records=pipeline.records)
+            for index, pipeline in enumerate(self._pipelines)
         ]
-        return on_threads(streams, depth) if self.feed.workload.reader.read_threads else streams[0]
+        return prefetch_in_threads(streams, depth) if self.feed.workload.reader.read_threads else streams[0]
 
     def close(self) -> None:
-        self._lanes = []
+        self._pipelines = []
         gc.collect()  # a file that is still mapped cannot be evicted
         self._scratch.cleanup()
 
 
-class _Lane:
+class _Pipeline:
     def __init__(self, feed: Feed, epoch: int, index: int, scratch: Path) -> None:
         self._feed, self._store, self._format = feed, feed.open_store(), feed.open_format()
         self._runs = list(feed.runs(epoch, index))
@@ -84,19 +84,19 @@ class _Lane:
         try:
             self._pipeline.build()
         except (RuntimeError, ValueError) as error:
-            raise self._fault(0, error) from None
+            raise self._read_error(0, error) from None
 
     def records(self, reader: Reader) -> Iterator[Record]:
         feed = self._feed
         outputs, per_file = self._outputs(reader), feed.phase.samples_per_file
-        for place, (file, items) in enumerate(self._runs):
-            reader.cost.bytes_read += self._read_bytes[place]
-            reader.cost.stored_bytes += self._sizes[place] * len(items) / feed.files.series.samples_per_file
+        for run, (file, items) in enumerate(self._runs):
+            reader.cost.bytes_read += self._read_bytes[run]
+            reader.cost.stored_bytes += self._sizes[run] * len(items) / feed.files.series.samples_per_file
             try:
                 for item, sample in zip(items, self._samples(outputs, items), strict=True):
                     yield file * per_file + item, sample
             except (RuntimeError, ValueError, OSError) as error:
-                raise self._fault(place, error) from None
+                raise self._read_error(run, error) from None
 
     def _samples(self, outputs: Iterator[list[Array]], items: Sequence[int]) -> Iterator[Array | None]:
         settings = self._feed.workload.reader
@@ -112,7 +112,7 @@ class _Lane:
         else:
             raw, *decoded = next(outputs)
             self._format.check(raw.data)
-            # Decoders round differently, so the one that verifying compares with is ours.
+            # Decoders round differently, so verification uses our own decoder.
             samples = self._format.decode(raw.data) if settings.verify else decoded or [raw[::4096].sum()]
         return (sample if settings.decode or settings.verify else None for sample in samples)
 
@@ -124,9 +124,9 @@ class _Lane:
             for index in range(self._batch_size):
                 yield [np.asarray(each[index]) for each in lists]
 
-    def _fault(self, place: int, error: Exception) -> DataError:
-        said = " ".join(str(error).split())[:400]
-        return self._feed.find_fault(self._runs[place:]) or DataError(f"DALI failed: {said}")
+    def _read_error(self, run: int, error: Exception) -> DataError:
+        message = " ".join(str(error).split())[:400]
+        return self._feed.find_read_error(self._runs[run:]) or DataError(f"DALI failed: {message}")
 
     def _padded(self, paths: list[str], filler: Path) -> list[str]:
         return paths + [str(filler)] * self._batch_size * _FILLER_BATCHES
@@ -155,22 +155,22 @@ class _Lane:
         )
         return [parsed[example.IMAGE]]
 
-    def _index(self, place: int) -> str:
-        """An index of just the records that this stream reads, in the order in which it reads them."""
-        (file, items), name, feed = self._runs[place], self._names[place], self._feed
+    def _index(self, run: int) -> str:
+        """Write an index of only the records that this stream reads, in the order in which it reads them."""
+        (file, items), name, feed = self._runs[run], self._names[run], self._feed
         stored = Path(self._store.where(self._format.companions(name)[0]))
         with reading_from(self._store, name):
             if stored.is_file():
                 frames = [tuple(map(int, line.split())) for line in stored.read_bytes().splitlines()]
-            if not stored.is_file() or sum(length for _, length in frames) != self._sizes[place]:
+            if not stored.is_file() or sum(length for _, length in frames) != self._sizes[run]:
                 with Reader(self._store).open(name) as opened:
                     frames = list(tfrecord.frames(opened))
             if len(frames) <= items[-1]:
                 raise too_few(len(frames), items[-1] + 1)
         if self._shuffler:
             items = list(shuffled(iter(items), feed.shuffle_size, self._shuffler))
-            self._runs[place] = file, items
-        self._read_bytes[place] = sum(frames[item][1] for item in items)
-        index = self._scratch / f"{place}.idx"
+            self._runs[run] = file, items
+        self._read_bytes[run] = sum(frames[item][1] for item in items)
+        index = self._scratch / f"{run}.idx"
         index.write_text("".join(f"{frames[item][0]} {frames[item][1]}\n" for item in items))
         return str(index)

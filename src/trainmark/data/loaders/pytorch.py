@@ -14,15 +14,15 @@ from trainmark.data.feed import Batch, Feed
 from trainmark.data.loaders.base import Loader
 from trainmark.data.random_bytes import Array
 
-_Slot = tuple[int, int]
-"""A worker, and the number of one of its buffers."""
-_Item = tuple[Batch, _Slot, int, torch.Tensor | None]
-"""A batch, its buffer, the bytes that it takes there, and the buffer itself if it is new."""
+_BufferId = tuple[int, int]
+"""A worker's ID, and the index of one of its buffers."""
+_Item = tuple[Batch, _BufferId, int, torch.Tensor | None]
+"""A batch, its buffer's ID, its size in bytes, and the buffer itself if that is newly allocated."""
 _NO_EPOCH = 0
 
 
 class _Streams(IterableDataset[_Item]):
-    """Workers collate into shared memory that they use again, since new pages cost more than reading."""
+    """Workers collate into shared memory and reuse it, since faulting in new pages is slower than reading."""
 
     def __init__(self, feed: Feed, pins: bool) -> None:
         self.feed, self._pins = feed, pins
@@ -34,27 +34,27 @@ class _Streams(IterableDataset[_Item]):
         if self.epoch.value == _NO_EPOCH or index >= self.feed.streams:
             return
         buffers = self.feed.workload.reader_depth + 2 if worker else 1
-        held: dict[int, torch.Tensor] = {}
+        tensors: dict[int, torch.Tensor] = {}
         unsent: set[int] = set()
 
         def allocate(size: int, number: int) -> Array:
             storage = torch.UntypedStorage._new_shared(size) if worker else torch.UntypedStorage(size)
-            held[number] = torch.empty(0, dtype=torch.uint8).set_(storage)
+            tensors[number] = torch.empty(0, dtype=torch.uint8).set_(storage)
             unsent.add(number)
-            return held[number].numpy()
+            return tensors[number].numpy()
 
         for step, batch in enumerate(self.feed.stream(self.epoch.value, index, buffers, allocate=allocate)):
             number, size = step % buffers, 0 if batch.data is None else len(batch.data)
-            # The DataLoader pins what passes through it, so for that each batch must.
-            tensor = (
-                held[number][:size] if self._pins and size else held[number] if number in unsent else None
-            )
+            # The DataLoader pins only the tensors that it is sent, so pinning needs one with every batch.
+            tensor = tensors[number] if number in unsent else None
+            if self._pins and size:
+                tensor = tensors[number][:size]
             unsent.discard(number)
             batch.data = None
             yield batch, (index, number), size, tensor
 
 
-def _as_it_is(item: Any) -> Any:
+def _identity(item: Any) -> Any:
     return item
 
 
@@ -69,7 +69,7 @@ class Pytorch(Loader):
             self._loader = DataLoader(
                 self._streams,
                 batch_size=None,
-                collate_fn=_as_it_is,
+                collate_fn=_identity,
                 num_workers=workers,
                 persistent_workers=workers > 0,
                 prefetch_factor=feed.workload.reader_depth if workers else None,
@@ -83,7 +83,7 @@ class Pytorch(Loader):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             items = iter(self._loader)
-        buffers: dict[_Slot, torch.Tensor] = {}
+        buffers: dict[_BufferId, torch.Tensor] = {}
         for batch, (worker, number), size, tensor in items:
             if tensor is not None:
                 buffers[worker, number] = tensor

@@ -59,15 +59,13 @@ class _Streams:
                 yield token, np.empty(0, np.uint8) if batch.data is None else batch.data
 
         signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.uint8))
-        return tf.data.Dataset.range(self._feed.streams).interleave(
-            _as_it_is(
-                lambda index: tf.data.Dataset.from_generator(
-                    stream, output_signature=signature, args=(index,)
-                )
-            ),
-            cycle_length=self._feed.streams,
-            num_parallel_calls=self._feed.streams,
-        )
+
+        def source(index: Any) -> Any:
+            return tf.data.Dataset.from_generator(stream, output_signature=signature, args=(index,))
+
+        count = self._feed.streams
+        indexes = tf.data.Dataset.range(count)
+        return indexes.interleave(_no_autograph(source), cycle_length=count, num_parallel_calls=count)
 
     def batches(self, iterator: Any) -> Iterator[Batch]:
         for token, data in iterator:
@@ -82,16 +80,16 @@ class _Records:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._lock = threading.Lock()
-        self._treated = ReadStats()
+        self._pending_stats = ReadStats()
         self._failure: DataError | None = None
 
     def dataset(self, epoch: int) -> Any:
         feed, workload = self._feed, self._feed.workload
         store, name_of = feed.open_store(), feed.files.namer()
         self._runs = [run for index in range(feed.streams) for run in feed.runs(epoch, index)]
-        if len(joined := _joined(self._runs)) >= feed.streams:  # else some readers would have no file
-            self._runs = joined
-        self._treatment = Preprocessor(feed, epoch, 0)
+        if len(merged := _merge_runs(self._runs)) >= feed.streams:  # else some readers would have no file
+            self._runs = merged
+        self._preprocessor = Preprocessor(feed, epoch, 0)
         offsets = []
         for file, items in self._runs:
             offsets.append(0)
@@ -105,43 +103,44 @@ class _Records:
             np.array([len(items) for _, items in self._runs], np.int64),
         )
         records = tf.data.Dataset.from_tensor_slices(table).interleave(
-            _as_it_is(self._file), cycle_length=workload.readers, num_parallel_calls=workload.readers
+            _no_autograph(self._file), cycle_length=workload.readers, num_parallel_calls=workload.readers
         )
         if (seed := feed.order(epoch).sample_seed) is not None and workload.reader.shuffle_size > 1:
             records = records.shuffle(workload.reader.shuffle_size, seed=(seed + feed.rank) % 2**31)
         parsers = max(1, workload.reader.computation_threads)
-        return records.batch(feed.phase.batch_size).map(_as_it_is(self._parse), num_parallel_calls=parsers)
+        batches = records.batch(feed.phase.batch_size)
+        return batches.map(_no_autograph(self._parse), num_parallel_calls=parsers)
 
     def batches(self, iterator: Any) -> Iterator[Batch]:
-        """TensorFlow does not say what it read, so the bytes are the kernel's count for this process."""
+        """Yield the batches. TensorFlow does not report bytes read, so they are the kernel's count."""
         per_file = self._feed.phase.samples_per_file
-        left: Counter[int] = Counter()
+        remaining: Counter[int] = Counter()
         for file, items in self._runs:
-            left[file] += len(items)
+            remaining[file] += len(items)
         counter = pagecache.ReadCounter()
         for step in range(self._feed.phase.steps, 0, -1):
             try:
-                facts, data = next(iterator)
+                metadata, data = next(iterator)
             except tf.errors.OpError as error:
-                said = " ".join(error.message.split())
-                suspects = (run for run in self._runs if left[run[0]])
-                raise self._feed.find_fault(suspects) or DataError(f"TensorFlow failed: {said}") from None
-            ids, lengths, latencies_s = facts.numpy()
+                fallback = DataError(f"TensorFlow failed: {' '.join(error.message.split())}")
+                suspects = (run for run in self._runs if remaining[run[0]])
+                raise self._feed.find_read_error(suspects) or fallback from None
+            ids, lengths, latencies_s = metadata.numpy()
             with self._lock:
-                cost, self._treated = self._treated, ReadStats()
+                stats, self._pending_stats = self._pending_stats, ReadStats()
             if self._failure:
                 raise self._failure
-            batch = Batch(ids.astype(np.int64).tolist(), data, cost)
+            batch = Batch(ids.astype(np.int64).tolist(), data, stats)
             for sample in batch.ids:
-                left[sample // per_file] -= 1
-            cost.stored_bytes = float(lengths.sum()) + example.FRAME_BYTES * len(ids)
-            cost.latencies_s = latencies_s.tolist()
-            cost.read_s = sum(cost.latencies_s)
-            cost.busy_s = cost.read_s + cost.preprocess_s + cost.verify_s
+                remaining[sample // per_file] -= 1
+            stats.stored_bytes = float(lengths.sum()) + example.FRAME_BYTES * len(ids)
+            stats.latencies_s = latencies_s.tolist()
+            stats.read_s = sum(stats.latencies_s)
+            stats.busy_s = stats.read_s + stats.preprocess_s + stats.verify_s
             if not counter.available:
-                cost.bytes_read = int(cost.stored_bytes)
+                stats.bytes_read = int(stats.stored_bytes)
             elif step == 1:
-                cost.bytes_read = counter.bytes_read()
+                stats.bytes_read = counter.bytes_read()
             yield batch
 
     def _file(self, path: Any, offset: Any, first: Any, count: Any) -> Any:
@@ -149,43 +148,44 @@ class _Records:
         variant = tf.raw_ops.TFRecordDatasetV2(
             filenames=path,
             compression_type="",
-            buffer_size=self._feed.workload.reader.transfer_size or _BUFFER_BYTES * small,
+            buffer_size=self._feed.workload.reader.transfer_size or (_BUFFER_BYTES if small else 0),
             byte_offsets=offset,
         )
         records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string)).take(count)
         records = records.apply(tf.data.experimental.assert_cardinality(count))
-        # zip draws on its parts in order, so the two clock readings enclose the read.
-        begun = tf.data.Dataset.range(first, first + count).map(_as_it_is(lambda id_: (id_, tf.timestamp())))
-        return tf.data.Dataset.zip(begun, records).map(_as_it_is(self._record))
+        # zip pulls from its inputs in order, so the two clock readings enclose the read.
+        ids = tf.data.Dataset.range(first, first + count)
+        starts = ids.map(_no_autograph(lambda id_: (id_, tf.timestamp())))
+        return tf.data.Dataset.zip(starts, records).map(_no_autograph(self._record))
 
-    def _record(self, begun: tuple[Any, Any], record: Any) -> tuple[Any, Any]:
-        sample, start = begun
+    def _record(self, started: tuple[Any, Any], record: Any) -> tuple[Any, Any]:
+        sample, start = started
         now = tf.timestamp()
         length = tf.cast(tf.strings.length(record), tf.float64)
-        facts = tf.stack([tf.cast(sample, tf.float64), length, now - start])
-        if self._treatment.needed:
+        metadata = tf.stack([tf.cast(sample, tf.float64), length, now - start])
+        if self._preprocessor.needed:
             with tf.control_dependencies([now]):
                 image = _images(record) if self._feed.workload.reader.verify else tf.constant(b"")
-                tf.numpy_function(self._treat, [sample, image], [])
-        return facts, record
+                tf.numpy_function(self._preprocess, [sample, image], [])
+        return metadata, record
 
-    def _treat(self, sample: Any, image: bytes) -> None:
-        cost = ReadStats()
+    def _preprocess(self, sample: Any, image: bytes) -> None:
+        stats = ReadStats()
         try:
-            self._treatment.apply(int(sample), np.frombuffer(image, np.uint8), cost)
+            self._preprocessor.apply(int(sample), np.frombuffer(image, np.uint8), stats)
         except DataError as error:
             self._failure = error
         with self._lock:
-            self._treated.add(cost)
+            self._pending_stats.add(stats)
 
-    def _parse(self, facts: Any, records: Any) -> tuple[Any, Any]:
+    def _parse(self, metadata: Any, records: Any) -> tuple[Any, Any]:
         workload, data = self._feed.workload, tf.constant(0)
         if workload.reader.decode:
             data = _images(records)
             if workload.resized_elements:
                 data = tf.io.decode_raw(data, tf.uint8, fixed_length=workload.resized_elements)
                 data = tf.cast(data, workload.reader.transformed_record_element_type)
-        return tf.transpose(facts), data
+        return tf.transpose(metadata), data
 
 
 def _images(records: Any) -> Any:
@@ -193,16 +193,16 @@ def _images(records: Any) -> Any:
     return tf.io.parse_example(records, features)[example.IMAGE]
 
 
-def _joined(runs: list[Run]) -> list[Run]:
-    """The streams' shares as one, since tf.data deals out the files itself."""
-    joined: list[Run] = []
+def _merge_runs(runs: list[Run]) -> list[Run]:
+    """Merge consecutive runs in the same file, since tf.data assigns files to its readers itself."""
+    merged: list[Run] = []
     for file, items in runs:
-        if joined and joined[-1][0] == file:
-            items = range(joined.pop()[1][0], items[-1] + 1)
-        joined.append((file, items))
-    return joined
+        if merged and merged[-1][0] == file:
+            items = range(merged.pop()[1][0], items[-1] + 1)
+        merged.append((file, items))
+    return merged
 
 
-def _as_it_is(function: Any) -> Any:
-    """Spares the function AutoGraph's rewriting, which it does not need."""
+def _no_autograph(function: Any) -> Any:
+    """Exempt a function from AutoGraph's rewriting, which it does not need."""
     return tf.autograph.experimental.do_not_convert(lambda *args: function(*args))

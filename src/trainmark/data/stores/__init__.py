@@ -1,1 +1,1 @@
-"""Stores: where a data set's files are."""
+"""Stores hold the files of data sets and checkpoints."""

@@ -1,4 +1,4 @@
-"""What a store is."""
+"""The base class of stores."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,19 +15,19 @@ class Source(Protocol):
     size: int
 
     def read_into(self, offset: int, view: memoryview) -> int:
-        """Return the bytes that were put in `view`: 0 at the end of the file."""
+        """Read into `view` and return the number of bytes read, which is 0 at the end of the file."""
 
     def close(self) -> None: ...
 
 
 class Store(ABC):
-    """The files of a data folder, by paths such as `train/img_0_of_8.npz`. Each reader makes its own.
+    """The files of a data folder, by paths such as `train/img_0_of_8.npz`. Each reader has its own instance.
 
-    Failures are OSErrors, and a missing file is a FileNotFoundError.
+    A store raises an OSError for a failure, and a FileNotFoundError for a missing file.
     """
 
     folder: Path | None = None
-    """Set it if the files are plain files there. They may then be evicted, mapped and opened directly."""
+    """The folder, if these are plain files. They may then be evicted, mapped and opened directly."""
     alignment = 1
     """Offsets, lengths and addresses of reads are multiples of this, which divides 4096."""
     scan_bytes = 1 << 20
@@ -41,26 +41,26 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A file that can be written, read and sought, and that gets its name only if the block ends well."""
+        """Open a file to write, read and seek in. It appears under `name` only if the block succeeds."""
 
     @abstractmethod
     def list(self, folder: str) -> Iterator[str]:
-        """The paths of all files under `folder`, in any order; none if there is no such folder."""
+        """Yield the paths of all files under `folder` in any order, or nothing if it does not exist."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A file that is not there is no error."""
+        """Remove a file. It is not an error if the file does not exist."""
 
     @property
     def retries(self) -> int | None:
-        """Requests that were made again so far; None for a store that makes none."""
+        """The number of requests retried so far, or None for a store that makes no requests."""
         return None
 
     def reach(self) -> None:  # noqa: B027
         """Raise if the store cannot be used at all."""
 
     def open_whole(self, name: str) -> Source:
-        """For a file that will be read from its start to its end."""
+        """Open a file that will be read from its start to its end."""
         return self.open(name)
 
     def stream(self, name: str, size_bytes: int, *, sync: bool) -> AbstractContextManager[BinaryIO]:
@@ -68,10 +68,10 @@ class Store(ABC):
         return self.create(name)
 
     def sync_folder(self, folder: str) -> None:  # noqa: B027
-        """Make the names in it durable."""
+        """Make the folder's entries durable."""
 
     def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:  # noqa: B027
-        """Remove what killed writers left of those files under it."""
+        """Remove the temporary files that killed writers left under `folder`, for names that are ours."""
 
     def where(self, name: str) -> str:
         return f"{self.location}/{name}"

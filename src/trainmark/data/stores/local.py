@@ -14,13 +14,13 @@ from trainmark.workload.schema import Workload
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_DRAFT_SUFFIX = ".trainmark-part"
+_TEMPORARY_SUFFIX = ".trainmark-part"
 _SYNC_EVERY_BYTES = 1 << 30
-_DEEPEST_FOLDER = 16
+_MAX_DEPTH = 16
 
 
 def sync_path(path: Path) -> None:
-    """Of a file or a folder. Some file systems cannot sync a folder, which is no error."""
+    """Sync a file or a folder. Some file systems cannot sync a folder, which is not an error."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -45,8 +45,8 @@ class _Source:
         os.close(self.fd)
 
 
-class _Draft(io.FileIO):
-    """Syncs as it grows, so that the last sync of a huge file is not taken for a hang."""
+class _SyncingFile(io.FileIO):
+    """A file that syncs as it grows, so that the last sync of a huge file is not mistaken for a hang."""
 
     _unsynced = 0
 
@@ -77,39 +77,39 @@ class Local(Store):
     open_whole = open
 
     def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        return self._drafted(name, _Draft, sync=True)
+        return self._write_atomically(name, _SyncingFile, sync=True)
 
     def stream(
         self, name: str, size_bytes: int, *, sync: bool
     ) -> contextlib.AbstractContextManager[BinaryIO]:
-        """It is synced once at most, at its end, because a sync on the way would stall the writer."""
-        return self._drafted(name, io.FileIO, sync=sync)
+        """Sync only at the end, if at all, because a sync along the way would stall the writer."""
+        return self._write_atomically(name, io.FileIO, sync=sync)
 
     def sync_folder(self, folder: str) -> None:
         for path in (self.folder / folder, self.folder):
             sync_path(path)
 
     def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:
-        """A draft's name shows that it is ours."""
-        for name in [name for name in self.list(folder) if name.endswith(_DRAFT_SUFFIX)]:
+        """Remove every temporary file. Their suffix shows that they are ours, so `is_ours` is not needed."""
+        for name in [name for name in self.list(folder) if name.endswith(_TEMPORARY_SUFFIX)]:
             self.remove(name)
 
     @contextlib.contextmanager
-    def _drafted(self, name: str, kind: type[io.FileIO], *, sync: bool) -> Iterator[BinaryIO]:
+    def _write_atomically(self, name: str, kind: type[io.FileIO], *, sync: bool) -> Iterator[BinaryIO]:
         path = self.folder / name
-        draft = path.with_name(f".{path.name}{_DRAFT_SUFFIX}")
+        temporary = path.with_name(f".{path.name}{_TEMPORARY_SUFFIX}")
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with io.BufferedRandom(kind(draft, "w+")) as file:
+            with io.BufferedRandom(kind(temporary, "w+")) as file:
                 yield file
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         except BaseException:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
             raise
 
     def list(self, folder: str) -> Iterator[str]:
@@ -118,9 +118,9 @@ class Local(Store):
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
 
-    def _walk(self, folder: str, above: tuple[Path, ...]) -> Iterator[str]:
+    def _walk(self, folder: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
         path = self.folder / folder
-        if not path.is_dir() or (real := path.resolve()) in above or len(above) > _DEEPEST_FOLDER:
+        if not path.is_dir() or (real := path.resolve()) in ancestors or len(ancestors) > _MAX_DEPTH:
             return
         with os.scandir(path) as entries:
             for entry in entries:
@@ -128,4 +128,4 @@ class Local(Store):
                 if entry.is_file():
                     yield name
                 elif not entry.name.startswith("."):
-                    yield from self._walk(name, (*above, real))
+                    yield from self._walk(name, (*ancestors, real))
