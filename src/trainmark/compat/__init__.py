@@ -1,1 +1,1 @@
-"""Other tools' commands and files. Their names and quirks stay here."""
+"""Compatibility with other tools' commands and files. Their names and quirks stay in this package."""

@@ -1,1 +1,1 @@
-"""What DLIO's commands take and write."""
+"""The arguments that DLIO's commands take, and the files that they write."""

@@ -1,6 +1,7 @@
-"""From DLIO's command line to a workload, and to the configuration that DLIO saves beside its results."""
+"""Build a workload from DLIO's command line, and the configuration that DLIO saves with its results."""
 
 import contextlib
+import operator
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -16,24 +17,23 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.yamlfile import Tree, read_yaml
-from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
+from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_name, current_names
 from trainmark.workload.reading import REFERENCE, WorkloadRequest, build_workload, keys_of, presets, resolve
 from trainmark.workload.schema import Workload
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
 _OWN_KEYS = ("workflow.query", "output.log_file")
-"""Those that these commands act on, and the engine does not."""
-_NOT_DLIOS = ("ranks",)
-_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
+"""The keys that these commands handle themselves, and that are no part of a Workload."""
+_INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
 
 
 @dataclass(frozen=True)
 class DlioJob:
     request: WorkloadRequest
     config: dict[str, Any]
-    """Under `workload`, the keys that the files and the overrides set, with typed values and no secret."""
+    """The keys that the files and overrides set, under `workload`, with typed values and no secrets."""
     overrides: list[str]
-    """As typed, without Hydra's own."""
+    """The overrides as they were typed, without Hydra's own."""
     run_folder: Path
     config_folder: Path | None
     log_name: str
@@ -62,33 +62,30 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
         config = cast(Config, merged(config, layer))
     misspelt = []
     for override in overrides:
-        if override.key.startswith(("hydra.", "hydra/")):  # Hydra has many keys that are not restated here
+        key = override.key.removeprefix("workload.")
+        is_time_part = key.rpartition(".")[0] in TIME_KEYS
+        if override.key.startswith(("hydra.", "hydra/")):  # Hydra has many keys that are not listed here
             Override("++", override.key, override.text).apply(config)
-        elif override.sign.startswith("+") and _is_unknown_part_of_a_time(
-            key := override.key.removeprefix("workload.")
-        ):
-            misspelt.append(_ignoring(key))  # applied, it would wipe the time out
+        elif override.sign.startswith("+") and is_time_part and key not in _known_keys():
+            misspelt.append(_ignored(key))  # applying it would erase the time
         elif override not in groups:
             override.apply(config)
     if not isinstance(tree := config.get("workload"), dict) or not tree:
         raise UsageError("the configuration has no workload; choose one with workload=NAME")
     overridden = {each.key.removeprefix("workload.") for each in overrides}
-    request, given, unknown = _request(
-        tree, source, overridden, ranks, _generating_command(overrides, folders, config_name)
-    )
-    unknown += [
-        f"{key} is outside 'workload' and is ignored." for key in config if key not in ("workload", "hydra")
-    ]
-    unknown += misspelt
+    command = _generating_command(overrides, folders, config_name)
+    request, given, unknown = _request(tree, source, overridden, ranks, command)
+    outside = [key for key in config if key not in ("workload", "hydra")]
+    unknown += [f"{key} is outside 'workload' and is ignored." for key in outside] + misspelt
     request = replace(request, notes=(*unknown, *request.notes))
     hydra = keys.flatten({"hydra": config["hydra"]})
-    run_folder = Path(_filled(str(hydra.get("hydra.run.dir") or "."), request.workload))
+    run_folder = Path(_expand_references(str(hydra.get("hydra.run.dir") or "."), request.workload))
     if (log_name := str(given.get("output.log_file") or "dlio.log")).endswith((".json", ".jsonl")):
         raise UsageError(f"output.log_file={log_name} may be the name of another output; let it end in .log")
     subfolder = hydra.get("hydra.output_subdir")
     return DlioJob(
         request,
-        {"workload": _typed(tree, "", request.workload.model_dump(mode="json"))},
+        {"workload": _add_types(tree, "", request.workload.model_dump(mode="json"))},
         [each.shown for each in overrides if not each.key.startswith(("hydra.", "hydra/"))],
         run_folder,
         None if subfolder is None else run_folder / str(subfolder),
@@ -99,22 +96,20 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
 
 
 def effective_value(workload: Workload, key: str) -> object:
-    """With defaults, by any of the key's names, and None if there is no such key. A time gives its mean."""
+    """Return a key's value or default, by any of its names, or None if unknown. A time gives its mean."""
     name = next(iter(current_names({key: "none"})), "")
-    whole, _, part = name.rpartition("_")
-    if name in TIME_KEYS or (whole in TIME_KEYS and part == "stdev"):
-        section, field = (name if name in TIME_KEYS else whole).split(".")
-        time = getattr(getattr(workload, section), field)
-        return (
-            time.stdev if name not in TIME_KEYS else time.mean if time.type == "normal" else time.expected_s
-        )
+    if (time_key := name.removesuffix("_stdev")) in TIME_KEYS:
+        time = operator.attrgetter(time_key)(workload)
+        if name != time_key:
+            return time.stdev
+        return time.mean if time.type == "normal" else time.expected_s
     value = keys.flatten(workload.model_dump(mode="json")).get(name)
     if is_secret(name) and value:
         return REDACTED
-    return _whole_if_a_size(name, value)
+    return _int_if_whole_size(name, value)
 
 
-def _whole_if_a_size(key: str, value: object) -> object:
+def _int_if_whole_size(key: str, value: object) -> object:
     is_whole_size = key.startswith("dataset.") and isinstance(value, float) and value.is_integer()
     return int(cast(float, value)) if is_whole_size else value
 
@@ -137,28 +132,26 @@ def _request(
     typed = keys_of(tree, notes)
     # An override wins over the file also where the two use different names for a key.
     given = current_names(dict(sorted(typed.items(), key=lambda item: item[0] in overridden)))
-    accepted = {*_known(), *WITHOUT_EFFECT, *TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS), *_OWN_KEYS}
-    unknown = [_ignoring(key) for key in list(given) if key not in accepted and given.pop(key) is not None]
-    for_engine = {key: value for key, value in given.items() if key not in _OWN_KEYS}
-    workload = build_workload([for_engine, {"ranks": ranks}], notes)
+    time_keys = {*TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS)}
+    accepted = {*_known_keys(), *WITHOUT_EFFECT, *_OWN_KEYS, *time_keys}
+    unknown = [_ignored(key) for key in list(given) if key not in accepted and given.pop(key) is not None]
+    settings = {key: value for key, value in given.items() if key not in _OWN_KEYS}
+    workload = build_workload([settings, {"ranks": ranks}], notes)
     return WorkloadRequest(workload, source, tuple(notes), command, drop_in=True), given, unknown
 
 
-def _known() -> list[str]:
-    return [key for key, _ in keys.fields(Workload) if key not in _NOT_DLIOS]
+def _known_keys() -> list[str]:
+    return [key for key, _ in keys.fields(Workload) if key != "ranks"]  # the launcher sets the ranks
 
 
-def _is_unknown_part_of_a_time(key: str) -> bool:
-    return key.rpartition(".")[0] in TIME_KEYS and key not in _known()
-
-
-def _ignoring(key: str) -> str:
-    guess = nearest(key, _known())
+def _ignored(key: str) -> str:
+    """Return the warning for an unknown key."""
+    guess = nearest(key, _known_keys())
     return f"workload.{key} is unknown, and is IGNORED" + (f"; did you mean {guess}?" if guess else ".")
 
 
 def _top_level(folders: Sequence[Path], name: str | None) -> tuple[str | None, Config, bool]:
-    """The default workload, the file's own keys, and whether the workload's keys win over them."""
+    """Return the top-level file's default workload, its own keys, and whether the workload overrides them."""
     path = _find(folders, name) if name else None
     if path is None:
         if name and name.removesuffix(".yaml") != "config":
@@ -168,12 +161,10 @@ def _top_level(folders: Sequence[Path], name: str | None) -> tuple[str | None, C
         raise UsageError(f"{path} must hold a mapping with a 'workload:' section")
     defaults = own.pop("defaults", None)
     entries = defaults if isinstance(defaults, list) else []
-    chosen = [
-        (at, each["workload"])
-        for at, each in enumerate(entries)
-        if isinstance(each, dict) and "workload" in each
-    ]
-    at, workload = chosen[-1] if chosen else (0, None)
+    at, workload = 0, None
+    for index, entry in enumerate(entries):
+        if isinstance(entry, dict) and "workload" in entry:
+            at, workload = index, entry["workload"]
     if own.get("workload") is None:
         own.pop("workload", None)
     return workload if isinstance(workload, str) else None, own, "_self_" in entries[:at]
@@ -209,13 +200,12 @@ def _generating_command(
         if (each.key == "workload" or each.key.startswith(about_data)) and REDACTED not in each.shown
     ]
     words += ["++workload.workflow.generate_data=True", "++workload.workflow.train=False"]
-    words += [f"--config-dir={folder}" for folder in folders] + [f"--config-name={config_name}"] * bool(
-        config_name
-    )
+    words += [f"--config-dir={folder}" for folder in folders]
+    words += [f"--config-name={config_name}"] if config_name else []
     return shlex.join(["dlio_benchmark", *words])
 
 
-def _filled(text: str, workload: Workload) -> str:
+def _expand_references(text: str, workload: Workload) -> str:
     now = datetime.now()
 
     def fill(match: re.Match[str]) -> str:
@@ -228,27 +218,26 @@ def _filled(text: str, workload: Workload) -> str:
     return REFERENCE.sub(fill, text)
 
 
-def _typed(tree: Tree, key: str, effective: dict[str, Any]) -> object:
-    """Each value as the engine took it, so that `4KiB` is saved as a number and `007` as text."""
+def _add_types(tree: Tree, key: str, effective: dict[str, Any]) -> object:
+    """Give each value its parsed type, so that `4KiB` is saved as a number and `007` as a string."""
     if isinstance(tree, dict):
-        return {
-            name: _typed(each, f"{key}.{name}" if key else name, effective) for name, each in tree.items()
-        }
+        prefix = f"{key}." if key else ""
+        return {name: _add_types(each, prefix + name, effective) for name, each in tree.items()}
     if tree is None or is_secret(key):
         return tree and REDACTED
     value: Any = effective
-    for name in RENAMED.get(key, key.removeprefix("data_")).split("."):
+    for name in current_name(key).split("."):
         value = value.get(name) if isinstance(value, dict) else None
     if value is None or isinstance(value, dict) or key in RENAMED:
-        return _guessed(tree)
-    return _whole_if_a_size(key, value)
+        return _guess_type(tree)
+    return _int_if_whole_size(key, value)
 
 
-def _guessed(tree: Tree) -> object:
+def _guess_type(tree: Tree) -> object:
     if not isinstance(tree, str):
-        return [_guessed(each) for each in tree] if isinstance(tree, list) else tree
+        return [_guess_type(each) for each in tree] if isinstance(tree, list) else tree
     if tree.lower() in ("true", "false"):
         return tree.lower() == "true"
     with contextlib.suppress(ValueError):
-        return int(tree) if _WHOLE.fullmatch(tree) else float(tree) if tree[:1] in "+-.0123456789" else tree
+        return int(tree) if _INTEGER.fullmatch(tree) else float(tree) if tree[:1] in "+-.0123456789" else tree
     return tree

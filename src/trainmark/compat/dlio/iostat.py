@@ -1,4 +1,4 @@
-"""The sampled counters, laid out as `iostat -o JSON` lays them out."""
+"""Lay out the sampled disk and CPU counters as `iostat -o JSON` does."""
 
 import platform
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _DISK = {
 
 
 def describe_system() -> dict[str, object]:
-    """Called on each host."""
+    """Describe the host on which this is called, in iostat's keys."""
     system = platform.uname()
     return {
         "sysname": system.system,

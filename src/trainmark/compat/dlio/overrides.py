@@ -28,15 +28,13 @@ class Override:
 
     @property
     def value(self) -> Tree:
-        return (
-            None
-            if self.text is None or self.text.lower() == "null"
-            else keys.parse_value(self.text, self.key)
-        )
+        if self.text is None or self.text.lower() == "null":
+            return None
+        return keys.parse_value(self.text, self.key)
 
     @property
     def shown(self) -> str:
-        """As it was typed, but for a secret."""
+        """The override as it was typed, with any secret redacted."""
         value = self.value
         inside = keys.flatten(value, f"{self.key}.") if isinstance(value, dict) else {}
         text = REDACTED if any(map(is_secret, (self.key, *inside))) else self.text
@@ -73,7 +71,7 @@ def has_key(config: Config, key: str) -> bool:
 
 
 def merged(first: Tree, second: Tree) -> Tree:
-    """A copy, in which mappings are merged and anything else of the second wins."""
+    """Return a deep merge of two trees. Where both are not mappings, the second wins."""
     if not isinstance(second, dict):
         return second
     base = first if isinstance(first, dict) else {}

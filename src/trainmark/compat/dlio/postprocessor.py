@@ -1,4 +1,4 @@
-"""The text report on a saved run."""
+"""Write `dlio_postprocessor`'s text report on a saved run."""
 
 import re
 import statistics
@@ -44,19 +44,16 @@ def _lines(run: SavedRun) -> Iterator[str]:
     described, whole = run.description, Part("", run.epochs[0].start, run.epochs[-1].end)
     yield from (f"DLIO-style report, made by trainmark {__version__}", "")
     if described.sample_bytes is not None and run.counters is not None:
-        source = (
-            "the bytes that were read for a sample"
-            if described.is_measured
-            else "the workload's record length"
-        )
+        measured, stated = "the bytes that were read for a sample", "the workload's record length"
+        source = measured if described.is_measured else stated
         yield from (f"MB/s (derived from Samples/s) takes {source}.", "")
     yield from ("Overall", "")
-    yield _fact(1, "Run name", described.name)
+    yield _row(1, "Run name", described.name)
     yield from _times(whole, 1)
-    yield _fact(1, "Num Ranks", run.ranks)
-    yield _fact(1, "Batch size (per rank)", described.batch_size)
+    yield _row(1, "Num Ranks", run.ranks)
+    yield _row(1, "Batch size (per rank)", described.batch_size)
     if any(part.name == "eval" for epoch in run.epochs for part in epoch.parts):
-        yield _fact(1, "Eval batch size", described.batch_size_eval)
+        yield _row(1, "Eval batch size", described.batch_size_eval)
     yield from _table(run, whole, [rate for epoch in run.epochs for rate in _epoch_rate(run, epoch)], 1)
     yield from ("", "Detailed Report")
     for epoch in run.epochs:
@@ -70,18 +67,18 @@ def _lines(run: SavedRun) -> Iterator[str]:
                 ("Avg processing time / rank (s)", part.procs_s),
             ):
                 if by_rank:
-                    yield _fact(2, label, f"{statistics.fmean(map(sum, by_rank)):.2f}")
+                    yield _row(2, label, f"{statistics.fmean(map(sum, by_rank)):.2f}")
             yield from _table(run, part, _step_rates(run, part), 2)
 
 
-def _fact(depth: int, label: str, value: object) -> str:
+def _row(depth: int, label: str, value: object) -> str:
     return f"{'    ' * depth}{label + ':':<{_LABEL_WIDTH}}{value}"
 
 
 def _times(part: Part, depth: int) -> Iterator[str]:
-    yield _fact(depth, "Started", part.start.isoformat(timespec="microseconds"))
-    yield _fact(depth, "Ended", part.end.isoformat(timespec="microseconds"))
-    yield _fact(depth, "Duration (s)", f"{(part.end - part.start).total_seconds():.2f}")
+    yield _row(depth, "Started", part.start.isoformat(timespec="microseconds"))
+    yield _row(depth, "Ended", part.end.isoformat(timespec="microseconds"))
+    yield _row(depth, "Duration (s)", f"{(part.end - part.start).total_seconds():.2f}")
 
 
 def _blocks(epoch: Part) -> list[Part]:
@@ -89,14 +86,14 @@ def _blocks(epoch: Part) -> list[Part]:
 
 
 def _epoch_rate(run: SavedRun, epoch: Part) -> list[float]:
-    """The samples of its training over the time of its blocks; none if it did not train."""
+    """Return [training samples / time of the training blocks], or [] if the epoch did not train."""
     steps = sum(len(each) for part in _blocks(epoch) for each in part.procs_s)
     seconds = sum((part.end - part.start).total_seconds() for part in _blocks(epoch))
     return [steps * run.description.batch_size / seconds] if seconds > 0 else []
 
 
 def _step_rates(run: SavedRun, part: Part) -> list[float]:
-    """For each step, the ranks' rates added up."""
+    """Return each step's samples per second, summed over the ranks."""
     batch_size = run.description.batch_size_eval if part.name == "eval" else run.description.batch_size
     return [
         sum(batch_size / each for each in step) for step in zip(*part.procs_s, strict=False) if min(step) > 0
@@ -109,10 +106,8 @@ def _table(run: SavedRun, part: Part, rates: Sequence[float], depth: int) -> Ite
     rows: dict[str, list[float]] = defaultdict(list)
     if rates:
         rows["Samples/s"] = list(rates)
-        if run.description.sample_bytes is not None:
-            rows["MB/s (derived from Samples/s)"] = [
-                rate * run.description.sample_bytes / MB for rate in rates
-            ]
+        if (sample_bytes := run.description.sample_bytes) is not None:
+            rows["MB/s (derived from Samples/s)"] = [rate * sample_bytes / MB for rate in rates]
     for at, sample in run.counters:
         within = part.start < at <= part.end
         found = [
@@ -122,10 +117,10 @@ def _table(run: SavedRun, part: Part, rates: Sequence[float], depth: int) -> Ite
         ]
         found += [(f"CPU {label} (%)", sample.get("avg-cpu", {}).get(key)) for key, label in _CPU.items()]
         for label, value in found:
-            rows[label] += [value] * (within and isinstance(value, int | float))
+            rows[label] += [value] if within and isinstance(value, int | float) else []
     indent = "    " * depth
     yield from ("", indent + " " * _LABEL_WIDTH + "".join(f"{name:>12}" for name in _COLUMNS))
     for label, values in rows.items():
-        spread = describe(values) if len(values) > 1 else None
-        cells = (f"{getattr(spread, name):.2f}" if spread else "n/a" for name in _COLUMNS)
-        yield _fact(depth, label, "".join(f" {cell:>11}" for cell in cells))
+        stats = describe(values) if len(values) > 1 else None
+        cells = (f"{getattr(stats, name):.2f}" if stats else "n/a" for name in _COLUMNS)
+        yield _row(depth, label, "".join(f" {cell:>11}" for cell in cells))

@@ -7,7 +7,7 @@ from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.epochs import EpochRecord
 from trainmark.compat.dlio.summary import GB, timestamp
 
-_SERIES = ("load", "proc", "compute", "au", "throughput")
+_STEP_KEYS = ("load", "proc", "compute", "au", "throughput")
 
 
 class RankFiles:
@@ -18,23 +18,22 @@ class RankFiles:
         self._checkpoints: Counter[tuple[int, str]] = Counter()
 
     def add_epoch(self, record: EpochRecord, meminfo: dict[str, str]) -> None:
-        listed, training = record.steps, record.phase == "train"
-        assert listed
+        steps, training = record.steps, record.phase == "train"
+        assert steps
         entry = self._entry(record.epoch, meminfo)
         batch_size = record.tally.samples // record.tally.steps
-        ends = [*(first for first, _ in listed.blocks[1:]), record.tally.steps]
-        for number, ((first, started), end) in enumerate(zip(listed.blocks, ends, strict=True), start=1):
-            name, every = f"block{number}" if training else "eval", range(first, end)
-            counted = range(max(first, listed.counted.start), min(end, listed.counted.stop)) or every
-            rated = counted if training else every
-            entry["load"][name] = listed.waits_s[first:end]
-            entry["proc"][name] = listed.busy_s[first:end]
-            entry["compute"][name] = listed.computes_s[first:end]
-            entry["au"][name] = 100 * min(
-                1.0, _over(_sum(listed.computes_s, counted), _sum(listed.wholes_s, counted))
-            )
-            entry["throughput"][name] = _over(len(rated) * batch_size, _sum(listed.wholes_s, rated))
-            self._parts[record.epoch][name] = started, _sum(listed.wholes_s, every)
+        ends = [*(first for first, _ in steps.blocks[1:]), record.tally.steps]
+        for number, ((first, started), end) in enumerate(zip(steps.blocks, ends, strict=True), start=1):
+            name, block = f"block{number}" if training else "eval", range(first, end)
+            counted = range(max(first, steps.counted.start), min(end, steps.counted.stop)) or block
+            rated = counted if training else block
+            entry["load"][name] = steps.waits_s[first:end]
+            entry["proc"][name] = steps.busy_s[first:end]
+            entry["compute"][name] = steps.computes_s[first:end]
+            utilization = _rate(_sum(steps.computes_s, counted), _sum(steps.wholes_s, counted))
+            entry["au"][name] = 100 * min(1.0, utilization)
+            entry["throughput"][name] = _rate(len(rated) * batch_size, _sum(steps.wholes_s, rated))
+            self._parts[record.epoch][name] = started, _sum(steps.wholes_s, block)
 
     def add_checkpoint(self, record: CheckpointRecord, meminfo: dict[str, str]) -> None:
         self._entry(record.epoch, meminfo)
@@ -54,19 +53,18 @@ class RankFiles:
             start = min(started for started, _ in parts.values())
             entry: dict[str, Any] = _span(start, max(map(sum, parts.values())) - start)
             # As in DLIO, an epoch's end includes its evaluation, and its duration does not.
-            entry["duration"] = (
-                f"{max(sum(each) for name, each in parts.items() if name != 'eval') - start:.2f}"
-            )
+            training_end = max(sum(each) for name, each in parts.items() if name != "eval")
+            entry["duration"] = f"{training_end - start:.2f}"
             for name, (started, seconds) in sorted(parts.items(), key=lambda item: item[1]):
                 entry[name] = _span(started, seconds)
                 if "_ckpt" in name:
-                    entry[name] |= {"duration": seconds, "throughput": _over(checkpoint_bytes / GB, seconds)}
+                    entry[name] |= {"duration": seconds, "throughput": _rate(checkpoint_bytes / GB, seconds)}
             stats[str(epoch)] = entry
         return stats
 
     def _entry(self, epoch: int, meminfo: dict[str, str]) -> dict[str, Any]:
         self._parts.setdefault(epoch, {})
-        return self._steps.setdefault(epoch, {name: {} for name in _SERIES} | {"host_meminfo": meminfo})
+        return self._steps.setdefault(epoch, {name: {} for name in _STEP_KEYS} | {"host_meminfo": meminfo})
 
 
 def _span(start: float, seconds: float) -> dict[str, Any]:
@@ -77,5 +75,5 @@ def _sum(values: Any, steps: range) -> float:
     return float(sum(values[steps.start : steps.stop]))
 
 
-def _over(amount: float, seconds: float) -> float:
+def _rate(amount: float, seconds: float) -> float:
     return amount / seconds if seconds else 0.0

@@ -1,4 +1,4 @@
-"""Reading an output folder: ours, DLIO's, or that of an older DLIO."""
+"""Read an output folder that trainmark, DLIO or an older DLIO wrote."""
 
 import contextlib
 import json
@@ -14,21 +14,21 @@ from trainmark.core.errors import UsageError
 from trainmark.core.folder import RESULT, load
 from trainmark.core.units import parse_count, parse_mean_bytes
 from trainmark.core.yamlfile import read_yaml
-from trainmark.workload.names import RENAMED
+from trainmark.workload.names import current_name
 
 _IOSTAT_TIMES = ("%m/%d/%y %H:%M:%S", "%m/%d/%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%m/%d/%y %I:%M:%S %p")
 
 
 @dataclass
 class Description:
-    """What the options say, unless the saved configuration says otherwise."""
+    """A run's name and sizes. The saved configuration overrides what the command's options say."""
 
     name: str
     batch_size: int
     batch_size_eval: int
     sample_bytes: float | None = None
     is_measured: bool = False
-    """Whether `sample_bytes` is what was read for a sample, and not the workload's word."""
+    """Whether `sample_bytes` was measured, as opposed to taken from the workload."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Part:
     start: datetime
     end: datetime
     loads_s: list[list[float]] = field(default_factory=list)
-    """For each rank, of each step."""
+    """The loading time of each step, for each rank."""
     procs_s: list[list[float]] = field(default_factory=list)
     parts: list["Part"] = field(default_factory=list)
 
@@ -58,18 +58,14 @@ def read_run(folder: Path, config_folder: str, described: Description) -> SavedR
     if not outputs:
         raise UsageError(f"{folder} holds no RANK_output.json; give a run's folder as --output-folder")
     ranks = [_read_json(path) for path in outputs]
-    timelines = [
-        path
-        for name in ("0_per_epoch_stats.json", "per_epoch_stats.json")
-        if (path := folder / name).exists()
-    ]
-    timeline = timelines[0] if timelines else folder / "0_per_epoch_stats.json"
-    with _as_laid_out(f"{timeline}, or a RANK_output.json beside it,"):
+    current, older = folder / "0_per_epoch_stats.json", folder / "per_epoch_stats.json"
+    timeline = older if older.exists() and not current.exists() else current
+    with _expecting_dlio_layout(f"{timeline}, or a RANK_output.json beside it,"):
         epochs = [_epoch(number, entry, ranks) for number, entry in _read_json(timeline).items()]
         epochs.sort(key=lambda epoch: int(epoch.name))
         if not epochs:
             raise ValueError("no epoch")
-    _describe(described, folder, config_folder)
+    _update_description(described, folder, config_folder)
     return SavedRun(described, len(ranks), epochs, _counters(folder / "iostat.json"))
 
 
@@ -77,43 +73,31 @@ def _epoch(number: str, entry: dict[str, Any], ranks: list[Any]) -> Part:
     parts = []
     for name, times in entry.items():
         if isinstance(times, dict) and "start" in times and "end" in times:
-            loads_s, procs_s = (
-                [
-                    list(map(float, each))
-                    for rank in ranks
-                    if (each := rank.get(number, {}).get(kind, {}).get(name))
-                ]
-                for kind in ("load", "proc")
-            )
-            parts.append(Part(name, *_span(times), loads_s, procs_s))
+            start, end = (datetime.fromisoformat(times[key]) for key in ("start", "end"))
+            loads_s, procs_s = (_step_times(ranks, number, kind, name) for kind in ("load", "proc"))
+            parts.append(Part(name, start, end, loads_s, procs_s))
     parts.sort(key=lambda part: part.start)
     start = datetime.fromisoformat(entry["start"]) if "start" in entry else parts[0].start
-    ends = [part.end for part in parts] + [
-        datetime.fromisoformat(entry[key]) for key in ("end",) if key in entry
-    ]
-    return Part(number, start, max(ends), parts=parts)
+    ends = [datetime.fromisoformat(entry["end"])] if "end" in entry else []
+    return Part(number, start, max(ends + [part.end for part in parts]), parts=parts)
 
 
-def _span(times: dict[str, Any]) -> tuple[datetime, datetime]:
-    return datetime.fromisoformat(times["start"]), datetime.fromisoformat(times["end"])
+def _step_times(ranks: list[Any], epoch: str, kind: str, part: str) -> list[list[float]]:
+    by_rank = (rank.get(epoch, {}).get(kind, {}).get(part) for rank in ranks)
+    return [list(map(float, times)) for times in by_rank if times]
 
 
-def _describe(described: Description, folder: Path, config_folder: str) -> None:
+def _update_description(described: Description, folder: Path, config_folder: str) -> None:
     candidates = (folder / config_folder / "config.yaml", *sorted(folder.glob("*/config.yaml")))
     if path := next(filter(Path.exists, candidates), None):
-        with _as_laid_out(str(path)):
+        with _expecting_dlio_layout(str(path)):
             tree: Any = read_yaml(path)
             flat = keys.flatten(tree.get("workload") or {})
-            given = {
-                RENAMED.get(key, key.removeprefix("data_")): each
-                for key, each in flat.items()
-                if each is not None
-            }
+            given = {current_name(key): value for key, value in flat.items() if value is not None}
             described.name = str(given.get("model.name", described.name))
             described.batch_size = parse_count(given.get("reader.batch_size", described.batch_size))
-            described.batch_size_eval = parse_count(
-                given.get("reader.batch_size_eval", described.batch_size_eval)
-            )
+            eval_batch = given.get("reader.batch_size_eval", described.batch_size_eval)
+            described.batch_size_eval = parse_count(eval_batch)
             if stated := given.get("dataset.record_length_bytes"):
                 described.sample_bytes = parse_mean_bytes(stated)
     if (folder / RESULT).exists():
@@ -122,18 +106,15 @@ def _describe(described: Description, folder: Path, config_folder: str) -> None:
             size, samples = (
                 result.metric(name, phase="train", epoch=None).value for name in ("bytes_read", "samples")
             )
-            settings: Any = result.settings["reader"]
-            described.batch_size, described.batch_size_eval = (
-                settings["batch_size"],
-                settings["batch_size_eval"],
-            )
+            reader: Any = result.settings["reader"]
+            described.batch_size, described.batch_size_eval = reader["batch_size"], reader["batch_size_eval"]
             described.sample_bytes, described.is_measured = size / samples, True
 
 
 def _counters(path: Path) -> list[tuple[datetime, dict[str, Any]]] | None:
     if not path.exists():
         return None
-    with _as_laid_out(str(path)):
+    with _expecting_dlio_layout(str(path)):
         samples = _read_json(path)["sysstat"]["hosts"][0]["statistics"]
         return [(_sampled_at(each["timestamp"]), each) for each in samples]
 
@@ -155,7 +136,7 @@ def _read_json(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _as_laid_out(what: str) -> Iterator[None]:
+def _expecting_dlio_layout(what: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""DLIO's `summary.json` and `[METRIC]` lines, from a result. Its MB and GB are 2^20 and 2^30 bytes."""
+"""Build DLIO's `summary.json` and `[METRIC]` lines from a result. Its MB and GB are 2^20 and 2^30 bytes."""
 
 import contextlib
 import platform
@@ -16,7 +16,7 @@ from trainmark.workload.schema import Workload
 
 MB, GB = 2**20, 2**30
 
-_RULE = "=" * 58
+_SEPARATOR = "=" * 58
 
 
 def timestamp(seconds: float) -> str:
@@ -24,7 +24,7 @@ def timestamp(seconds: float) -> str:
 
 
 def proc_map(name: str) -> dict[str, str]:
-    """`/proc/cpuinfo` or `/proc/meminfo`; empty where there is none."""
+    """Parse `/proc/cpuinfo` or `/proc/meminfo`. The result is empty if the file does not exist."""
     with contextlib.suppress(OSError):
         pairs = (line.partition(":") for line in Path("/proc", name).read_text().splitlines())
         return {key.strip(): value.strip() for key, colon, value in pairs if colon}
@@ -32,7 +32,7 @@ def proc_map(name: str) -> dict[str, str]:
 
 
 def host_facts(read_bytes: float) -> dict[str, Any]:
-    """Of a host that reads this much in an epoch."""
+    """Describe this host in DLIO's keys, given that it reads `read_bytes` in an epoch."""
     memory_bytes = facts.memory_bytes()
     return {
         "hostname": facts.name(),
@@ -48,10 +48,8 @@ def host_facts(read_bytes: float) -> dict[str, Any]:
 def summary(
     workload: Workload, facts: Sequence[dict[str, Any]], metric: dict[str, Any], start: float, end: float
 ) -> dict[str, Any]:
-    by_host = {
-        key: [each[key] for each in facts]
-        for key in ("host_memory_GB", "host_cpu_count", "potential_caching")
-    }
+    per_host_keys = ("host_memory_GB", "host_cpu_count", "potential_caching")
+    by_host = {key: [each[key] for each in facts] for key in per_host_keys}
     return {
         "start": timestamp(start),
         "end": timestamp(end),
@@ -61,43 +59,42 @@ def summary(
         "num_files_train": workload.dataset.num_files_train,
         "num_files_eval": workload.dataset.num_files_eval,
         "num_samples_per_file": workload.dataset.num_samples_per_file,
-        "epochs": workload.train.epochs * workload.workflow.train,
+        "epochs": workload.train.epochs if workload.workflow.train else 0,
         "data_size_per_host_GB": data_bytes(workload) / len(facts) / GB,
         **facts[0] | by_host,
     }
 
 
 def loading_metrics(result: Result, workload: Workload) -> dict[str, Any]:
-    """Means and deviations are over epochs. Training leaves out the steps that utilization does."""
+    """Return DLIO's metrics, averaged over epochs. Training excludes the steps that utilization excludes."""
     metric: dict[str, Any] = {}
     for phase, rate_name in (("train", "steady_throughput"), ("eval", "throughput")):
-        shares, rates, samples, sizes = (
+        utilizations, rates, samples, sizes = (
             [each.value for each in result.select(name, phase=phase) if "epoch" in each.labels]
             for name in ("accelerator_utilization", rate_name, "samples", "bytes_read")
         )
-        if not shares:
+        if not utilizations:
             continue
-        percents = [100 * share for share in shares]
-        flows = [rate * size / count / MB for rate, size, count in zip(rates, sizes, samples, strict=True)]
+        percents = [100 * each for each in utilizations]
+        io_rates = [rate * size / count / MB for rate, size, count in zip(rates, sizes, samples, strict=True)]
         metric[f"{phase}_au_percentage"] = percents
-        metric |= _spread(f"{phase}_au", "percentage", percents)
-        met = statistics.fmean(shares) >= workload.metric.au
+        metric |= _mean_and_stdev(f"{phase}_au", "percentage", percents)
+        met = statistics.fmean(utilizations) >= workload.metric.au
         metric[f"{phase}_au_meet_expectation"] = "success" if met else "fail"
         metric[f"{phase}_throughput_samples_per_second"] = rates
-        metric |= _spread(f"{phase}_throughput", "samples_per_second", rates)
-        metric |= _spread(f"{phase}_io", "MB_per_second", flows)
+        metric |= _mean_and_stdev(f"{phase}_throughput", "samples_per_second", rates)
+        metric |= _mean_and_stdev(f"{phase}_io", "MB_per_second", io_rates)
     return metric
 
 
 def checkpoint_metrics(size_bytes: int, saves_s: Sequence[float], loads_s: Sequence[float]) -> dict[str, Any]:
-    """The keys of saving are always there, and null if nothing was saved."""
+    """Return DLIO's checkpoint metrics. The keys for saving are always there, and null without a save."""
     metric: dict[str, Any] = {"checkpoint_size_GB": size_bytes / GB}
     for phase, times_s in (("save", saves_s), ("load", loads_s)):
         if times_s or phase == "save":
-            metric |= _spread(
-                f"{phase}_checkpoint_io", "GB_per_second", [size_bytes / GB / each for each in times_s]
-            )
-            metric |= _spread(f"{phase}_checkpoint_duration", "seconds", times_s)
+            rates = [size_bytes / GB / each for each in times_s]
+            metric |= _mean_and_stdev(f"{phase}_checkpoint_io", "GB_per_second", rates)
+            metric |= _mean_and_stdev(f"{phase}_checkpoint_duration", "seconds", times_s)
     return metric
 
 
@@ -110,7 +107,7 @@ def metric_lines(metric: dict[str, Any], ranks: int) -> Iterator[str]:
         return [f"{key}: {metric[key]}"] if key in metric else []
 
     lines = [
-        _RULE,
+        _SEPARATOR,
         f"Number of Simulated Accelerators: {ranks} ",
         *line("Training Accelerator Utilization [AU] (%)", "train_au", "percentage"),
         *line("Training Throughput (samples/second)", "train_throughput", "samples_per_second"),
@@ -118,17 +115,16 @@ def metric_lines(metric: dict[str, Any], ranks: int) -> Iterator[str]:
         *verdict("train_au_meet_expectation"),
     ]
     for phase in ("save", "load"):
-        lines += line(f"Checkpoint {phase} duration (seconds)", f"{phase}_checkpoint_duration", "seconds")
-        lines += line(
-            f"Checkpoint {phase} I/O Throughput (GB/second)", f"{phase}_checkpoint_io", "GB_per_second"
-        )
+        label, stem = f"Checkpoint {phase}", f"{phase}_checkpoint"
+        lines += line(f"{label} duration (seconds)", f"{stem}_duration", "seconds")
+        lines += line(f"{label} I/O Throughput (GB/second)", f"{stem}_io", "GB_per_second")
     lines += line("Eval Accelerator Utilization [AU] (%)", "eval_au", "percentage")
     lines += line("Eval Throughput (samples/second)", "eval_throughput", "samples_per_second", 6)
     lines += line("Eval Throughput (MB/second)", "eval_io", "MB_per_second", 6)
-    yield from (*lines, *verdict("eval_au_meet_expectation"), _RULE)
+    yield from (*lines, *verdict("eval_au_meet_expectation"), _SEPARATOR)
 
 
-def _spread(stem: str, unit: str, values: Sequence[float]) -> dict[str, float | None]:
+def _mean_and_stdev(stem: str, unit: str, values: Sequence[float]) -> dict[str, float | None]:
     return {
         f"{stem}_mean_{unit}": statistics.fmean(values) if values else None,
         f"{stem}_stdev_{unit}": statistics.pstdev(values) if values else None,
@@ -136,7 +132,5 @@ def _spread(stem: str, unit: str, values: Sequence[float]) -> dict[str, float | 
 
 
 def data_bytes(workload: Workload) -> float:
-    dataset, ranks = workload.dataset, workload.ranks
-    return (
-        dataset.num_files_train * dataset.num_samples_per_file // ranks * ranks * dataset.record_length_bytes
-    )
+    samples = workload.dataset.num_files_train * workload.dataset.num_samples_per_file
+    return (samples - samples % workload.ranks) * workload.dataset.record_length_bytes
