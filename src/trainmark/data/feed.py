@@ -59,7 +59,7 @@ class Feed:
     @property
     def can_skip(self) -> bool:
         """Whether a restart can seek to a step. Otherwise it must read the earlier steps again."""
-        return self.workload.reader.data_loader in ("native", "pytorch") and not self._uses_shuffle_buffer
+        return self.workload.loader_key in ("native", "pytorch") and not self._uses_shuffle_buffer
 
     @property
     def _uses_shuffle_buffer(self) -> bool:
@@ -79,7 +79,7 @@ class Feed:
     def read_by_tensorflow(self) -> bool:
         """Whether tf.data, if it is the loader, can read the files itself."""
         direct = self.workload.reader.odirect
-        return self.files.series.format == "tfrecord" and self.open_store().folder is not None and not direct
+        return self.workload.format_key == "tfrecord" and self.open_store().folder is not None and not direct
 
     def open_store(self) -> Store:
         return self.store_type(self.workload)

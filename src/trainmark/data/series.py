@@ -6,11 +6,18 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ConfigDict
 
+from trainmark.core.plug_ins import BUILT_IN_PREFIX
+from trainmark.workload.built_ins import BUILT_IN, bare_name
 from trainmark.workload.phases import Split
 from trainmark.workload.schema import Workload
 from trainmark.workload.values import ITEM_BYTES, ElementType, Total
 
 _DLIO_SHAPE_SEED = 10
+# Never add to these. In a manifest any other bare name is a plug-in's, even once a built-in has that name.
+_ORIGINAL_FORMATS = (
+    *("npz", "npy", "png", "jpeg", "hdf5", "csv", "tfrecord"),
+    *("indexed_binary", "mmap_indexed_binary", "parquet", "synthetic"),
+)
 
 
 class Series(BaseModel):
@@ -23,6 +30,7 @@ class Series(BaseModel):
 
     split: Split
     format: str
+    """The format's key, but `trainmark:NAME` for a later built-in, and NAME for a plug-in of its name."""
     suffix: str
     prefix: str
     files: Total
@@ -40,6 +48,10 @@ class Series(BaseModel):
     hdf5_chunk_dims: tuple[int, ...]
     hdf5_max_shape: tuple[int, ...]
     seed: Total
+
+    @property
+    def format_name(self) -> str:
+        return bare_name(self.format)
 
     @property
     def mean_shape(self) -> tuple[int, ...]:
@@ -82,18 +94,20 @@ class Series(BaseModel):
         return tuple(sides[start : start + 2])
 
     def has_names_of(self, other: "Series") -> bool:
-        return bool(self.files and other.files) and self.namer()(0) == other.namer()(0)
+        """Whether both series have the same format and the same file names."""
+        same_names = bool(self.files and other.files) and self.namer()(0) == other.namer()(0)
+        return same_names and self.format == other.format
 
 
 def series_of(workload: Workload, split: Split) -> Series:
     """Return the series that the workload asks for. `Format.adapt` then fits it to the format."""
     dataset, training = workload.dataset, split == "train"
     subfolders = dataset.num_subfolders_train if training else dataset.num_subfolders_eval
-    numbered = not training and (dataset.record_length_bytes_stdev or dataset.format == "synthetic")
+    numbered = not training and (dataset.record_length_bytes_stdev or workload.format_key == "synthetic")
     return Series(
         split=split,
-        format=dataset.format,
-        suffix=dataset.format,
+        format=_recorded_format(workload.format_key),
+        suffix=bare_name(dataset.format),
         prefix=dataset.file_prefix,
         files=dataset.num_files_train if training else dataset.num_files_eval,
         subfolders=subfolders if subfolders > 1 else 0,
@@ -110,6 +124,12 @@ def series_of(workload: Workload, split: Split) -> Series:
         hdf5_max_shape=dataset.hdf5.max_shape,
         seed=workload.train.seed,
     )
+
+
+def _recorded_format(key: str) -> str:
+    if bare_name(key) in _ORIGINAL_FORMATS:
+        return key
+    return BUILT_IN_PREFIX + key if key in BUILT_IN["format"] else bare_name(key)
 
 
 @functools.lru_cache(maxsize=2)

@@ -15,7 +15,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://(.*)", re.S)
 
 def store_name(workload: Workload) -> str:
     """Return the store's key: that of `storage.storage_type`, unless a URL implies an object store."""
-    stated = workload.storage.storage_type
+    stated = workload.key_of("store", workload.storage.storage_type)
     for path in (workload.dataset.data_folder, workload.storage.storage_root):
         if re.match(r"(s3|ais):(?!//)", path, re.I):
             raise UsageError(f"{path} is neither a folder nor a URL; write s3://BUCKET/PATH")
@@ -49,11 +49,11 @@ def at_checkpoints(workload: Workload) -> Workload:
 
     On an object store that folder is in the root's bucket. On a file system it ignores the root.
     """
-    storage = workload.storage
+    storage, stated = workload.storage, workload.key_of("store", workload.storage.storage_type)
     root, folder = storage.storage_root, workload.checkpoint.checkpoint_folder
-    if storage.storage_type in FILE_SYSTEMS and not _URL.match(root):
+    if stated in FILE_SYSTEMS and not _URL.match(root):
         root = "./"
-    elif storage.storage_type in OBJECT_STORES and root == "./" and not _URL.match(folder):
+    elif stated in OBJECT_STORES and root == "./" and not _URL.match(folder):
         root = bucket_and_prefix(workload)[0]
     return workload.model_copy(
         update={

@@ -13,6 +13,7 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import is_secret
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
+from trainmark.workload.built_ins import SETTINGS, BuiltInName, find_shadowed, stored_name
 from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
 from trainmark.workload.schema import Workload
 
@@ -37,7 +38,11 @@ class WorkloadRequest:
 def presets() -> dict[str, dict[str, object]]:
     tree = read_own_yaml(_PRESETS)
     assert isinstance(tree, dict)
-    return {name: dict(each) for name, each in tree.items() if isinstance(each, dict) and name[0] != "_"}
+    return {
+        name: {key: BuiltInName(value) if key in SETTINGS.values() else value for key, value in each.items()}
+        for name, each in tree.items()
+        if isinstance(each, dict) and name[0] != "_"
+    }
 
 
 def read_workload(source: str, *overrides: Mapping[str, object]) -> WorkloadRequest:
@@ -56,17 +61,22 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
         for short, part in ((key, "mean"), (f"{key}_stdev", "stdev")):
             if (value := given.pop(short, None)) is not None:
                 given.setdefault(f"{key}.{part}", value)
-    known = [key for key, _ in keys.fields(Workload)]
+    known = dict(keys.fields(Workload))
     ignored = [key for key in given if key in WITHOUT_EFFECT]
     notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored if given[key] is not None]
     keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
     given = _fill_references({key: value for key, value in given.items() if value is not None})
-    given.setdefault("reader.data_loader", given.get("framework", "tensorflow"))
+    given.setdefault("reader.data_loader", BuiltInName(given.get("framework", "tensorflow")))
+    shadowed = find_shadowed()
+    for kind, key in SETTINGS.items():
+        given[key] = stored_name(kind, given.get(key, BuiltInName(known[key].default)), shadowed)
     try:
-        return keys.build(Workload, given).model_copy(update={"device": "emulated"})
+        workload = keys.build(Workload, given).model_copy(update={"device": "emulated"})
     except UsageError as error:
         key, _, rest = str(error).partition(".mean=")
         raise UsageError(f"{key}={rest}" if key in numbers else str(error)) from None
+    workload._shadowed = shadowed
+    return workload
 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:

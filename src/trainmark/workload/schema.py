@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from trainmark.core.fields import Bytes, Choice, Count, Flag, Fraction, Index, Many, Maybe, Ratio, Section
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Timeout
+from trainmark.workload.built_ins import PLUG_IN_PREFIX, bare_name
 from trainmark.workload.checkpoints import Checkpoint, Model
 from trainmark.workload.times import Time, no_time
 from trainmark.workload.values import (
@@ -254,16 +255,22 @@ class Workload(Section):
     metric: Threshold = Field(default_factory=Threshold)
     profiling: Profiling = Field(default_factory=Profiling)
     inject: Inject = Field(default_factory=Inject)
+    _shadowed: frozenset[tuple[str, str]] = frozenset()
+    """The result of `find_shadowed` on the supervisor. Copies and pickles keep it, and dumps do not."""
+
+    def key_of(self, kind: str, stored: str) -> str:
+        """Return the catalog's key for the stored name of a format, store or loader."""
+        return PLUG_IN_PREFIX + stored if (kind, stored) in self._shadowed else bare_name(stored)
 
     @property
     def format_key(self) -> str:
         """The format's key in its catalog. Code that treats a built-in format specially compares this."""
-        return self.dataset.format
+        return self.key_of("format", self.dataset.format)
 
     @property
     def loader_key(self) -> str:
         """The loader's key in its catalog, used in the same way."""
-        return self.reader.data_loader
+        return self.key_of("loader", self.reader.data_loader)
 
     @property
     def resized_elements(self) -> int | None:

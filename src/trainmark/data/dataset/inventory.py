@@ -40,6 +40,7 @@ class Inventory:
 
     def find(self, wanted: Series) -> Files:
         """Find the files to read. Raise UsageError if they are too few, unfinished, or too short."""
+        self.refuse_other_format(wanted)
         files = self._generated(wanted) or self._listed(wanted)
         in_file, where = files.series.samples_per_file, self.store.where(wanted.split)
         fact = f"the files in {where} hold {plural(in_file, 'sample')} each"
@@ -64,6 +65,18 @@ class Inventory:
                 "Bytes are counted as they are read."
             )
         return files
+
+    def refuse_other_format(self, wanted: Series) -> None:
+        """A plug-in and a built-in of one name use the same suffix, so they cannot share a folder."""
+        for other in self.manifest.recorded:
+            same_name = other.format != wanted.format and other.format_name == wanted.format_name
+            if same_name and other.split == wanted.split and next(self.present(other), None) is not None:
+                name = other.format_name
+                raise UsageError(
+                    f"another format named {name} wrote the files in {self.store.where(other.split)}: "
+                    f"dataset.format={name} is the plug-in, if it is installed, and trainmark:{name} the "
+                    "built-in; choose the other one, remove the files, or set dataset.data_folder"
+                )
 
     def present(self, series: Series) -> Iterator[int]:
         """Yield the indexes of the series' files that exist."""
@@ -126,7 +139,7 @@ class Inventory:
         if len(names) < wanted.files:
             fewer = f"set {FILES_KEYS[wanted.split]}={len(names)}, or " if names else ""
             raise UsageError(
-                f"{where} has {plural(len(names), f'{wanted.format} file')} and the workload reads "
+                f"{where} has {plural(len(names), f'{wanted.format_name} file')} and the workload reads "
                 f"{wanted.files:,}; {fewer}generate them with: {self.command}"
             )
         self._note_subset(wanted, len(names))

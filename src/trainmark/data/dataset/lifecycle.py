@@ -122,9 +122,10 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def _task(inventory: Inventory, series: Series) -> SplitTask | None:
+    inventory.refuse_other_format(series)
     present = frozenset(inventory.present(series))
-    recorded = next((each for each in inventory.manifest.recorded if each.has_names_of(series)), None)
     where, name_of = inventory.store.where(series.split), series.namer()
+    recorded = next((each for each in inventory.manifest.recorded if each.namer()(0) == name_of(0)), None)
     if inventory.store.folder and os.path.lexists(where) and not os.path.isdir(where):  # noqa: PTH112
         raise UsageError(f"{where} is not a folder; remove it, or set dataset.data_folder")
     indexes = sorted(present)

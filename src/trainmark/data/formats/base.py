@@ -53,7 +53,7 @@ class Format(ABC):
             return series.model_copy(update={"compression": "none"})
         if series.compression not in ("none", *cls.compressions):
             raise UsageError(
-                f"dataset.compression={series.compression}: {series.format} takes none or "
+                f"dataset.compression={series.compression}: {series.format_name} takes none or "
                 f"{', '.join(cls.compressions)}"
             )
         return series
@@ -63,7 +63,7 @@ class Format(ABC):
 
     def suffixes(self) -> tuple[str, ...]:
         """Return the suffixes that the format's files may have, in lower case."""
-        return (f".{self.series.format}",)
+        return (f".{self.series.format_name}",)
 
     @classmethod
     def file_bytes(cls, series: Series, sample_bytes: float) -> float:

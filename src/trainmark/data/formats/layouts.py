@@ -42,13 +42,13 @@ class Png(Format):
     def adapt(cls, series: Series) -> Series:
         if series.samples_per_file != 1:
             raise UsageError(
-                f"a {series.format} file holds 1 sample, and dataset.num_samples_per_file is "
+                f"a {series.format_name} file holds 1 sample, and dataset.num_samples_per_file is "
                 f"{series.samples_per_file}; set it to 1"
             )
         dims = series.mean_shape
         if len(dims) != 2 and not (len(dims) == 3 and dims[2] in cls._channels):
             raise UsageError(
-                f"dataset.record_dims of a {series.format} image must be [rows,columns] or "
+                f"dataset.record_dims of a {series.format_name} image must be [rows,columns] or "
                 f"[rows,columns,channels], with {' or '.join(map(str, cls._channels))} channels"
             )
         return super().adapt(series).model_copy(update={"dtype": "uint8"})

@@ -67,7 +67,7 @@ class _Pipeline:
             with reading_from(self._store, name):
                 self._sizes.append(Path(self._store.where(name)).stat().st_size)
         self._read_bytes = list(self._sizes)
-        self._kind, reader = feed.files.series.format, feed.workload.reader
+        self._kind, reader = feed.workload.format_key, feed.workload.reader
         self._batch_size = 1 if self._kind == "npy" else feed.phase.batch_size
         self._scratch = scratch / str(index)
         self._scratch.mkdir()
