@@ -1,4 +1,4 @@
-"""What the files of one split are called, and what each holds."""
+"""A series describes the files of one split: their names, and what each contains."""
 
 import functools
 import math
@@ -6,11 +6,18 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ConfigDict
 
+from trainmark.core.plug_ins import BUILT_IN_PREFIX
+from trainmark.workload.built_ins import BUILT_IN, bare_name
 from trainmark.workload.phases import Split
 from trainmark.workload.schema import Workload
 from trainmark.workload.values import ITEM_BYTES, ElementType, Total
 
 _DLIO_SHAPE_SEED = 10
+# Never add to these. In a manifest any other bare name is a plug-in's, even once a built-in has that name.
+_ORIGINAL_FORMATS = (
+    *("npz", "npy", "png", "jpeg", "hdf5", "csv", "tfrecord"),
+    *("indexed_binary", "mmap_indexed_binary", "parquet", "synthetic"),
+)
 
 
 class Series(BaseModel):
@@ -23,6 +30,7 @@ class Series(BaseModel):
 
     split: Split
     format: str
+    """The format's key, but `trainmark:NAME` for a later built-in, and NAME for a plug-in of its name."""
     suffix: str
     prefix: str
     files: Total
@@ -42,16 +50,20 @@ class Series(BaseModel):
     seed: Total
 
     @property
+    def format_name(self) -> str:
+        return bare_name(self.format)
+
+    @property
     def mean_shape(self) -> tuple[int, ...]:
         return self.dims or (math.isqrt(int(self.record_bytes)),) * 2
 
     @property
     def sample_bytes(self) -> int:
-        """Of a sample of the mean shape."""
+        """The size of a sample that has the mean shape."""
         return math.prod(self.mean_shape) * ITEM_BYTES[self.dtype]
 
     def namer(self) -> Callable[[int], str]:
-        """From a file's index to its path in the data folder."""
+        """Return a function that maps a file's index to its path in the data folder."""
         head, tail, folders = f"{self.prefix}_", f"_of_{self.files}.{self.suffix}", self.subfolders
         split, digits, folder_digits = self.split, len(str(self.files)), len(str(folders))
         if not folders:
@@ -61,7 +73,7 @@ class Series(BaseModel):
         )
 
     def indexer(self) -> Callable[[str], int | None]:
-        """From a path back to the index, or None if it is not of this series."""
+        """Return the inverse of `namer`, which gives None for a path that is not in this series."""
         name_of, tail, digits = self.namer(), f"_of_{self.files}.{self.suffix}", len(str(self.files))
 
         def index_of(name: str) -> int | None:
@@ -73,7 +85,7 @@ class Series(BaseModel):
         return index_of
 
     def shape(self, index: int) -> tuple[int, ...]:
-        """Of the samples in one file."""
+        """Return the shape of the samples in one file."""
         if not self.record_stdev:
             return self.mean_shape
         sigma = self.record_stdev / (2 * math.sqrt(self.record_bytes))
@@ -82,18 +94,20 @@ class Series(BaseModel):
         return tuple(sides[start : start + 2])
 
     def has_names_of(self, other: "Series") -> bool:
-        return bool(self.files and other.files) and self.namer()(0) == other.namer()(0)
+        """Whether both series have the same format and the same file names."""
+        same_names = bool(self.files and other.files) and self.namer()(0) == other.namer()(0)
+        return same_names and self.format == other.format
 
 
 def series_of(workload: Workload, split: Split) -> Series:
-    """As the workload words it. `Format.adapt` then fits it to the format."""
+    """Return the series that the workload asks for. `Format.adapt` then fits it to the format."""
     dataset, training = workload.dataset, split == "train"
     subfolders = dataset.num_subfolders_train if training else dataset.num_subfolders_eval
-    numbered = not training and (dataset.record_length_bytes_stdev or dataset.format == "synthetic")
+    numbered = not training and (dataset.record_length_bytes_stdev or workload.format_key == "synthetic")
     return Series(
         split=split,
-        format=dataset.format,
-        suffix=dataset.format,
+        format=_recorded_format(workload.format_key),
+        suffix=bare_name(dataset.format),
         prefix=dataset.file_prefix,
         files=dataset.num_files_train if training else dataset.num_files_eval,
         subfolders=subfolders if subfolders > 1 else 0,
@@ -112,9 +126,15 @@ def series_of(workload: Workload, split: Split) -> Series:
     )
 
 
+def _recorded_format(key: str) -> str:
+    if bare_name(key) in _ORIGINAL_FORMATS:
+        return key
+    return BUILT_IN_PREFIX + key if key in BUILT_IN["format"] else bare_name(key)
+
+
 @functools.lru_cache(maxsize=2)
 def _drawn_sides(side: int, sigma: float, files: int) -> memoryview:
-    """Two for each file, as DLIO draws them, so that both tools write files of the same sizes."""
+    """Draw two side lengths for each file as DLIO does, so that both tools write the same sizes."""
     import numpy as np
 
     draws = np.random.RandomState(_DLIO_SHAPE_SEED).normal(side, sigma, 2 * files)
