@@ -14,12 +14,14 @@ from pathlib import Path
 
 import psutil
 from rich.console import Console
+from trainmark.benchmarks.common.paired_steps import Turns
+from trainmark.suite.execution import Execution
+from trainmark.suite.plan import read_request
 
 import trainmark
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.common import link_timing, model_probe
 from trainmark.benchmarks.common.link_analysis import Timed
-from trainmark.benchmarks.common.paired_steps import Turns
 from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.benchmarks.gradient_sync import measure as gradient_sync
 from trainmark.benchmarks.memory import measure as memory
@@ -29,8 +31,6 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.node_agent import NodeAgent
 from trainmark.report import html, terminal
-from trainmark.suite.execution import Execution
-from trainmark.suite.plan import read_request
 from trainmark.training.audit import Audit
 from trainmark.training.models.spec import TrainingSpec
 

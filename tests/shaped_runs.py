@@ -5,9 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from trainmark.cli.launched import lead_or_follow
 from trainmark.suite.execution import Execution
 from trainmark.suite.plan import read_request
+
+from trainmark.cli.launched import lead_or_follow
 
 
 def serve(cluster):

@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 from support import TINY
+from trainmark.suite.plan import fit_to_launcher, read_request
+from trainmark.suite.system import describe_system
 
 import trainmark
 from trainmark import UsageError
@@ -27,8 +29,6 @@ from trainmark.core import keys
 from trainmark.core.result import Gpu, Host
 from trainmark.core.settings import Settings
 from trainmark.report import terminal
-from trainmark.suite.plan import fit_to_launcher, read_request
-from trainmark.suite.system import describe_system
 
 SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}

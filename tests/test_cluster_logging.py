@@ -1,4 +1,4 @@
-"""The debug log of the supervisor and its ranks, and the names of files and modules that the cluster holds."""
+"""The debug log of the supervisor and its ranks, and the names of files and modules in the cluster package."""
 
 import functools
 import importlib.util

@@ -7,8 +7,8 @@ import trainmark
 from trainmark import UsageError
 from trainmark.benchmarks.collectives import measure as collectives
 from trainmark.benchmarks.collectives.metrics import figures, fit
-from trainmark.cluster.executor import JobExecutor
 from trainmark.benchmarks.collectives.operations import OPERATIONS
+from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
 FEW = {"device": "cpu", "steps": 3, "warmup": 1}

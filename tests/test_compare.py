@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 from saved_runs import STORED, figure, save, timing
-
-from trainmark.analysis import stats
 from trainmark.analysis.comparison.noise import Side
 from trainmark.analysis.comparison.verdict import compare
+
+from trainmark.analysis import stats
 from trainmark.core.result import Failure, Samples
 
 STEADY = figure("sustained", "step_time", 1.0, 0.001)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-
 from trainmark.suite import doctor
 
 PLANTED = """if True:

@@ -11,11 +11,11 @@ import reports
 import workloads
 from PIL import Image
 from reports import stored, text_of
+from trainmark.suite.loading import WorkloadRun
 
 import trainmark
 from trainmark.report import html
 from trainmark.report.html import axes, render
-from trainmark.suite.loading import WorkloadRun
 
 
 def figure(page, title):

@@ -10,13 +10,13 @@ import pytest
 import workloads
 from reports import stored
 from support import TINY_WORDS
+from trainmark.suite.ledger import Ledger
+from trainmark.suite.plan import fit_to_host
 
 import trainmark
 from trainmark.cli import measuring
 from trainmark.report import repeat
 from trainmark.report.html import render
-from trainmark.suite.ledger import Ledger
-from trainmark.suite.plan import fit_to_host
 
 WORKLOAD = """
 framework: pytorch

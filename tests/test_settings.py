@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from trainmark.suite.plan import fit_to_host, read_request
 
 from trainmark import UsageError
 from trainmark.core import keys
 from trainmark.core.settings import Settings
-from trainmark.suite.plan import fit_to_host, read_request
 
 
 def plan(*words, names=None, config=None, quick=False, gpus=0):

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 from support import ROOT, TINY, TINY_WORDS
+from trainmark.benchmarks.common.paired_steps import Turns
+from trainmark.report.tuning import advice
 from typer.testing import CliRunner
 
 import trainmark
 from trainmark.benchmarks.base import Context
-from trainmark.benchmarks.common.paired_steps import Turns
 from trainmark.benchmarks.tune import choices, measure
 from trainmark.cli.main import app
 from trainmark.report import terminal
-from trainmark.report.tuning import advice
 
 MIB = 2**20
 

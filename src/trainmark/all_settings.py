@@ -42,12 +42,8 @@ def _models() -> tuple[list[type[BaseModel]], type[BaseModel]]:
 
 def fields() -> dict[str, FieldInfo]:
     options, limits = _models()
-    return dict(
-        [
-            *(entry for model in (Settings, *options) for entry in keys.fields(model)),
-            *keys.fields(limits, TARGETS),
-        ]
-    )
+    own = {key: field for model in options for key, field in keys.fields(model)}
+    return dict(keys.fields(Settings)) | own | dict(keys.fields(limits, TARGETS))
 
 
 def build(values: Mapping[str, object]) -> Settings:
@@ -59,7 +55,7 @@ def build(values: Mapping[str, object]) -> Settings:
 
 
 def is_model_key(key: str) -> bool:
-    """Whether this setting describes the model or its training, so that every benchmark with a model reads it."""
+    """Whether this setting describes the training, so that every benchmark with a model reads it."""
     is_shared = key.partition(".")[0] in Settings.model_fields and not key.startswith(TARGETS)
     return is_shared and key not in (*ALWAYS_READ, *READ_ON_REQUEST)
 

@@ -101,5 +101,5 @@ def _execute(plan: Plan, out: PathLike | None, overwrite: bool, report: bool, ve
             return execute(plan, Cluster(), recorder)
         finally:
             if report and recorder.result:  # an interrupted run gets its report too
-                # This is not `warnings.warn`, which a filter can turn into an error that would cost the result.
+                # A filter can turn `warnings.warn` into an error, which would cost the result.
                 save_report(recorder.result, logging.getLogger("trainmark").warning)

@@ -1,18 +1,16 @@
-"""From a saved result back to the declarations of its benchmarks."""
+"""Find the declarations of the benchmarks that a saved result holds."""
 
 import contextlib
 import functools
 import sys
 from collections import defaultdict
-from dataclasses import replace
+from typing import Any
 
 from trainmark import registry
 from trainmark.benchmarks.base import Benchmark, Needs
 from trainmark.core.errors import UsageError
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.core.result import Check, CheckDef, Declared, Metric, MetricDef, Result
-
-_UNKNOWN = Benchmark(summary="", run=lambda _: ())
 
 
 class Declarations:
@@ -23,28 +21,39 @@ class Declarations:
         self._metrics: dict[str, list[Metric]] = defaultdict(list)
         for metric in result.metrics:
             self._metrics[metric.benchmark].append(metric)
-        names = dict.fromkeys([*result.benchmarks, *self._metrics])
-        names |= dict.fromkeys(
-            skipped if isinstance(skipped := self.built_in_settings.get("skip"), list) else ()
-        )
-        self.benchmarks = {
-            name: self._declaration(name) for name in sorted(map(str, names), key=self._position)
-        }
+        skipped = self.built_in_settings.get("skip")
+        names = [*result.benchmarks, *self._metrics, *(skipped if isinstance(skipped, list) else ())]
+        found = {name: self._declaration(name) for name in map(str, names)}
+        order = sorted(found, key=lambda name: (found[name].background, self._position(name)))
+        self.benchmarks = {name: found[name] for name in order}
         """The built-ins in the registry's order, then the plug-ins, and last what ran in the background."""
-        self._definitions = {
-            (name, m.name): m for name, each in self.benchmarks.items() for m in each.metrics
-        }
+        self._definitions = {(name, each.name): each for name in order for each in found[name].metrics}
+        ran = [found[name] for name in result.benchmarks]
+        self.standalone = any(each.standalone for each in ran)
+        self.has_model = not ran or any(each.needs.model for each in ran)
+        self.is_emulated = result.system.device == "emulated" and self.has_model
+        self.measured_nothing = bool(ran) and not any(each.needs.ranks for each in ran)
+        """The result is only a calculation, for which no rank ran."""
 
     @functools.cached_property
-    def built_in_settings(self) -> dict[str, object]:
-        """The stored settings, with the built-in's value under each key that a plug-in has taken."""
-        stored = self.result.settings
-        taken = {
-            key.removeprefix(BUILT_IN_PREFIX): stored[key]
-            for key in stored
-            if key.startswith(BUILT_IN_PREFIX)
-        }
-        return {**stored, **taken}
+    def plug_in_settings(self) -> dict[str, Any]:
+        """The stored sections that are plug-ins' own, and the limits of their targets."""
+        stored, plug_ins = self.result.settings, self.result.plug_ins
+        own: dict[str, Any] = {name: stored[name] for name in plug_ins if self._has_section(name)}
+        if isinstance(limits := stored.get("targets"), dict):
+            targets = [name for each in plug_ins.values() for name in each.targets]
+            own["targets"] = {name: limits[name] for name in targets if name in limits}
+        return own
+
+    @functools.cached_property
+    def built_in_settings(self) -> dict[str, Any]:
+        """The other settings. A key that a plug-in took was stored with the prefix, which this drops."""
+        stored: dict[str, Any] = self.result.settings
+        own = {key.removeprefix(BUILT_IN_PREFIX): stored[key] for key in stored if not self._has_section(key)}
+        if taken := self.plug_in_settings.get("targets"):
+            kept = {name: limit for name, limit in stored["targets"].items() if name not in taken}
+            own["targets"] = kept | stored.get(BUILT_IN_PREFIX + "targets", {})
+        return own
 
     def built_in_name(self, name: str) -> str | None:
         """The registry's name for a benchmark of this result, or None if it is no built-in."""
@@ -53,11 +62,10 @@ class Declarations:
 
     def own_result(self, name: str) -> Result:
         """The result as one benchmark's view sees it: with its own metrics and checks alone."""
-        checks = [each for each in self.result.checks if each.benchmark in (name, "")]
+        checks = [each for each in self.result.checks if self.owner(each) == name]
         settings = self.built_in_settings if self.built_in_name(name) else self.result.settings
-        return self.result.model_copy(
-            update={"metrics": self._metrics[name], "checks": checks, "settings": settings}
-        )
+        update = {"metrics": self._metrics[name], "checks": checks, "settings": settings}
+        return self.result.model_copy(update=update)
 
     def with_code(self, name: str) -> Benchmark:
         """Load a plug-in's whole declaration, if it is installed and works."""
@@ -69,37 +77,36 @@ class Declarations:
     def metric(self, benchmark: str, name: str) -> MetricDef | None:
         return self._definitions.get((benchmark, name))
 
+    def owner(self, check: Check) -> str:
+        """The benchmark of a check. The first release did not store it, so this may be empty."""
+        declaring = (name for name in self.benchmarks if self._check_of(name, check))
+        return check.benchmark or next(declaring, "")
+
     def check(self, check: Check) -> CheckDef | None:
-        owners = (each for name, each in self.benchmarks.items() if check.benchmark in (name, ""))
-        return next((own for each in owners for own in each.declared.checks if own.name == check.name), None)
+        return self._check_of(self.owner(check), check)
 
-    @property
-    def standalone(self) -> bool:
-        return any(each.standalone for each in self._ran)
+    def has_limit(self, check: Check) -> bool:
+        """Whether the check's target is a limit that its value must meet."""
+        definition = self.check(check)
+        return check.target is not None and (definition is None or bool(definition.comparison))
 
-    @property
-    def has_model(self) -> bool:
-        return not self._ran or any(each.needs.model for each in self._ran)
+    def _check_of(self, name: str, check: Check) -> CheckDef | None:
+        declared = self.benchmarks[name].declared.checks if name in self.benchmarks else ()
+        return next((each for each in declared if each.name == check.name), None)
 
-    @property
-    def measured_nothing(self) -> bool:
-        """The result is only a calculation, for which no rank ran."""
-        return bool(self._ran) and not any(each.needs.ranks for each in self._ran)
-
-    @property
-    def _ran(self) -> list[Benchmark]:
-        return [self.benchmarks[name] for name in self.result.benchmarks]
+    def _has_section(self, name: str) -> bool:
+        declared = self.result.plug_ins.get(name)
+        return declared is not None and declared.has_options and name in self.result.settings
 
     def _declaration(self, name: str) -> Benchmark:
         if plain := self.built_in_name(name):
             return registry.built_in(plain)
         stored = self.result.plug_ins.get(name, Declared())
-        return replace(
-            _UNKNOWN, metrics=stored.metrics, checks=stored.checks, needs=Needs(model=stored.has_model)
+        needs = Needs(model=stored.has_model)
+        return Benchmark(
+            summary="", run=lambda _: (), metrics=stored.metrics, checks=stored.checks, needs=needs
         )
 
-    def _position(self, name: str) -> tuple[bool, int]:
+    def _position(self, name: str) -> int:
         plain = self.built_in_name(name)
-        return self._declaration(name).background, registry.BUILT_IN.index(plain) if plain else len(
-            registry.BUILT_IN
-        )
+        return registry.BUILT_IN.index(plain) if plain else len(registry.BUILT_IN)

@@ -48,9 +48,10 @@ class Conditions:
     def explain(self, settings: Settings, ranks: int) -> tuple[str, str]:
         """The cause and the advice that go with an excuse."""
         if self.crowded(settings, ranks):
+            fitting = max(1, int(self.cores // self.threads))
             return (
                 "There are too few cores, so the ranks took turns. That says nothing about communication.",
-                f"Use -n {max(1, int(self.cores // self.threads))}, a host with more cores, or --device emulated.",
+                f"Use -n {fitting}, a host with more cores, or --device emulated.",
             )
         return "Other work on the host took CPU time from the ranks.", "Run again when the host is quiet."
 

@@ -1,1 +1,1 @@
-"""The built-in benchmarks. Each is a folder with its declaration, settings, metrics, measuring code and view."""
+"""The built-in benchmarks. Each is a folder with its declaration, metrics, measuring code and view."""

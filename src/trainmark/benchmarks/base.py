@@ -66,7 +66,8 @@ class Fitted:
     """Annotates an option that `fit` rewrites. The command that repeats a run leaves it to `repeat`."""
 
 
-class Lazy(NamedTuple):
+@dataclass(frozen=True)
+class Lazy:
     """A function whose module is imported when it is called, so that a declaration imports no torch."""
 
     module: str
@@ -135,7 +136,7 @@ class Benchmark:
     background: bool = False
     """It is recorded beside every benchmark, and is never run on its own."""
     series: Callable[[Metric, SampleReader], list[float]] | None = None
-    """Gives the samples from which `compare` takes a metric's noise, if the metric declares that it should."""
+    """Gives the samples from which `compare` takes the noise of a metric that is declared to need them."""
     track: Callable[[Result, Mapping[str, Samples]], Track | None] | None = None
     """Makes a track of the trace from the series that share one rank's labels, given by name."""
     repeat: Callable[[Result, Command], None] | None = None
@@ -144,7 +145,11 @@ class Benchmark:
     @property
     def declared(self) -> Declared:
         return Declared(
-            tuple(self.metrics), (*(target.check for target in self.targets), *self.checks), self.needs.model
+            metrics=tuple(self.metrics),
+            checks=(*(target.check for target in self.targets), *self.checks),
+            targets=tuple(target.metric.name for target in self.targets),
+            has_model=self.needs.model,
+            has_options=self.options is not None,
         )
 
 

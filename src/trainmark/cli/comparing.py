@@ -7,11 +7,12 @@ from pathlib import Path
 from rich.console import Console
 
 from trainmark.cli.exit_codes import FAILED, MET, MISSED, UNDECIDED
-from trainmark.cli.saved import put_out, samples_of
-from trainmark.comparison import noise
+from trainmark.cli.saved import samples_folder, write_output
+from trainmark.comparison.noise import Side
 from trainmark.comparison.verdict import compare
 from trainmark.core.errors import UsageError
 from trainmark.core.folder import load
+from trainmark.core.samples import SampleIndex
 from trainmark.core.units import name_all, parse_fraction
 from trainmark.report.comparison import render
 
@@ -24,11 +25,12 @@ def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, ex
     notes: list[str] = []
     before, after = _side(baseline, notes), _side(run, notes)
     comparison = compare(before, after, limit, notes)
-    # Any two runs on one host share its counters.
-    if comparison.verdict != "unfinished" and all(each.benchmark == "hosts" for each in comparison.changes):
+    # Any two runs on one host share the counters that are recorded in the background.
+    shared = (before.declarations.benchmarks[each.benchmark] for each in comparison.changes)
+    if comparison.verdict != "unfinished" and all(each.background for each in shared):
         ran = [name_all(each.result.benchmarks or ["nothing"]) for each in (before, after)]
         raise UsageError(
-            f"{baseline} ({ran[0]}, {before.result.status}) and {run} ({ran[1]}) share no figure; "
+            f"{baseline} ({ran[0]}, {before.result.status}) and {run} ({ran[1]}) share no metric; "
             "compare runs of the same benchmarks and sizes"
         )
     stream = sys.stderr if as_json else sys.stdout
@@ -39,7 +41,7 @@ def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, ex
     if as_json:
         sys.stderr.write(text)
         text = json.dumps(comparison.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
-    put_out([text])
+    write_output([text])
     code = _EXITS[comparison.verdict]
     return MET if exit_zero and code != FAILED else code
 
@@ -53,10 +55,11 @@ def _threshold(text: str) -> float:
     raise UsageError(f"--threshold {text} must be a fraction from 0 to below 1, such as 0.05 or 5%")
 
 
-def _side(run: Path, notes: list[str]) -> noise.Side:
-    result = load(run)
+def _side(run: Path, notes: list[str]) -> Side:
+    side = Side(load(run))
     try:
-        return noise.Side.of(result, noise.gather(samples_of(run)) if noise.needs_samples(result) else {})
+        if side.needs_series:
+            side.read_series(SampleIndex(samples_folder(run)))
     except UsageError as error:
         notes.append(f"The noise of epochs and links is unknown: {error}.")
-        return noise.Side.of(result, {})
+    return side

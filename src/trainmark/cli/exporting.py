@@ -1,16 +1,17 @@
 """What `report` does."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console
 
-from trainmark.cli.saved import own_folder, put_out, samples_of
+from trainmark.cli.saved import own_folder, samples_of, write_output
 from trainmark.core.errors import UsageError, one_line
 from trainmark.core.folder import REPORT, RESULT, SAMPLES, load, replacing
-from trainmark.core.result import Result, Samples
+from trainmark.core.result import Result
 from trainmark.report import csv, junit, markdown, trace
 from trainmark.report.console import plain
 
@@ -32,13 +33,13 @@ def export(run: Path, kind: str, out: Path | None) -> None:
                 html.write(result if folder else result.model_copy(update={"folder": None}), out)
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise UsageError(
-                    f"{run} is damaged: its figures or settings are not as a run saves them "
+                    f"{run} is damaged: its metrics or settings are not as a run saves them "
                     f"({one_line(error)}); --format csv shows what it holds"
                 ) from None
     else:
         pieces = _trace(run, result) if kind == "trace" else [_TEXTS[kind](result)]
         if out is None:
-            put_out(pieces)
+            write_output(pieces)
         else:
             with _writing(out, run):
                 _save(pieces, out)
@@ -51,20 +52,20 @@ def export(run: Path, kind: str, out: Path | None) -> None:
 def _trace(run: Path, result: Result) -> Iterator[str]:
     """The samples are read twice, so that damage is found before anything is written."""
 
-    def samples() -> Iterator[Samples]:
-        return filter(trace.is_drawn, samples_of(run))
-
-    whole = 0
+    whole, damage = 0, None
     try:
-        for _ in samples():
+        for _ in samples_of(run):
             whole += 1
     except UsageError as error:
-        if result.status == "complete" or not whole:  # a run that was cut off may have torn its last line
-            raise
-        _say(f"Note: {error}. The trace ends there.")
-    if not whole:
+        damage = error
+    is_empty = not any(trace.tracks(result, itertools.islice(samples_of(run), whole)))
+    if damage and (result.status == "complete" or is_empty):  # a run that was cut off may end in a torn line
+        raise damage
+    if damage:
+        _say(f"Note: {damage}. The trace ends there.")
+    if is_empty:
         _say("Note: the trace is empty. Only scaling, sustained, and io without --find-max save steps.")
-    return trace.render(result, (each for _, each in zip(range(whole), samples(), strict=False)))
+    return trace.render(result, itertools.islice(samples_of(run), whole))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from trainmark.cluster.base import Cluster
 from trainmark.core.folder import RESULT, to_json
 from trainmark.core.result import Result
 from trainmark.report import terminal
+from trainmark.report.console import plain
 from trainmark.report.saving import save_report
 from trainmark.runner.execute import execute
 from trainmark.runner.recorder import Recorder
@@ -73,13 +74,13 @@ def show(result: Result, as_json: bool) -> None:
 def _report(result: Result, errors: Console, as_json: bool) -> None:
     """Write the page after the result is shown, so that nobody waits for the charts."""
     with contextlib.suppress(OSError):  # the terminal may be gone
-        if path := save_report(result, lambda text: errors.print(terminal.plain(text), soft_wrap=True)):
+        if path := save_report(result, lambda text: errors.print(plain(text), soft_wrap=True)):
             _say_saved(errors if as_json else _Console(highlight=False), path)
 
 
 def _say_saved(console: Console, path: Path) -> None:
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    console.print(terminal.plain(f"Saved {shown}", "dim"), soft_wrap=True)
+    console.print(plain(f"Saved {shown}", "dim"), soft_wrap=True)
 
 
 @contextlib.contextmanager

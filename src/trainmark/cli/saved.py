@@ -6,23 +6,28 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.folder import RESULT, SAMPLES, read_samples
+from trainmark.core.folder import RESULT, SAMPLES
 from trainmark.core.result import Samples
+from trainmark.core.samples import read_samples
 
 
 def own_folder(run: Path) -> Path | None:
-    """None for a result that was copied under another name: the samples beside it are not its own."""
+    """A result that was copied under another name has no folder: the samples beside it are not its own."""
     return run if run.is_dir() else run.parent if run.name == RESULT else None
 
 
-def samples_of(run: Path) -> Iterator[Samples]:
+def samples_folder(run: Path) -> Path:
     if (folder := own_folder(run)) is None:
         raise UsageError(f"{run} comes without its {SAMPLES}; give the run's folder")
-    yield from read_samples(folder)
+    return folder
 
 
-def put_out(pieces: Iterable[str]) -> None:
-    """As UTF-8, whatever the terminal's encoding, since it is meant for a file or a program."""
+def samples_of(run: Path) -> Iterator[Samples]:
+    yield from read_samples(samples_folder(run))
+
+
+def write_output(pieces: Iterable[str]) -> None:
+    """Write UTF-8, whatever the terminal's encoding, since it is meant for a file or a program."""
     try:
         for piece in pieces:
             sys.stdout.buffer.write(piece.encode())

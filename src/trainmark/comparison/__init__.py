@@ -1,1 +1,1 @@
-"""One run against another: which figures are judged, their noise, and what makes it unfair."""
+"""Compare a run with a baseline: the change of each metric, its noise, and what makes it unfair."""

@@ -7,7 +7,7 @@ from trainmark.core import keys
 from trainmark.core.result import Record, Result
 from trainmark.core.units import format_bytes, name_all
 
-# These change no figure. The device is compared as hardware.
+# These change no metric. The device is compared as hardware.
 _HARMLESS = ("timeout.", "targets.", "metric.", "skip.", "device.", "output.folder.", "io.output.folder.")
 
 
@@ -40,7 +40,7 @@ def _settings(result: Result) -> dict[str, str]:
 
 
 def _hardware(result: Result) -> dict[str, str]:
-    """Not the hosts' names, which a scheduler changes from night to night."""
+    """The hosts' names are left out, since a scheduler changes them from night to night."""
     hosts = result.system.hosts
     return {
         "device": result.system.device,

@@ -1,23 +1,24 @@
-"""Each shared figure's change, and whether the run as a whole got worse."""
+"""Each shared metric's change, and whether the run as a whole got worse."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from trainmark.analysis import stats
 from trainmark.comparison import noise
 from trainmark.comparison.fairness import Difference, differences
-from trainmark.comparison.noise import Error, Side
-from trainmark.comparison.rules import Rule, is_near_zero, rule_for
-from trainmark.core.result import Check, Interval, Labels, Metric, Record, Result
+from trainmark.comparison.noise import Side, StandardError
+from trainmark.core.result import Check, Interval, Labels, Metric, MetricDef, Record, Result
 from trainmark.core.units import name_all, plural
 
 Outcome = Literal["regression", "improvement", "within_threshold", "unsure", "not_judged"]
 Overall = Literal["pass", "regression", "inconclusive", "unfinished"]
+Lapsed = list[tuple[Check, Check | None]]
+"""Checks that passed in the baseline and no longer do, each with the run's check if it has one."""
 
 _FALSE_ALARMS = 0.05
 _FAR_WORSE = 2.0
@@ -38,6 +39,7 @@ class Change(Record):
     interval: Interval | None
     better: Literal["higher", "lower"] | None
     verdict: Outcome
+    link_rate: bool = Field(default=False, exclude=True)
 
 
 class Comparison(Record):
@@ -51,42 +53,46 @@ class Comparison(Record):
     notes: list[str]
 
 
+class _Pair(NamedTuple):
+    """A metric that both runs have."""
+
+    before: Metric
+    after: Metric
+    judged_by: MetricDef | None
+    """Its declaration, or None if it is only shown."""
+    relative: bool
+    error: StandardError | None
+    link_rate: bool
+
+
 def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = ()) -> Comparison:
     """`notes` say what kept either run's samples from being read."""
     old, new = baseline.result, run.result
     same_device = old.system.device == new.system.device
-    found = []
-    for key, before in baseline.metrics.items():
-        if after := run.metrics.get(key):
-            rule = rule_for(before) if same_device else None
-            relative = not is_near_zero(before) and (rule is not None or before.unit != "fraction")
-            if relative and not _has_ratio(before.value, after.value):
-                rule, relative = None, False
-            error = noise.of_change((baseline, run), key, rule, relative=relative)
-            found.append((before, after, rule, relative, error))
-    # Bonferroni's share, which holds however the figures hang together.
-    confidence = 1 - _FALSE_ALARMS / max(1, sum(1 for *_, rule, _, error in found if rule and error))
-    changes = [_change(*each, confidence, threshold) for each in found]
-
-    regressions = list(_regressions(old, new, changes, threshold))
+    pairs = list(_pairs(baseline, run, same_device))
+    testable = [each for each in pairs if each.judged_by and each.error]
+    # Bonferroni's correction holds however the metrics depend on each other.
+    confidence = 1 - _FALSE_ALARMS / max(1, len(testable))
+    changes = [_change(each, confidence, threshold) for each in pairs]
+    lapsed = list(_lapsed(baseline, run))
     stepped = [
         change
-        for change, (_, _, rule, *_) in zip(changes, found, strict=True)
-        if rule and rule.noise in ("interval", "steps")
+        for change, pair in zip(changes, pairs, strict=True)
+        if pair.judged_by and pair.judged_by.noise in ("interval", "steps")
     ]
     doubts = [
-        *_gaps(baseline, run),
+        *_gaps(baseline, run, lapsed),
         *_blind_spots(changes, threshold),
         *_stalls(stepped, threshold),
         *(notes or _lost_samples(baseline, run)),
     ]
-    if same_device and not any(rule and (error or rule.noise == "exact") for *_, rule, _, error in found):
-        doubts.append("No shared figure has both a known direction and a known noise, so none could fail.")
-    unfinished = [_unfinished("run", new)] * (new.status != "complete")
-    # The gravest first.
+    has_exact = any(each.judged_by and each.judged_by.noise == "exact" for each in pairs)
+    if same_device and not (testable or has_exact):
+        doubts.append("No shared metric has both a known direction and a known noise, so none could fail.")
+    # The gravest verdict comes first.
     reasons: dict[Overall, list[str]] = {
-        "unfinished": unfinished,
-        "regression": regressions,
+        "unfinished": [] if new.status == "complete" else [_unfinished("run", new)],
+        "regression": list(_regressions(lapsed, changes, threshold)),
         "inconclusive": doubts,
     }
     return Comparison(
@@ -95,23 +101,29 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
         threshold=threshold,
         changes=changes,
         differences=list(differences(old, new)),
-        notes=list(_notes(old, new)),
+        notes=list(_notes(old, new, lapsed)),
     )
+
+
+def _pairs(baseline: Side, run: Side, same_device: bool) -> Iterator[_Pair]:
+    for key, before in baseline.metrics.items():
+        if not (after := run.metrics.get(key)):
+            continue
+        declared = run.definition(after) or baseline.definition(before) or MetricDef(after.name, after.unit)
+        judged_by = declared if same_device and noise.is_judged(declared, before) else None
+        relative = not declared.near_zero and (judged_by is not None or before.unit != "fraction")
+        if relative and not _has_ratio(before.value, after.value):
+            judged_by, relative = None, False
+        error = noise.of_change((baseline, run), key, judged_by, relative=relative)
+        yield _Pair(before, after, judged_by, relative, error, declared.link_rate)
 
 
 def _has_ratio(before: float, after: float) -> bool:
     return before > 0 and after >= 0 and after / before < math.exp(_WIDEST_LOG)
 
 
-def _change(
-    before: Metric,
-    after: Metric,
-    rule: Rule | None,
-    relative: bool,
-    error: Error | None,
-    confidence: float,
-    threshold: float,
-) -> Change:
+def _change(pair: _Pair, confidence: float, threshold: float) -> Change:
+    before, after, judged_by, relative, error, link_rate = pair
     change = after.value / before.value - 1 if relative else after.value - before.value
     interval = None
     if error:
@@ -123,11 +135,11 @@ def _change(
             else (change - margin, change + margin)
         )
     verdict: Outcome = "not_judged"
-    if rule:
-        limit = max(threshold, rule.least / before.value) if relative else threshold
-        sign = 1 if rule.better == "lower" else -1
+    if judged_by:
+        limit = max(threshold, judged_by.min_change / (before.value if relative else 1))
+        sign = 1 if judged_by.better == "lower" else -1
         least, most = sorted(sign * each for each in interval or (change, change))
-        if not interval and rule.noise != "exact":
+        if not interval and judged_by.noise != "exact":
             verdict = "unsure"
         elif least > limit:
             verdict = "regression"
@@ -141,45 +153,47 @@ def _change(
         relative=relative,
         change=change,
         interval=interval,
-        better=rule.better if rule else None,
+        better=judged_by.better if judged_by else None,
         verdict=verdict,
+        link_rate=link_rate,
     )
 
 
-def _regressions(old: Result, new: Result, changes: list[Change], threshold: float) -> Iterator[str]:
+def _regressions(lapsed: Lapsed, changes: list[Change], threshold: float) -> Iterator[str]:
     if worse := [each for each in changes if each.verdict == "regression"]:
-        count = plural(len(worse), "figure")
+        count = plural(len(worse), "metric")
         yield f"{count} surely got more than {threshold * 100:g}% worse: {_names(worse)}."
-    for before, after in _lapsed(old, new):
-        # A check without a figure is about correctness, and has no noise.
+    for before, after in lapsed:
+        # A check without a value is about correctness, and has no noise.
         if before.value is None and after and after.verdict == "fail":
             yield f"The check {before.name} passed in the baseline, and now fails."
 
 
-def _lapsed(old: Result, new: Result) -> Iterator[tuple[Check, Check | None]]:
-    """The checks that passed in the baseline and no longer do, unless they were turned off."""
-    checks = {check.name: check for check in new.checks}
-    for before in old.checks:
-        after = checks.get(before.name)
+def _lapsed(baseline: Side, run: Side) -> Iterator[tuple[Check, Check | None]]:
+    """A check that the user turned off has not lapsed."""
+    for before in baseline.result.checks:
+        owner = baseline.identity(baseline.declarations.owner(before))
+        namesakes = (each for each in run.result.checks if each.name == before.name)
+        owners = {run.identity(run.declarations.owner(each)): each for each in namesakes}
+        # The first release did not store which plug-in a check belongs to.
+        after = owners.get(owner, owners.get("")) if owner else next(iter(owners.values()), None)
         if before.verdict == "pass" and (not after or (after.requested and after.verdict != "pass")):
             yield before, after
 
 
-def _gaps(baseline: Side, run: Side) -> Iterator[str]:
+def _gaps(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
     old, new = baseline.result, run.result
     if old.system.device != new.system.device:
         was, now = (each.system.device.replace("emulated", "EMULATED") for each in (old, new))
-        yield f"The baseline's compute is {was} and the run's is {now}, so no figure is judged."
+        yield f"The baseline's compute is {was} and the run's is {now}, so no metric is judged."
     if old.status != "complete":
         yield _unfinished("baseline", old)
-    # Data is generated only where it is missing, so a second run rightly has no such figure.
-    if lacking := [
-        each
-        for key, each in baseline.metrics.items()
-        if key not in run.metrics and rule_for(each) and each.name != "generate_bandwidth"
-    ]:
-        yield f"The run lacks {plural(len(lacking), 'figure')} of the baseline: {_names(lacking)}."
-    for before, after in _lapsed(old, new):
+    missing = (
+        (baseline.definition(each), each) for key, each in baseline.metrics.items() if key not in run.metrics
+    )
+    if lacking := [each for own, each in missing if own and noise.is_judged(own, each) and not own.optional]:
+        yield f"The run lacks {plural(len(lacking), 'metric')} of the baseline: {_names(lacking)}."
+    for before, after in lapsed:
         if before.value is None and not (after and after.verdict == "fail"):
             why = f": {after.reason}" if after and after.reason else ""
             yield f"The check {before.name} passed in the baseline, and the run could not make it{why}."
@@ -187,12 +201,13 @@ def _gaps(baseline: Side, run: Side) -> Iterator[str]:
 
 def _lost_samples(baseline: Side, run: Side) -> Iterator[str]:
     for who, side in (("baseline", baseline), ("run", run)):
-        if side.result.status == "complete" and (bare := side.without_samples()):
+        bare = [side.metrics[key] for key in side.needs_series if not side.series.get(key)]
+        if side.result.status == "complete" and bare:
             yield f"The {who}'s samples.jsonl lacks the samples of {_names(bare)}, so their noise is unknown."
 
 
 def _worst(change: Change) -> float:
-    """The largest loss within its interval."""
+    """Return the largest loss within its interval."""
     assert change.interval
     return change.interval[1] if change.better == "lower" else -change.interval[0]
 
@@ -218,7 +233,7 @@ def _blind_spots(changes: list[Change], threshold: float) -> Iterator[str]:
             hidden[each.benchmark].append(each.verdict == "unsure" and _worst(each) > threshold + _BLIND_TO)
     if blind := [benchmark for benchmark, own in hidden.items() if all(own)]:
         yield (
-            f"In {name_all(blind)}, noise could hide a loss of {threshold + _BLIND_TO:.0%} in every figure. "
+            f"In {name_all(blind)}, noise could hide a loss of {threshold + _BLIND_TO:.0%} in every metric. "
             "Measure for longer, or on quieter hosts."
         )
     if far := list(_far_worse(changes)):
@@ -226,7 +241,7 @@ def _blind_spots(changes: list[Change], threshold: float) -> Iterator[str]:
 
 
 def _far_worse(changes: list[Change]) -> Iterator[Change]:
-    """Noise must not wave a collapse through. Of a collective's many sizes the middle one counts."""
+    """Noise must not let a collapse pass. In a sweep of message sizes, the median change counts."""
     sweeps = defaultdict(list)
     for each in changes:
         if each.better and each.relative:
@@ -245,13 +260,13 @@ def _unfinished(who: str, result: Result) -> str:
     return f"The {who} {'failed' if result.status == 'failed' else state}{cause}."
 
 
-def _notes(old: Result, new: Result) -> Iterator[str]:
+def _notes(old: Result, new: Result, lapsed: Lapsed) -> Iterator[str]:
     if old.started and (old.started, old.elapsed_s) == (new.started, new.elapsed_s):
         yield "The baseline and the run are one and the same."
     elif old.started and new.started:
         first, second = (f"{each:%Y-%m-%d %H:%M %Z}" for each in (old.started, new.started))
         yield f"The baseline began {first}, and the run {second}."
-    for before, after in _lapsed(old, new):
+    for before, after in lapsed:
         if before.value is not None and after and after.verdict == "fail":
             yield f"The target {before.name} was met in the baseline, and is now missed."
     if old.system.device == new.system.device == "emulated":
@@ -264,5 +279,5 @@ def _notes(old: Result, new: Result) -> Iterator[str]:
         yield from (f"Only in the {who}: {each}" for each in own.warnings if each not in other.warnings)
 
 
-def _names(figures: Sequence[Change | Metric]) -> str:
-    return name_all(list(dict.fromkeys(f"{each.benchmark} {each.name}" for each in figures)))
+def _names(metrics: Sequence[Change | Metric]) -> str:
+    return name_all(list(dict.fromkeys(f"{each.benchmark} {each.name}" for each in metrics)))

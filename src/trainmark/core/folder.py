@@ -46,21 +46,6 @@ def load(path: str | os.PathLike[str]) -> Result:
         raise UsageError(f"{file} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def read_samples(folder: Path) -> Iterator[Samples]:
-    """Yield the series of a run's `samples.jsonl` one at a time, and raise UsageError at a damaged line."""
-    file = folder / SAMPLES
-    try:
-        with file.open("rb") as lines:
-            for number, line in enumerate(lines, start=1):
-                try:
-                    yield Samples.model_validate_json(line)
-                except ValidationError as error:
-                    reason = error.errors()[0]["msg"] if line.endswith(b"\n") else "it is cut short"
-                    raise UsageError(f"{file} is damaged at line {number:,}: {reason}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-
-
 def to_json(result: Result) -> str:
     return json.dumps(result.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
 

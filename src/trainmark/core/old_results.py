@@ -15,6 +15,7 @@ def upgraded(tree: dict[str, Any]) -> dict[str, Any]:
         return tree
     # A plug-in could be named io too, but the settings of its run have no data set.
     is_storage = names in (["io"], ["io-plan"]) and "dataset" in settings
+    plug_ins = [] if is_storage else [str(name) for name in names if name not in _FIRST_RELEASE]
     return tree | {
-        "plug_ins": {str(name): {} for name in names if not (is_storage or name in _FIRST_RELEASE)}
+        "plug_ins": {name: {"has_options": isinstance(settings.get(name), dict)} for name in plug_ins}
     }

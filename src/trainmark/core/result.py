@@ -224,7 +224,10 @@ class Declared:
 
     metrics: tuple[MetricDef, ...] = ()
     checks: tuple[CheckDef, ...] = ()
+    targets: tuple[str, ...] = ()
+    """The metrics that have a target."""
     has_model: bool = True
+    has_options: bool = True
 
 
 class Result(Record):

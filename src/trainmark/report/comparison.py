@@ -9,11 +9,11 @@ from rich.text import Text
 
 from trainmark.comparison.verdict import Change, Comparison, Outcome
 from trainmark.core.units import format_number, format_value, plural
-from trainmark.report.console import plain
+from trainmark.report.console import labelled, plain
 from trainmark.report.wording import show_labels, show_value
 
 _MAX_ROWS = 4
-"""Of one metric, but for its regressions."""
+"""The most rows of one metric, not counting its regressions."""
 _MAX_LINES = 20
 _WORDS: dict[Outcome, tuple[str, str]] = {
     "regression": ("WORSE", "bold red"),
@@ -41,12 +41,12 @@ def render(comparison: Comparison) -> RenderableType:
 
 
 def _table(title: str, changes: list[Change], most: int) -> Table:
-    figures = (
+    numbers = (
         Column(each, justify="right", no_wrap=True) for each in ("Baseline", "Run", "Change", "Interval")
     )
     table = Table(
         Column(title, overflow="fold"),
-        *figures,
+        *numbers,
         Column(no_wrap=True),
         box=None,
         pad_edge=False,
@@ -62,7 +62,7 @@ def _table(title: str, changes: list[Change], most: int) -> Table:
         worse = sum(each.verdict == "regression" for each in own)
         ranked = sorted(range(len(own)), key=lambda index: _urgency(own[index]))
         shown = sorted(ranked[: max(most, min(worse, _MAX_LINES))])
-        part = f" ({len(shown)} of {len(own):,})" * (len(shown) < len(own))
+        part = f" ({len(shown)} of {len(own):,})" if len(shown) < len(own) else ""
         heading = plain(f"{benchmark} {name}{part}", "bold")
         if len(own) == 1 and len(own[0].labels) <= 1:
             table.add_row(heading + plain(f" {show_labels(own[0].labels)}", "not bold"), *_cells(own[0]))
@@ -80,7 +80,7 @@ def _urgency(change: Change) -> tuple[bool, float]:
 
 def _cells(change: Change) -> Iterator[Text]:
     for value in (change.baseline, change.run):
-        yield plain(show_value(value, change.unit, change.benchmark).replace(" samples/s", "/s"))
+        yield plain(show_value(value, change.unit, change.link_rate).replace(" samples/s", "/s"))
     yield plain(_amount(change, change.change))
     if change.interval:
         yield plain(" to ".join(_amount(change, each) for each in change.interval))
@@ -94,35 +94,35 @@ def _amount(change: Change, value: float) -> str:
         return f"{value:+.1%}" if value < 9 else f"x{format_number(value + 1)}" if value < 999 else "any"
     if change.unit == "fraction":
         return f"{value * 100:+.1f} pt"
-    return "+" * (value >= 0) + format_value(value, change.unit)
+    return ("+" if value >= 0 else "") + format_value(value, change.unit)
 
 
 def _remarks(comparison: Comparison) -> Iterator[RenderableType]:
     lines = [
         (
-            "Changed:" if each.kind == "software" else "UNFAIR:",
+            "Changed" if each.kind == "software" else "UNFAIR",
             f"{each.name} was {each.baseline}, and is {each.run}.",
         )
         for each in comparison.differences
     ]
-    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 1))
-    for group in (lines, [("Note:", each) for each in comparison.notes]):
-        for label, text in group[:_MAX_LINES]:
-            table.add_row(label, plain(text))
+    shown: list[tuple[str, str]] = []
+    for group in (lines, [("Note", each) for each in comparison.notes]):
+        shown += group[:_MAX_LINES]
         if len(group) > _MAX_LINES:
-            table.add_row("", f"{len(group) - _MAX_LINES:,} more, which --json gives.")
-    if table.row_count:
-        yield from (table, Text())
+            shown.append(("", f"{len(group) - _MAX_LINES:,} more, which --json gives."))
+    if shown:
+        yield from (labelled(shown), Text())
 
 
 def _bottom_lines(comparison: Comparison) -> Iterator[Text]:
     counts = Counter(each.verdict for each in comparison.changes)
     told = [f"{counts[key]:,} {word.lower()}" for key, (word, _) in _WORDS.items() if word and counts[key]]
-    told += [f"{counts['not_judged']:,} not judged"] * bool(counts["not_judged"])
+    if counts["not_judged"]:
+        told.append(f"{counts['not_judged']:,} not judged")
     if told:
         limit = f"{comparison.threshold * 100:g}%"
         yield plain(
-            f"{plural(counts.total(), 'shared figure')}, at a threshold of {limit}: {', '.join(told)}."
+            f"{plural(counts.total(), 'shared metric')}, at a threshold of {limit}: {', '.join(told)}."
         )
     if counts["unsure"]:
         yield plain("Unsure: the noise is unknown, or could hide a change beyond the threshold.", "dim")

@@ -1,4 +1,4 @@
-"""A result as tidy CSV: a row for each metric, and a column for each label."""
+"""A result as CSV: a row for each metric, and a column for each label."""
 
 import csv
 import io
@@ -46,4 +46,5 @@ def _cell(value: object) -> object:
     """A spreadsheet runs text that begins as a formula does, unless an apostrophe comes first."""
     if not isinstance(value, str):
         return value
-    return "'" * (value.startswith(("\t", "\n")) or value.lstrip().startswith(_FORMULA)) + printable(value)
+    is_formula = value.startswith(("\t", "\n")) or value.lstrip().startswith(_FORMULA)
+    return f"'{printable(value)}" if is_formula else printable(value)

@@ -1,9 +1,10 @@
-"""A result as JUnit XML: a test case for each check, for each error, and for the run's finishing."""
+"""A result as JUnit XML: a test case for each check, for each error, and for whether the run finished."""
 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from trainmark.core.result import Check, Result
+from trainmark.declarations import Declarations
 from trainmark.report import wording
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -26,8 +27,9 @@ def render(result: Result) -> str:
     for error in result.errors:
         case = _case(suite, "run", error.benchmark or "saving")
         SubElement(case, "error", type="failed", message=error.message).text = error.traceback
+    declarations = Declarations(result)
     for check in result.checks:
-        _add_check(_case(suite, "checks", check.name), check)
+        _add_check(_case(suite, "checks", check.name), check, wording.show_check(declarations, check))
     SubElement(suite, "system-out").text = "\n".join(
         [wording.compute(result), *(each.message for each in result.findings), *result.warnings]
     )
@@ -45,9 +47,8 @@ def _case(suite: Element, group: str, name: str) -> Element:
     return SubElement(suite, "testcase", classname=f"trainmark.{group}", name=name)
 
 
-def _add_check(case: Element, check: Check) -> None:
-    """Green exactly where the exit code is 0: a target that could not be judged is an error, not a skip."""
-    found = wording.show_check(check)
+def _add_check(case: Element, check: Check, found: str) -> None:
+    """A target that could not be judged is an error, so the cases are green only if the exit code is 0."""
     if check.verdict == "pass":
         SubElement(case, "system-out").text = found
     elif not check.requested:

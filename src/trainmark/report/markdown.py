@@ -1,18 +1,20 @@
 """A result as Markdown, for an issue, a pull request or a job's summary."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainmark.analysis import hosts
 from trainmark.core import keys
+from trainmark.core.blocks import Table
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_bytes, format_span, plural
+from trainmark.declarations import Declarations
 from trainmark.report import wording
-from trainmark.report.scorecard import TITLES
+from trainmark.report.views import Views
 
 _MAX_ROWS = 32
-"""Of one metric, and of one list."""
+"""The most rows of one metric, of one table and of one list."""
 # An underscore within a word is no markup. The rest would become links, mentions, emoji or formulas.
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#@$]|(?<![^\W_])_|_(?![^\W_])|(?<!\d):(?=\S)|:(?=[^\s\d])|(?<=www)\.", re.IGNORECASE
@@ -28,7 +30,14 @@ def _text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(wording.printable(text).split()))
 
 
+def _sentence(text: str) -> str:
+    """Escape text that begins a line, where it could also start a list."""
+    return _LIST_MARK.sub(r"\1\\\2", _text(text))
+
+
 def _blocks(result: Result) -> Iterator[str]:
+    views = Views(result)
+    declarations, title = views.declarations, functools.partial(wording.check_title, views.declarations)
     yield f"# trainmark: {wording.verdict(result)}"
     yield _list(_facts(result))
     yield _list(map(wording.show_failure, result.errors), "Errors")
@@ -36,13 +45,13 @@ def _blocks(result: Result) -> Iterator[str]:
         "Checks",
         ["Check", "Verdict", "Found"],
         [
-            [TITLES.get(each.name, each.name), each.verdict.upper(), wording.show_check(each)]
+            [title(each), each.verdict.upper(), wording.show_check(declarations, each)]
             for each in result.checks
         ],
     )
     causes = {check.cause for check in result.checks}
     misses = [
-        " ".join(filter(None, [f"{TITLES.get(each.name, each.name)}:", each.cause, each.advice]))
+        " ".join(filter(None, [f"{title(each)}:", each.cause, each.advice]))
         for each in result.checks
         if each.cause or each.advice
     ]
@@ -50,14 +59,16 @@ def _blocks(result: Result) -> Iterator[str]:
         [*misses, *(each.message for each in result.findings if each.message not in causes)], "Findings"
     )
     yield _list((f"{rule.verdict.capitalize()}: {rule.message}" for rule in result.rules), "MLPerf's rules")
-    yield _list(result.warnings, "Notes")
+    yield _list([*result.warnings, *views.faults], "Notes")
+    if shown := list(_views(views)):
+        yield from ("## Results", *shown)
     by_benchmark: dict[str, dict[str, list[Metric]]] = defaultdict(lambda: defaultdict(list))
     for metric in result.metrics:
-        if metric.benchmark != hosts.BENCHMARK:
+        if not declarations.benchmarks[metric.benchmark].background:
             by_benchmark[metric.benchmark][metric.name].append(metric)
     for benchmark, by_name in by_benchmark.items():
-        rows = [row for metrics in by_name.values() for row in _rows(metrics)]
-        yield _table(benchmark, ["Metric", "Labels", "Value", "95% interval"], rows)
+        rows = [row for metrics in by_name.values() for row in _rows(declarations, metrics)]
+        yield _table(benchmark, wording.METRIC_HEADINGS, rows)
     yield "## Settings"
     yield _text(", ".join(f"{key}={keys.show(value)}" for key, value in keys.dotted(result.settings).items()))
 
@@ -77,29 +88,42 @@ def _facts(result: Result) -> Iterator[str]:
     yield f"System: {', '.join([*sizes, system.backend, *versions])}."
 
 
-def _rows(metrics: list[Metric]) -> Iterator[list[str]]:
+def _views(views: Views) -> Iterator[str]:
+    for block in views.text_blocks():
+        if not isinstance(block, Table):
+            yield _sentence(block.text)
+            yield "\n".join(
+                f"    {wording.printable(line)}" for code in block.code for line in code.splitlines()
+            )
+        elif not block.title and len(block.rows) <= _MAX_ROWS:  # the metrics below hold what longer ones do
+            yield from (_table("", block.rows[0], block.rows[1:]), _sentence(block.caption))
+
+
+def _rows(declarations: Declarations, metrics: list[Metric]) -> Iterator[list[str]]:
     kept = sorted(sorted(enumerate(metrics), key=lambda entry: _order_of_keeping(entry[1]))[:_MAX_ROWS])
     for each in sorted((metric for _, metric in kept), key=lambda metric: len(metric.labels)):
-        value = wording.show_value(each.value, each.unit, each.benchmark)
-        interval = wording.show_interval(each.ci95, each.unit)
-        yield [each.name, wording.show_labels(each.labels), value, interval]
+        yield wording.metric_row(declarations, each)
     if len(metrics) > _MAX_ROWS:
         yield [metrics[0].name, f"{len(metrics) - _MAX_ROWS:,} more, in the CSV export", "", ""]
 
 
 def _order_of_keeping(metric: Metric) -> tuple[float, ...]:
-    """A figure for the whole before those of its parts; then the largest job, and the largest messages."""
+    """Totals are kept before their parts, then the largest world size, then the largest messages."""
     sizes = (metric.labels.get(name) for name in ("ranks", "size_bytes"))
     return len(metric.labels), *(-each if isinstance(each, int | float) else 0 for each in sizes)
 
 
 def _list(items: Iterable[str], title: str = "") -> str:
-    lines = ["- " + _LIST_MARK.sub(r"\1\\\2", _text(each)) for each in items]
+    lines = ["- " + _sentence(each) for each in items]
     if len(lines) > _MAX_ROWS:
         lines[_MAX_ROWS:] = [f"- {len(lines) - _MAX_ROWS:,} more, in result.json."]
-    return "\n".join([f"## {title}\n"] * bool(title and lines) + lines)
+    return _titled(title, lines) if lines else ""
 
 
 def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(map(_text, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
-    return "\n".join([f"## {_text(title)}\n", *lines]) if rows else ""
+    return _titled(_text(title), lines) if rows else ""
+
+
+def _titled(title: str, lines: list[str]) -> str:
+    return "\n".join([f"## {title}", "", *lines] if title else lines)

@@ -8,7 +8,7 @@ from trainmark.core.result import Result
 
 
 def save_report(result: Result, complain: Callable[[str], object]) -> Path | None:
-    """Where it lies. Whatever goes wrong is only complained of, since the result is worth more."""
+    """Write the page and return its path. A failure is only reported, so that it cannot cost the result."""
     if result.folder is None:
         return None
     try:

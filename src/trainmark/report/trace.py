@@ -1,77 +1,67 @@
 """Every rank's steps in the Trace Event Format, which Perfetto opens. Only measured times are drawn."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from trainmark.benchmarks.common.timeline import STARTS, TIMES
+from trainmark.benchmarks.base import Track
 from trainmark.core.result import Result, Samples
 from trainmark.core.units import plural
+from trainmark.declarations import Declarations
 from trainmark.report import wording
 
 Event = dict[str, object]
 
 
-def is_drawn(series: Samples) -> bool:
-    if not isinstance(series.labels.get("rank"), int):
-        return False
-    return series.name in (("step_time", "batch_wait") if series.benchmark == "io" else (STARTS, TIMES))
+def tracks(result: Result, samples: Iterable[Samples]) -> Iterator[tuple[int, Track]]:
+    """Yield each rank's steps in each job, from the samples in their saved order."""
+    declarations = Declarations(result)
+    makers = {
+        name: functools.partial(each.track, declarations.own_result(name))
+        for name, each in declarations.benchmarks.items()
+        if each.track
+    }
+    for (name, labels), group in itertools.groupby(samples, lambda each: (each.benchmark, each.labels)):
+        rank = labels.get("rank")
+        if name in makers and isinstance(rank, int) and (track := makers[name]({s.name: s for s in group})):
+            yield rank, track
 
 
 def render(result: Result, samples: Iterable[Samples]) -> Iterator[str]:
-    """In pieces, since a trace can be large. `samples` are those that are drawn, in their saved order."""
+    """Yield the file in pieces, since a trace can be large."""
     about = {"compute": wording.compute(result), "status": result.status}
     yield f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":['
     for index, event in enumerate(_events(result, samples)):
-        yield "," * bool(index) + "\n" + json.dumps(event, separators=(",", ":"))
+        yield (",\n" if index else "\n") + json.dumps(event, separators=(",", ":"))
     yield "\n]}\n"
 
 
 def _events(result: Result, samples: Iterable[Samples]) -> Iterator[Event]:
-    """A job, or an epoch, is a process, and each rank one of its threads."""
-    marks = ["EMULATED"] * (result.system.device == "emulated")
-    marks += [f"run {result.status}"] * (result.status != "complete")
+    """Each job or epoch becomes a process, and each rank one of its threads."""
+    marks = ", EMULATED" if result.system.device == "emulated" else ""
+    if result.status != "complete":
+        marks += f", run {result.status}"
     hosts = [host.name for host in result.system.hosts for _ in range(host.ranks)]
-    taken = {
-        (each.labels.get("phase"), each.labels.get("epoch")): each.value for each in result.select("steps")
-    }
     processes: dict[str, int] = {}
-    threads = itertools.count(1_000_000)  # a thread's number must be unique in the whole trace
-    for _, group in itertools.groupby(samples, lambda each: (each.benchmark, each.labels)):
-        own = list(group)
-        values, labels = {each.name: each.values for each in own}, own[0].labels
-        if "step_time" in values:
-            times_s = values["step_time"]
-            starts_s = list(itertools.accumulate(times_s, initial=0.0))
-            title = f"io {labels.get('phase')}, epoch {labels.get('epoch')} (own clock, without checkpoints)"
-            total: object = taken.get((labels.get("phase"), labels.get("epoch")))
-        elif STARTS in values and TIMES in values:
-            starts_s, times_s, total = values[STARTS], values[TIMES], labels.get("steps", 0)
-            size = labels.get("ranks")
-            alone = size == 1 and own[0].benchmark == "scaling"
-            title = (
-                f"{own[0].benchmark}, {'each rank alone' if alone else f'{size} rank' + 's' * (size != 1)}"
-            )
-        else:
-            continue
-        if title not in processes:
-            processes[title] = len(processes) + 1
-            yield _name("process_name", {"pid": processes[title]}, ", ".join([title, *marks]))
-        rank, place = int(labels["rank"]), {"pid": processes[title], "tid": next(threads)}
-        host = f" on {hosts[rank]}" if len(result.system.hosts) > 1 and rank in range(len(hosts)) else ""
-        part = ""
-        if isinstance(total, int | float) and total > len(times_s):
-            part = f" (first {len(times_s):,} of {plural(int(total), 'step')})"
-        yield _name("thread_name", place, f"rank {rank}{host}{part}")
-        yield from _steps(place, starts_s, times_s, values.get("batch_wait", []))
+    # A thread's number must be unique in the whole trace.
+    for thread, (rank, track) in enumerate(tracks(result, samples), start=1_000_000):
+        if track.job not in processes:
+            processes[track.job] = len(processes) + 1
+            yield _name("process_name", {"pid": processes[track.job]}, track.job + marks)
+        name, place = f"rank {rank}", {"pid": processes[track.job], "tid": thread}
+        if len(result.system.hosts) > 1 and rank in range(len(hosts)):
+            name += f" on {hosts[rank]}"
+        if track.total_steps > len(track.times_s):
+            name += f" (first {len(track.times_s):,} of {plural(int(track.total_steps), 'step')})"
+        yield _name("thread_name", place, name)
+        yield from _steps(place, track)
 
 
-def _steps(
-    place: dict[str, int], starts_s: list[float], times_s: list[float], waits_s: list[float]
-) -> Iterator[Event]:
-    """In whole microseconds, so that rounding cannot make neighbours overlap, which Perfetto would drop."""
+def _steps(place: dict[str, int], track: Track) -> Iterator[Event]:
+    """Times are whole microseconds, and never overlap, since Perfetto drops events that do."""
     reached = 0
-    for step, (start_s, time_s) in enumerate(zip(starts_s, times_s, strict=False)):
+    for step, (start_s, time_s) in enumerate(zip(track.starts_s, track.times_s, strict=False)):
         start = max(reached, round(start_s * 1e6))
         reached = max(start, round((start_s + time_s) * 1e6))
         yield {
@@ -82,8 +72,8 @@ def _steps(
             "dur": reached - start,
             "args": {"step": step + 1},
         }
-        if step < len(waits_s):
-            wait = min(round(waits_s[step] * 1e6), reached - start)
+        if step < len(track.waits_s):
+            wait = min(round(track.waits_s[step] * 1e6), reached - start)
             yield {"ph": "X", "name": "wait for the batch", **place, "ts": start, "dur": wait}
 
 

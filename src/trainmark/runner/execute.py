@@ -35,7 +35,8 @@ _LOG = logging.getLogger(__name__)
 def execute(plan: Plan, cluster: Cluster, recorder: Recorder, progress: Progress | None = None) -> Result:
     """Run a plan. Bad input raises UsageError before anything is written, and a later failure is recorded.
 
-    After an interrupt `recorder.result` holds what finished. Restart asks the launcher to start the command again.
+    After an interrupt `recorder.result` holds what finished. The exception Restart asks the launcher to
+    start the command again.
     """
     if not plan.starts_ranks:
         cluster = Cluster()  # it may describe more ranks than a launcher has started
@@ -201,7 +202,7 @@ class _Run:
 
     def _run_benchmark(self, name: str, resumed: object) -> None:
         state, benchmark, context = self._recorder.state, self._plan.benchmarks[name], self._contexts[name]
-        context.folder, context.resumed = state.folder and state.folder.path, resumed
+        context.folder, context.resumed = state.folder.path if state.folder else None, resumed
         _LOG.debug("Starting %s", name)
         readings: dict[str, Readings] = {}
         try:

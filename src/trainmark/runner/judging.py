@@ -49,7 +49,8 @@ class Judge:
                 f"{', '.join(disturbed)}, which may have spoiled the timings."
             )
         if crowded := [each for each in timed.values() if each.crowded(settings, ranks)]:
-            yield f"Too few cores: {crowded[0].excuse(settings, ranks)}, so those timings measure the wait for a core."
+            excuse = crowded[0].excuse(settings, ranks)
+            yield f"Too few cores: {excuse}, so those timings measure the wait for a core."
 
     def _check(self, name: str, target: Target) -> Check:
         plan, limit, finished = self.plan, self._limit(name, target), name in self.finished

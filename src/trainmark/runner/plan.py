@@ -1,4 +1,4 @@
-"""From the names and keys that the user typed to a plan. This checks all that needs neither torch nor hosts."""
+"""Make a plan from the names and keys that the user typed, and check all that needs no torch or hosts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path

@@ -55,8 +55,8 @@ class Checkpointer:
         for rank, code in codes:
             if code == _NOT_PLAIN:
                 raise UsageError(
-                    "a state_dict of the model, the optimizer or an object in keep holds more than tensors and "
-                    "plain values, so its checkpoint could not be loaded safely"
+                    "a state_dict of the model, the optimizer or an object in keep holds more than "
+                    "tensors and plain values, so its checkpoint could not be loaded safely"
                 )
             if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise ResourceError(

@@ -1,4 +1,4 @@
-"""The metrics of `collectives`. Their labels are `op`, `ranks`, `dtype` and, except for the fit, `size_bytes`."""
+"""The metrics of `collectives`, with the labels `op`, `ranks`, `dtype` and (not for the fit) `size_bytes`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ _MIN_SIZES = 3
 
 
 def of_calls(times_by_rank: Sequence[Sequence[float]], labels: Labels) -> Iterator[Metric | Samples]:
-    """Use the rank whose calls took longest in all. The slowest rank of each call would count a wait twice."""
+    """Use the rank whose calls took longest in all. The slowest of each call would count a wait twice."""
     times_s = max(times_by_rank, key=math.fsum)
     yield from timing(LATENCY, times_s, labels)
     if size_bytes := int(labels["size_bytes"]):

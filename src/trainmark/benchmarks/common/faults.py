@@ -40,7 +40,7 @@ def run_until_fault(
     restarts: int = 0,
     on_report: Callable[[int, Any], None] = lambda *_: None,
 ) -> FaultTimes | None:
-    """Run a job until an injected fault ends it, or return None if it finishes. Any other failure is raised."""
+    """Run a job until an injected fault ends it, or return None if it finishes. Other failures are raised."""
     signalled_at: list[float] = []
 
     def take(rank: int, report: object) -> None:

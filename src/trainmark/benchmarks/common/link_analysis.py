@@ -111,7 +111,7 @@ def unevenness(links: Mapping[Pair, LinkTimes], size_bytes: int) -> str | None:
 
 
 def findings(links: Mapping[Pair, LinkTimes], size_bytes: int, ends: Mapping[int, End]) -> Iterator[Finding]:
-    """Name each end that is slow with all its peers, each group behind a slow uplink, and other slow links."""
+    """Name each end that is slow with all its peers, each group behind a slow uplink, and slow links."""
     slow = suspects(links, size_bytes)
     peers, slow_with = defaultdict(set), defaultdict(list)
     for source, target in links:

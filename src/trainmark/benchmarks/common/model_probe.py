@@ -46,7 +46,7 @@ def probe_model(
     builds: bool = True,
     keeps_copy: bool = False,
 ) -> ModelProbe:
-    """Raise UsageError if the model is to be built, and cannot be or does not fit at one of these world sizes."""
+    """Raise UsageError if a model is needed that cannot be built, or does not fit at one of these sizes."""
     free = executor.cluster.free_memory(max(sizes))
     [answer] = executor.run(_probe_or_refusal, settings, sizes, free, builds, keeps_copy, ranks=1)
     if isinstance(answer, UsageError):

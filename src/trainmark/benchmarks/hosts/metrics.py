@@ -1,4 +1,4 @@
-"""The metrics of `hosts`. Their labels are `host` and `during`, which names the benchmark that was running."""
+"""The metrics of `hosts`. Their labels are `host` and `during`, which names the benchmark that ran."""
 
 from trainmark.core.result import MetricDef
 

@@ -36,10 +36,13 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     bars, rows = [], [["Scenario", *(each.capitalize() for each in PHASES), "Total", "Lost steps"]]
     for total in totals:
         by_phase = {
-            each.labels["phase"]: each.value for each in result.select(PHASE_TIME.name, **total.labels)
+            each.labels["phase"]: each.value
+            for each in result.select(PHASE_TIME.name, benchmark=None, **total.labels)
         }
         times_s = [by_phase.get(phase, 0.0) for phase in PHASES]
-        lost = "".join(f"{each.value:g}" for each in result.select(LOST_STEPS.name, **total.labels))
+        lost = "".join(
+            f"{each.value:g}" for each in result.select(LOST_STEPS.name, benchmark=None, **total.labels)
+        )
         bars.append((f"{describe_scenario(total)}: {format_seconds(total.value)}", times_s))
         rows.append([describe_scenario(total), *map(format_seconds, (*times_s, total.value)), lost])
     caption = (

@@ -65,7 +65,10 @@ class Costs:
         return self.computing * interval_s / cycle_s
 
     def best_interval_s(self, mtbf_s: float) -> float:
-        """The interval at which `goodput` peaks. It is near Young's sqrt(2 * checkpoint * mtbf) if failures are rare."""
+        """The interval at which `goodput` peaks.
+
+        It is near Young's sqrt(2 * checkpoint * mtbf) if failures are rare.
+        """
         low, high = 0.0, 1.0  # as a share of the mtbf
         for _ in range(60):
             share = (low + high) / 2

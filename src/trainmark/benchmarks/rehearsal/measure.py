@@ -107,8 +107,9 @@ def _finish(context: Context, config: RehearsalConfig, breakdown: TimeBreakdown,
         )
     if breakdown.restarts_s and breakdown.unsaved_steps > _MAX_UNSAVED * breakdown.steps:
         context.warn(
-            f"{breakdown.unsaved_steps:,} of the {breakdown.steps:,} kept steps came after the last checkpoint, "
-            "and count only because the run ended first. Raise duration, or lower checkpoint_every."
+            f"{breakdown.unsaved_steps:,} of the {breakdown.steps:,} kept steps came after the last "
+            "checkpoint, and count only because the run ended first. Raise duration, or lower "
+            "checkpoint_every."
         )
     if context.cluster.launcher and breakdown.restarts_s:
         context.warn("trainmark restarted the ranks itself. A launcher or a scheduler takes longer.")

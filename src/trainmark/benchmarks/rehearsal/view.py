@@ -37,7 +37,7 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
 
 def _sentences(result: Result) -> Iterator[str]:
     def value(name: str, **labels: object) -> float | None:
-        return next((each.value for each in result.select(name, **labels)), None)
+        return next((each.value for each in result.select(name, benchmark=None, **labels)), None)
 
     goodput = result.metric(GOODPUT.name)
     share, ranks = goodput.value, int(goodput.labels["ranks"])

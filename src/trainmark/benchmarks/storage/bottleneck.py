@@ -109,7 +109,7 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
             "compute",
             own_s / usual_s - 1,
         )
-    # With a barrier, all the waiting shows on whichever rank is slightly slower, so its readers must be slow too.
+    # With a barrier, a slightly slower rank shows all the waiting, so its readers must be slow too.
     rank, own_s, usual_s = _outlier(ranks, lambda each: each.busy_s)
     waits_most = _outlier(ranks, lambda each: each.wait_s)[0] == rank
     if waits_most and own_s > _SLOWER_READER * usual_s > 0 and ranks[rank].wait_s > _MOSTLY * lost_s:

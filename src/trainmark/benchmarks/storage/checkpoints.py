@@ -103,7 +103,8 @@ class Checkpoints:
         if foreign and not self._request.drop_in:
             raise UsageError(
                 f"this would replace {plural(len(foreign), 'checkpoint')} that trainmark did not write, "
-                f"such as {directory.store.where(foreign[0])}; remove them, or set checkpoint.checkpoint_folder"
+                f"such as {directory.store.where(foreign[0])}; remove them, "
+                "or set checkpoint.checkpoint_folder"
             )
         directory.refuse_too_large(self._schedule.writes, replaced)
         self._interrupted = [folder for folder, names in replaced.items() if UNFINISHED in names]

@@ -94,7 +94,7 @@ class Dataset:
 
     @property
     def ruled_bytes(self) -> float:
-        """A sample's size for MLPerf's rule. It is the workload's, unless the files differ widely from that."""
+        """A sample's size for MLPerf's rule. It is the workload's, unless the files differ widely."""
         wanted, files = self._wanted["train"], self._files.get("train")
         if files is None or Inventory.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
             return requirements.ruled_bytes(wanted)

@@ -151,8 +151,8 @@ class Search:
         layout, size = self._cluster.layout, self._cluster.size
         if missed and size and len(layout(missed)) < len(layout(size)):
             yield (
-                f"The trial that missed ran on {plural(len(layout(missed)), 'host')}, whose network may be the "
-                "limit. To spread the ranks, start fewer on each host."
+                f"The trial that missed ran on {plural(len(layout(missed)), 'host')}, whose network "
+                "may be the limit. To spread the ranks, start fewer on each host."
             )
         yield metrics.MAX_ACCELERATORS.metric(fed)
         yield from capacity.conclude(self._trials, self._stop)

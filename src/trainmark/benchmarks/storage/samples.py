@@ -8,7 +8,7 @@ from trainmark.core.result import Metric, Result, Samples
 
 
 def job_steps(metric: Metric, samples: SampleReader) -> list[float]:
-    """The time between the ends of two steps, on the rank that ends last, in all epochs of a metric's phase."""
+    """The time between the ends of two steps, on the rank that ends last, throughout a metric's phase."""
     ends_s: dict[object, list[float]] = {}
     for each in samples("step_time"):
         if each.labels.get("phase") == metric.labels.get("phase"):

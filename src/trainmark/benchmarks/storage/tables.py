@@ -101,7 +101,8 @@ def setup(result: Result) -> Iterator[str]:
         yield from (f"{reader['data_loader']} loader", "decoded" if reader["decode"] else "not decoded")
         yield from (word for key, word in (("odirect", "O_DIRECT"), ("verify", "verify on")) if reader[key])
     if result.select("checkpoints"):
-        yield f"{settings['framework'] if checkpoint['mechanism'] == 'files' else checkpoint['mechanism']} checkpoints"
+        kind = settings["framework"] if checkpoint["mechanism"] == "files" else checkpoint["mechanism"]
+        yield f"{kind} checkpoints"
         if checkpoint["fsync"]:
             yield "fsync"
 

@@ -54,7 +54,8 @@ class _Runs:
 
     @property
     def left_s(self) -> float:
-        return self.context.options.budget - (time.monotonic() - self._begun)
+        budget_s: float = self.context.options.budget
+        return budget_s - (time.monotonic() - self._begun)
 
     def run(self, choice: Choice, steps: int, phase: str, *, paired: bool) -> PairedSteps:
         update = asdict(choice) | {"steps": steps, "warmup": self._warmup}
@@ -80,7 +81,7 @@ class _Runs:
         )
 
     def steps_within(self, choices: Sequence[Choice], seconds: float, *, paired: bool) -> int:
-        """The most steps at which one run of each choice fits into `seconds`, but no fewer than the minimum."""
+        """The most steps at which one run of each choice fits into `seconds`, or else the minimum."""
         settings = self.context.settings
         if "steps" in self.context.plan.given:
             return settings.steps
@@ -127,7 +128,7 @@ class _Search:
         return {role: choice for choice, role in reversed(roles.items())}
 
     def _best_of(self, best: Choice, others: list[Choice], least_gain: float, later: int) -> Choice:
-        """Time the choices, twice in opposite orders if that fits, and leave time for `later` more choices."""
+        """Time the choices, in both orders if that fits, and leave time for `later` more choices."""
         if not others:
             return best
         runs, candidates = self._runs, [best, *others]

@@ -1,4 +1,4 @@
-"""The metrics of `tune`. Their labels are `ranks`, the settings tried, and for a confirmed choice `choice`."""
+"""The metrics of `tune`. Their labels are `ranks`, the settings tried, and once confirmed `choice`."""
 
 from trainmark.core.result import MetricDef
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from trainmark.core.units import format_bytes
+from trainmark.core.units import format_value
 
 _BINARY = [(1024.0**power, name) for power, name in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))]
 _SHORTENED = [(0.0, 1.0, ""), (1e4, 1e3, "k"), (1e6, 1e6, "M"), (1e9, 1e9, "G")]
-"""From where an axis counts in a larger number, which, and its letter."""
+"""Each entry gives the value from which an axis uses a multiple, that multiple, and its letter."""
 _MULTIPLES = {
     "seconds": [(1e-6, "µs"), (1e-3, "ms"), (1.0, "s")],
     "bytes": _BINARY,
@@ -27,14 +27,14 @@ class Axis:
     logarithmic: bool = False
 
     def share(self, value: float) -> float:
-        """0 at the low end, and 1 at the high end."""
+        """Return a value's position: 0 at the low end, and 1 at the high end."""
         if self.logarithmic:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
 
 def linear(values: Iterable[float], unit: str, title: str = "") -> Axis:
-    """It always holds zero, so that a small difference looks small."""
+    """The axis always includes zero, so that a small difference looks small."""
     every = [0.0, *values]
     size, name = _multiple(max(map(abs, every)), unit)
     low, high = min(every) / size, max(every) / size
@@ -43,27 +43,23 @@ def linear(values: Iterable[float], unit: str, title: str = "") -> Axis:
     last = max(math.ceil(high / step - 1e-9), first + 1)
     _, factor, suffix = max(each for each in _SHORTENED if each[0] <= max(-first, last) * step)
     ticks = [
-        (each * step * size, f"{each * step / factor:,.6g}{suffix * bool(each)}")
+        (each * step * size, f"{each * step / factor:,.6g}{suffix if each else ''}")
         for each in range(first, last + 1)
     ]
-    return Axis(f"{title} ({name})" if title else name, ticks[0][0], ticks[-1][0], ticks)
+    return Axis(f"{title} ({name})" if title and name else title or name, ticks[0][0], ticks[-1][0], ticks)
 
 
-def doublings(values: Iterable[float], title: str, show: Callable[[float], str] = "{:,.0f}".format) -> Axis:
-    """A logarithmic axis that is marked at the values themselves."""
+def logarithmic(values: Iterable[float], unit: str, title: str) -> Axis:
+    """Make a logarithmic axis that is marked at the values themselves."""
     every = sorted(set(values))
     margin = max(every[-1] / every[0], 2) ** 0.04
     axis = Axis(f"{title}, logarithmic", every[0] / margin, every[-1] * margin, [], logarithmic=True)
-    return _marked(axis, every, show)
+    return _marked(axis, every, lambda each: format_value(each, unit) if unit else f"{each:,.10g}")
 
 
 def marked_at(values: Sequence[float], title: str) -> Axis:
-    """A linear axis from zero that is marked at the values, which ascend."""
+    """Make a linear axis from zero that is marked at these ascending values."""
     return _marked(Axis(title, 0, values[-1], []), values, "{:,.0f}".format)
-
-
-def sizes(values: Iterable[float], title: str) -> Axis:
-    return doublings(values, title, format_bytes)
 
 
 def counting(first: int, last: int, title: str) -> Axis:
@@ -74,7 +70,7 @@ def counting(first: int, last: int, title: str) -> Axis:
 
 
 def _marked(axis: Axis, values: Sequence[float], show: Callable[[float], str]) -> Axis:
-    """From the top down, as many as have room on a phone."""
+    """Mark as many of the values as have room on a phone, starting from the largest."""
     room = max(len(show(each)) for each in values) / 38 + 0.03
     kept: list[float] = []
     for value in reversed(values):

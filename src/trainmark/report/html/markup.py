@@ -61,13 +61,13 @@ def folded(title: str, *content: Content) -> Html:
 
 
 def section(title: str, *content: Content, flag: Content = None) -> Html | None:
-    """Nothing, if there is no content."""
+    """A section without content is left out."""
     body = _source(content)
     return tag("section", tag("h2", title, flag), Html(body)) if body else None
 
 
-def figure(title: str, picture: Content, caption: str = "") -> Html:
-    return tag("figure", tag("h3", title), picture, tag("figcaption", caption) if caption else None)
+def figure(title: str, chart: Content, caption: str = "") -> Html:
+    return tag("figure", tag("h3", title), chart, tag("figcaption", caption) if caption else None)
 
 
 def side_by_side(*figures: Content) -> Html | None:

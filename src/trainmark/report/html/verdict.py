@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from trainmark.core.result import Check, Result
-from trainmark.core.units import format_span, format_value, plural
-from trainmark.report import loading, scorecard, terminal, wording
+from trainmark.core.units import format_span, plural
+from trainmark.declarations import Declarations
+from trainmark.report import wording
 from trainmark.report.html.markup import Content, Html, folded, left_out, note, section, table, tag
+from trainmark.report.views import Views
 
 _MAX_REMARKS = 20
 _SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?", "skipped": "·"}
@@ -15,61 +17,55 @@ def word(result: Result) -> str:
     return "RUN UNFINISHED" if result.status == "running" else wording.verdict(result)
 
 
-def banner(result: Result) -> Html:
+def banner(views: Views) -> Html:
+    result, declarations = views.result, views.declarations
     kind = result.verdict if result.status == "complete" else "fail"
+    setup = [] if declarations.standalone else [wording.device(declarations)]
+    setup += [*wording.training_facts(declarations), *views.setup]
     facts = [plural(len(result.system.hosts), "host")]
-    facts += [f"{result.started:%Y-%m-%d %H:%M %Z}".strip()] if result.started else []
-    facts += [f"took {format_span(result.elapsed_s)}"] if result.elapsed_s else []
-    setup = loading.heading(result) if loading.is_workload(result) else terminal.heading(result).plain
+    if result.started:
+        facts.append(f"{result.started:%Y-%m-%d %H:%M %Z}".strip())
+    if result.elapsed_s:
+        facts.append(f"took {format_span(result.elapsed_s)}")
+    headline = "".join(wording.score(result) or ()) or ", ".join(views.headlines)
     return tag(
         f"header.{kind}",
         tag("p.brand", tag("b", "trainmark"), " ", ", ".join(result.benchmarks)),
-        tag("h1", tag("span.word", word(result)), " ", tag("span", _headline(result))),
-        _scope(result),
-        note(f"{setup} · {', '.join(facts)}"),
-        _caveat(result),
+        tag("h1", tag("span.word", word(result)), " ", tag("span", headline)),
+        _scope(declarations),
+        note(f"{', '.join(setup)} · {', '.join(facts)}"),
+        _caveat(declarations),
     )
 
 
-def _headline(result: Result) -> str:
-    if score := wording.score(result):
-        return "".join(score)
-    for check in result.checks:
-        if check.name == "max_accelerators" and check.value is not None:
-            return f"Feeds {plural(check.value, 'accelerator')} {check.reason}".rstrip()
-    return "".join(f"Goodput {each.value:.1%}" for each in result.select("goodput", benchmark="rehearsal"))
-
-
-def _scope(result: Result) -> Html | None:
-    """What the verdict does not cover."""
+def _scope(declarations: Declarations) -> Html | None:
+    """Say what the verdict does not cover."""
+    result = declarations.result
     if result.status != "complete":
         return tag("p", "This shows only the part that had finished.")
     if result.verdict == "pass" and all(each.value is None and each.target is None for each in result.checks):
-        passed = ", ".join(_title(each) for each in result.checks if each.verdict == "pass")
-        return tag("p", f"The verdict covers only this: {passed}. No figure had a target.")
+        passed = (wording.check_title(declarations, each) for each in result.checks if each.verdict == "pass")
+        return tag("p", f"The verdict covers only this: {', '.join(passed)}. No metric had a target.")
     return None
 
 
-def _caveat(result: Result) -> Html | None:
-    if result.system.device != "cuda" and not wording.has_model(result):
+def _caveat(declarations: Declarations) -> Html | None:
+    if declarations.result.system.device != "cuda" and not declarations.has_model:
         return tag("p.caveat", tag("b", "Between CPUs."), " This is no claim about GPUs or their links.")
-    if result.system.device != "emulated":
-        return None
     text = " Ranks slept in place of computing. This is no claim about GPUs or their links."
-    return tag("p.caveat", tag("b", "Emulated compute."), text)
+    return tag("p.caveat", tag("b", "Emulated compute."), text) if declarations.is_emulated else None
 
 
-def tiles(result: Result) -> Html | None:
+def tiles(declarations: Declarations) -> Html | None:
     shown = [
         tag(
             f"li.{check.verdict}",
-            tag("span", _title(check)),
-            tag("strong", _value(check) or "not measured"),
-            tag("span.note", _target(check)),
+            tag("span", wording.check_title(declarations, check)),
+            tag("strong", wording.check_value(check) or "not measured"),
+            tag("span.note", _target(declarations, check)),
             badge(check.verdict),
         )
-        for check in result.checks
-        if check.target is not None and check.name != "max_accelerators"
+        for check in filter(declarations.has_limit, declarations.result.checks)
     ]
     return tag("ul.tiles", shown) if shown else None
 
@@ -78,14 +74,16 @@ def badge(verdict: str) -> Html:
     return tag(f"span.badge.{verdict}", f"{_SIGNS[verdict]} {verdict.upper()}")
 
 
-def obstacles(result: Result) -> Iterator[Html | None]:
+def obstacles(views: Views) -> Iterator[Html | None]:
+    result = views.result
     misses = [check for check in result.checks if check.verdict != "pass" and check.requested]
     misses.sort(key=lambda check: ("fail", "inconclusive", "skipped").index(check.verdict))
     causes = {check.cause for check in misses}
     found = [each.message for each in result.findings if each.message not in causes]
     title = "What is in the way" if misses or result.errors else "What was found"
-    yield section(title, _errors(result), map(_miss, misses), _remarks(found))
-    yield section("Notes", _remarks(result.warnings))
+    explained = (_miss(wording.check_title(views.declarations, each), each) for each in misses)
+    yield section(title, _errors(result), explained, _remarks(found))
+    yield section("Notes", _remarks([*views.faults, *result.warnings]))
 
 
 def _errors(result: Result) -> Iterator[Html]:
@@ -98,12 +96,16 @@ def _errors(result: Result) -> Iterator[Html]:
         )
 
 
-def _miss(check: Check) -> Html:
+def _miss(title: str, check: Check) -> Html:
     lines = (("Cause", check.cause), ("Try", check.advice))
     return tag(
         f"div.miss.{check.verdict}",
         tag(
-            "p", badge(check.verdict), " ", tag("b", f"{_title(check)}:"), f" {_value(check)} {check.reason}"
+            "p",
+            badge(check.verdict),
+            " ",
+            tag("b", f"{title}:"),
+            f" {wording.check_value(check)} {check.reason}",
         ),
         (tag("p", tag("b", f"{label}: "), text) for label, text in lines if text),
     )
@@ -114,9 +116,8 @@ def _remarks(texts: list[str]) -> Content:
     return [tag("ul.remarks", items), left_out(len(texts), _MAX_REMARKS)] if items else None
 
 
-def card(result: Result) -> Content:
-    if loading.is_workload(result) or not (rows := scorecard.rows(result)):
-        return None
+def scorecard(views: Views) -> Content:
+    rows = views.rows
     sizes = sorted({size for row in rows for size in row.cells}, reverse=True)
     # The verdict and the largest size come first, since a phone shows only the first columns.
     lines: list[list[Content]] = [["", "Verdict", *(plural(size, "rank") for size in sizes), "Target"]]
@@ -125,7 +126,7 @@ def card(result: Result) -> Content:
             tag("span.minor", row.title.strip()) if row.title.startswith(" ") else row.title,
             badge(row.check.verdict) if row.check else "",
             *(row.cells.get(size, "") for size in sizes),
-            scorecard.show_target(row.check) if row.check else "",
+            wording.check_target(views.declarations, row.check) if row.check else "",
         ]
         for row in rows
     ]
@@ -136,15 +137,7 @@ def rules(result: Result) -> Content:
     return table([["", ""], *([each.verdict.capitalize(), each.message] for each in result.rules)], "pairs")
 
 
-def _title(check: Check) -> str:
-    return scorecard.TITLES.get(check.name, check.name)
-
-
-def _value(check: Check) -> str:
-    return "" if check.value is None else format_value(check.value, check.unit or "count")
-
-
-def _target(check: Check) -> str:
-    target = f"target {scorecard.show_target(check, at_least='≥')}"
+def _target(declarations: Declarations, check: Check) -> str:
+    target = f"target {wording.check_target(declarations, check).replace('>=', '≥')}"
     interval = wording.show_interval(check.ci95, check.unit or "count")
     return f"{target}\n95% interval:\n{interval}" if interval else target

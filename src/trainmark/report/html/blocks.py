@@ -1,0 +1,119 @@
+"""Render a section's blocks for the page."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from trainmark.core.blocks import (
+    MAX_LINES,
+    BarChart,
+    Chart,
+    HeatMap,
+    Line,
+    LineChart,
+    Point,
+    StackedBars,
+    Table,
+    Text,
+)
+from trainmark.report.html import axes, charts
+from trainmark.report.html.axes import Axis
+from trainmark.report.html.heatmap import heat_map
+from trainmark.report.html.markup import Content, figure, folded, left_out, note, side_by_side, table, tag
+
+_MAX_SENTENCES = 12
+_MAX_NAMES = 12
+
+
+def render(blocks: Sequence[Text | Table | Chart]) -> Iterator[Content]:
+    """Conclusions come first. Neighbouring charts share a grid, and neighbouring tables a row."""
+    ordered = sorted(blocks, key=lambda each: _layout(each) != "conclusion")
+    for layout, group in itertools.groupby(ordered, _layout):
+        parts = list(filter(None, map(_block, group)))
+        if layout == "grid":
+            yield side_by_side(parts)
+        elif layout == "row" and len(parts) > 1:
+            yield tag("div.flow", parts)
+        elif layout == "plain":
+            yield [parts[:_MAX_SENTENCES], left_out(len(parts), _MAX_SENTENCES)]
+        else:
+            yield parts
+
+
+def _layout(block: Text | Table | Chart) -> str:
+    if isinstance(block, Text):
+        return block.kind
+    if isinstance(block, Table):
+        return "whole width" if block.title or block.caption else "row"
+    return "whole width" if isinstance(block, StackedBars) else "grid"
+
+
+def _block(block: Text | Table | Chart) -> Content:
+    match block:
+        case Text(kind="page_note"):
+            return note(block.text)
+        case Text():
+            return [tag("p", block.text), tag("pre", "\n".join(block.code)) if block.code else None]
+        case Table():
+            return _table(block) if block.only != "text" and len(block.rows) > 1 else None
+        case HeatMap():
+            return heat_map(block) if block.rows else None
+        case StackedBars():
+            return _stacked_bars(block) if block.bars else None
+    if not any(line.points for line in block.lines):
+        return None
+    return _line_chart(block) if isinstance(block, LineChart) else _bar_chart(block)
+
+
+def _table(block: Table) -> Content:
+    headings = [" ".join(each.split()) for each in block.rows[0]]
+    body = table([headings, *(list(map(_cell, row)) for row in block.rows[1:])])
+    if block.title:
+        return folded(f"{block.title}. {block.caption}", body)
+    return [body, note(block.caption) if block.caption else None]
+
+
+def _cell(text: str) -> Content:
+    """A second line is set in small print."""
+    first, _, second = text.partition("\n")
+    return [first, tag("div.note", second) if second else None]
+
+
+def _line_chart(chart: LineChart) -> Content:
+    lines = [line._replace(points=sorted(line.points, key=lambda p: p.x)) for line in chart.lines]
+    lines, caption = lines[:MAX_LINES], chart.caption
+    if len(chart.lines) > MAX_LINES:
+        caption = f"{caption} Only {MAX_LINES} of {len(chart.lines):,} lines are drawn.".lstrip()
+    x = _x_axis(chart, sorted({point.x for line in lines for point in line.points}))
+    guides = [*chart.guides, *_levels(chart, x)]
+    y = axes.linear(charts.heights([*lines, *guides]), chart.y_unit, chart.y_title)
+    return figure(chart.title, charts.lines(x, y, lines, guides), caption)
+
+
+def _x_axis(chart: LineChart, values: list[float]) -> Axis:
+    if chart.log_x and values[0] > 0:
+        return axes.logarithmic(values, chart.x_unit, chart.x_title)
+    if not chart.x_unit and values[0] > 0 and all(each == int(each) for each in values):
+        return axes.marked_at(values, chart.x_title)
+    return axes.linear(values, chart.x_unit, chart.x_title)
+
+
+def _bar_chart(chart: BarChart) -> Content:
+    if chart.names:
+        ticks = [(float(index), name) for index, name in enumerate(chart.names)]
+        x = Axis(chart.x_title, -0.5, len(ticks) - 0.5, ticks[:: 1 + len(ticks) // _MAX_NAMES])
+    else:
+        places = [int(point.x) for line in chart.lines for point in line.points]
+        x = axes.counting(min(places), max(places), chart.x_title)
+    guides = _levels(chart, x)
+    y = axes.linear([chart.y_reaches, *charts.heights([*chart.lines, *guides])], chart.y_unit)
+    return figure(chart.title, charts.columns(x, y, chart.lines, guides), chart.caption)
+
+
+def _stacked_bars(chart: StackedBars) -> Content:
+    ends = (end for _, lengths in chart.bars for end in itertools.accumulate(lengths))
+    x = axes.linear([chart.x_reaches, *ends], chart.x_unit, chart.x_title)
+    return figure(chart.title, charts.bars(x, chart.bars, chart.parts), chart.caption)
+
+
+def _levels(chart: LineChart | BarChart, x: Axis) -> list[Line]:
+    return [Line(name, [Point(x.low, y), Point(x.high, y)]) for name, y in chart.levels.items()]
