@@ -1,6 +1,6 @@
 """Merging, diagnosing, saving and reporting a run of 4,096 ranks on 512 hosts, from synthetic samples.
 
-Only the ranks' answers are made up. The benchmarks' drivers, the ledger and the folder are the real ones.
+Only the ranks' answers are made up. The benchmarks' measuring code, the recorder and the folder are the real ones.
 """
 
 import io
@@ -14,14 +14,12 @@ from pathlib import Path
 
 import psutil
 from rich.console import Console
-from trainmark.benchmarks.common.paired_steps import Turns
-from trainmark.suite.execution import Execution
-from trainmark.suite.plan import read_request
 
 import trainmark
+from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.common import link_timing, model_probe
-from trainmark.benchmarks.common.link_analysis import Timed
+from trainmark.benchmarks.common.link_analysis import LinkTimes
 from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.benchmarks.gradient_sync import measure as gradient_sync
 from trainmark.benchmarks.memory import measure as memory
@@ -31,6 +29,9 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.node_agent import NodeAgent
 from trainmark.report import html, terminal
+from trainmark.runner.execute import execute
+from trainmark.runner.plan import plan_benchmarks
+from trainmark.runner.recorder import Recorder
 from trainmark.training.audit import Audit
 from trainmark.training.models.spec import TrainingSpec
 
@@ -44,7 +45,7 @@ def times(seconds, count):
     return [seconds * (1 + 0.02 * generator.random()) for _ in range(count)]
 
 
-class Seats(Cluster):
+class MadeUpCluster(Cluster):
     launcher, size = "Slurm", RANKS
 
     def __init__(self):
@@ -98,7 +99,7 @@ def answer(rank, function, args):
     if function is gradient_sync.measure:
         steps = [times(each, 100) for each in (0.26, own_s, 0.001, 0.02)]
         return gradient_sync.Measured(
-            Turns(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=[]), []
+            PairedSteps(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=[]), []
         )
     if function is memory.measure:
         return 1 << 30, None, []
@@ -109,7 +110,7 @@ def answer(rank, function, args):
     if function is link_timing.play:
         others = [args[0].partner(rank, turn) for turn in args[0].turns] if rank % ON_A_HOST == 0 else []
         return {
-            (rank, other): Timed(
+            (rank, other): LinkTimes(
                 times(0.04 if SLOW_HOST * ON_A_HOST in (rank, other) else 0.01, 20), times(2e-5, 20)
             )
             for other in others
@@ -131,8 +132,8 @@ threading.Thread(target=watch_memory, args=(resident := [],), daemon=True).start
 names = ["scaling", "gradient-sync", "memory", "sustained", "links"]
 with tempfile.TemporaryDirectory() as folder:
     start = time.perf_counter()
-    plan = read_request(names, {"device": "emulated"}, None, quick=False)
-    result = Execution(plan, Path(folder), False, cluster=Seats()).run()
+    plan = plan_benchmarks(names, {"device": "emulated"}, None, quick=False)
+    result = execute(plan, MadeUpCluster(), Recorder(Path(folder)))
     Console(file=io.StringIO()).print(terminal.render(result, 200))
     drawing = time.perf_counter()
     html.write(result, Path(folder, "report.html"))

@@ -5,20 +5,18 @@ import json
 import sys
 from pathlib import Path
 
-from trainmark.suite.execution import Execution
-from trainmark.suite.plan import read_request
-
-from trainmark.cli.launched import lead_or_follow
+from trainmark.cli.launched import run_on_first_process
+from trainmark.runner.execute import execute
+from trainmark.runner.plan import plan_benchmarks
+from trainmark.runner.recorder import Recorder
 
 
 def serve(cluster):
     with Path(sys.argv[1]).open() as orders:
         for names, settings, out in map(json.loads, orders):
-            Execution(
-                read_request(names, settings, None, quick=False), Path(out), False, cluster=cluster
-            ).run()
+            execute(plan_benchmarks(names, settings, None, quick=False), cluster, Recorder(Path(out)))
             Path(out, "done").touch()
     return 0
 
 
-sys.exit(lead_or_follow(serve, lambda command: command()))
+sys.exit(run_on_first_process(serve, lambda command: command()))

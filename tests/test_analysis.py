@@ -5,36 +5,41 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainmark.analysis import diagnosis, formulas, stats, verdicts
-from trainmark.analysis.targets import TARGETS, score_part
+from trainmark import registry
+from trainmark.analysis import formulas, stats, verdicts
 from trainmark.core.result import Check, Metric
-from trainmark.core.settings import Settings
+from trainmark.runner.judging import Judge
+from trainmark.runner.plan import plan_benchmarks
 
-EFFICIENCY, OVERHEAD, IMBALANCE, RECOVERY = TARGETS
+# Each of these benchmarks has one target, and stands for it below.
+EFFICIENCY, OVERHEAD, IMBALANCE, RECOVERY = "scaling", "gradient-sync", "memory", "recovery"
 QUIET = verdicts.Conditions(cores=2, cpus=2)
 BUSY = verdicts.Conditions(cores=2, cpus=2, other_cores=1.5)
 
 
 def metric(target, value, ci95=None, ranks=8, name=None, **labels):
     labels = {"ranks": ranks} | labels
+    declared = registry.built_in(target).targets[0].metric
     return Metric(
-        benchmark=target.benchmark,
-        name=name or target.name,
-        unit=target.unit,
+        benchmark=target,
+        name=name or declared.name,
+        unit=declared.unit,
         value=value,
         ci95=ci95,
         labels=labels,
     )
 
 
-def judge(target, metrics, conditions=QUIET, finished=True, **settings):
-    settings = Settings(**{"device": "emulated"} | settings)
-    check, worst = verdicts.judge(target, metrics, settings, conditions, finished=finished)
-    return (
-        diagnosis.explain(check, worst, diagnosis.Evidence(settings, metrics, [], conditions))
-        if worst
-        else check
+def judge_of(names, metrics, conditions=QUIET, finished=True, **settings):
+    plan = plan_benchmarks(names, {"device": "emulated"} | settings, None, quick=False)
+    return Judge(
+        plan, metrics, [], dict.fromkeys(plan.benchmarks, conditions), plan.benchmarks if finished else ()
     )
+
+
+def judge(target, *args, **settings):
+    [check] = judge_of([target], *args, **settings).checks()
+    return check
 
 
 @given(st.lists(st.floats(1e-6, 1e3), min_size=2, max_size=50))
@@ -63,7 +68,7 @@ def test_the_intervals_of_the_ratios_hold_the_true_ratio():
     for _ in range(1000):
         solo_s = [[generator.gauss(1, 0.01) for _ in range(13)] for _ in range(8)]
         step_s = [generator.gauss(1.25, 0.02) for _ in range(100)]
-        alone = formulas.throughput(64, formulas.baseline_step(solo_s))
+        alone = formulas.solo_throughput([64] * 8, solo_s)
         low, high = formulas.scaling_efficiency(formulas.throughput(512, stats.mean(step_s)), alone, 8).ci95
         efficiency_hits += low < 0.8 < high
         low, high = stats.paired_ratio([each - generator.gauss(1, 0.01) for each in step_s], step_s).ci95
@@ -84,7 +89,7 @@ def test_a_late_rank_is_counted_once():
 def test_a_slow_rank_is_named_and_does_not_lower_the_baseline(ranks, slow):
     solo_s = [[1.25 if rank == slow else 1.0] * 4 for rank in range(ranks)]
     assert formulas.slow_ranks(solo_s) == {slow: 0.25}
-    assert formulas.baseline_step(solo_s).value == 1.0
+    assert formulas.solo_throughput([1] * ranks, solo_s).value == 1.0
 
 
 def test_noise_is_not_a_slow_rank():
@@ -195,7 +200,7 @@ def test_the_score():
         metric(OVERHEAD, 0.03),
         metric(IMBALANCE, 0.3),
     ]
-    parts = [score_part(target, metrics, Settings().targets) for target in TARGETS]
+    parts = judge_of(None, metrics).score_parts()
     assert [part.points for part in parts] == pytest.approx([36, 15, 0, 0])
     assert [part.measured for part in parts] == [True, True, True, False]
-    assert score_part(EFFICIENCY, [metric(EFFICIENCY, 1.2)], Settings().targets).points == 40
+    assert judge_of(None, [metric(EFFICIENCY, 1.2)]).score_parts()[0].points == 40

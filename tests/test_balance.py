@@ -11,8 +11,8 @@ from users import batches, error, launch, make
 
 import trainmark
 from trainmark.analysis import shares
-from trainmark.benchmarks.common.model_probe import survey
-from trainmark.benchmarks.common.training import build_trainer
+from trainmark.benchmarks.common.model_probe import probe_model
+from trainmark.benchmarks.common.trainers import build_trainer
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
@@ -98,7 +98,6 @@ def test_memory_that_does_not_grow_with_the_batch_is_left_alone():
 def test_the_benchmarks_make_the_same_update_balanced_and_with_fewer_ranks(model):
     def change(rank, spec):
         trainer = build_trainer(rank, spec, dist.group.WORLD, planned_ranks=3)
-        assert isinstance(trainer, trainmark.Trainer)
         start = torch.nn.utils.parameters_to_vector(trainer.model.module.parameters()).detach()
         for _ in range(3):
             trainer.step()
@@ -108,7 +107,7 @@ def test_the_benchmarks_make_the_same_update_balanced_and_with_fewer_ranks(model
     def run(ranks, **more):
         settings = Settings(ranks=3, device="cpu", model=model, batch_size=7, **SMALL_MODELS[model], **more)
         executor = JobExecutor(False, 120)
-        return executor.run(change, survey(executor, settings, ()).spec, ranks=ranks)[0]
+        return executor.run(change, probe_model(executor, settings, ()).spec, ranks=ranks)[0]
 
     expected, _ = run(3)
     fewer, balanced = run(2), run(3, balance="speed", inject={"slow_rank": 0, "slow_by": 50})

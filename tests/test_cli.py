@@ -6,8 +6,8 @@ import pytest
 from support import MODELS, TINY_WORDS
 
 import trainmark
+from trainmark.benchmarks.scorecard import SCORECARD
 from trainmark.core import keys
-from trainmark.core.jobs import SCORECARD
 from trainmark.core.settings import Settings
 
 

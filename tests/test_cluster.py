@@ -5,20 +5,19 @@ import random
 import sys
 import types
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 from support import TINY
-from trainmark.suite.plan import fit_to_launcher, read_request
-from trainmark.suite.system import describe_system
 
 import trainmark
 from trainmark import UsageError
 from trainmark.analysis import hosts
 from trainmark.benchmarks.common import link_analysis
-from trainmark.benchmarks.common.link_analysis import End, Timed
+from trainmark.benchmarks.common.link_analysis import End, LinkTimes
 from trainmark.benchmarks.scaling.measure import schedule
 from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
@@ -29,6 +28,9 @@ from trainmark.core import keys
 from trainmark.core.result import Gpu, Host
 from trainmark.core.settings import Settings
 from trainmark.report import terminal
+from trainmark.runner.fit import fit_sizes
+from trainmark.runner.plan import plan_benchmarks
+from trainmark.runner.system import describe_system
 
 SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
@@ -56,9 +58,8 @@ def test_the_first_of_slurms_nodes(nodes, first):
 
 
 def fitted(*words, restarts=2, kind="torchrun"):
-    return fit_to_launcher(
-        read_request(None, keys.parse_assignments(words), None, quick=False), kind, 24, restarts
-    )
+    cluster = SimpleNamespace(launcher=kind, size=24, restarts_left=restarts)
+    return fit_sizes(plan_benchmarks(None, keys.parse_assignments(words), None, quick=False), cluster, 0)
 
 
 def test_sizes_and_scenarios_follow_the_launcher():
@@ -93,7 +94,9 @@ def test_uneven_hosts_add_up_and_one_is_filled_before_the_next():
     assert order == [0, 2, 1]
     cluster = Seated(membership.settle([dealt[rank] for rank in order]))
     assert [cluster.layout(ranks) for ranks in (1, 2, 3)] == [(1,), (2,), (2, 1)]
-    system = describe_system(cluster, "emulated", 3, [], [])
+    system = describe_system(
+        cluster, plan_benchmarks(["memory"], {"ranks": 3, "device": "emulated"}, None, quick=False), []
+    )
     result = trainmark.Result(status="complete", verdict="skipped", score=0, settings={}, system=system)
     with (console := Console(width=100)).capture() as capture:
         console.print(terminal.render(result, 100))
@@ -146,7 +149,7 @@ def test_every_pair_meets_once_in_rounds_of_disjoint_pairs(ends):
 def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
     noise = random.Random(0)
     timed = {
-        pair: Timed(
+        pair: LinkTimes(
             *([each(*pair) * noise.uniform(0.9, 1.6) for _ in range(9)] for each in (transfer_s, latency_s))
         )
         for pair in itertools.permutations(range(ends), 2)
@@ -176,7 +179,7 @@ def test_a_slow_uplink_is_one_finding_and_blames_no_machine():
 
 def test_a_note_says_when_most_links_are_slow():
     pairs = itertools.permutations(range(4), 2)
-    timed = {pair: Timed([0.01 if max(pair) < 2 else 0.1], [1e-5]) for pair in pairs}
+    timed = {pair: LinkTimes([0.01 if max(pair) < 2 else 0.1], [1e-5]) for pair in pairs}
     assert "best link has 100 MB/s, and the usual one only 10 MB/s" in link_analysis.unevenness(timed, 10**6)
     assert link_analysis.unevenness(dict.fromkeys(timed, timed[0, 1]), 10**6) is None
 

@@ -1,4 +1,4 @@
-"""The debug log of the supervisor and its ranks, and the names of files and modules in the cluster package."""
+"""The debug log of the supervisor and its ranks, and the module names that the cluster holds as text."""
 
 import functools
 import importlib.util

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import trainmark
 from trainmark import UsageError
 from trainmark.benchmarks.collectives import measure as collectives
-from trainmark.benchmarks.collectives.metrics import figures, fit
+from trainmark.benchmarks.collectives.metrics import fit, of_calls
 from trainmark.benchmarks.collectives.operations import OPERATIONS
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
@@ -39,7 +39,7 @@ CALLS = {
 )
 def test_a_gigabyte_in_a_second_on_four_ranks(operation, bus):
     labels = {"op": operation, "ranks": 4, "size_bytes": 10**9}
-    _, *metrics = figures([[0.1, 1.5], [1.0, 1.0], [1.4, 0.2]], labels)
+    _, *metrics = of_calls([[0.1, 1.5], [1.0, 1.0], [1.4, 0.2]], labels)
     assert [metric.value for metric in metrics] == [1, 1e9, bus * 1e9]
 
 

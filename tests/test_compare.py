@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 from saved_runs import STORED, figure, save, timing
-from trainmark.analysis.comparison.noise import Side
-from trainmark.analysis.comparison.verdict import compare
 
 from trainmark.analysis import stats
+from trainmark.comparison.noise import Side
+from trainmark.comparison.verdict import compare
 from trainmark.core.result import Failure, Samples
 
 STEADY = figure("sustained", "step_time", 1.0, 0.001)
@@ -15,7 +15,7 @@ MIB = 2**20
 
 
 def compared(before, after, threshold=0.05):
-    sides = (Side.of(STORED.model_copy(update={"metrics": each}), {}) for each in (before, after))
+    sides = (Side(STORED.model_copy(update={"metrics": each})) for each in (before, after))
     return compare(*sides, threshold)
 
 

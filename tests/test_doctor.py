@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from trainmark.suite import doctor
+
+from trainmark import doctor
 
 PLANTED = """if True:
     import resource, sys

@@ -11,11 +11,11 @@ import reports
 import workloads
 from PIL import Image
 from reports import stored, text_of
-from trainmark.suite.loading import WorkloadRun
 
 import trainmark
 from trainmark.report import html
 from trainmark.report.html import axes, render
+from trainmark.runner.recorder import Recorder
 
 
 def figure(page, title):
@@ -184,7 +184,7 @@ def test_an_interrupted_function_leaves_a_report(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(WorkloadRun, "_record", interrupt)
+    monkeypatch.setattr(Recorder, "record", interrupt)
     with pytest.raises(KeyboardInterrupt):
         workloads.generate(out="r")
     assert "RUN INTERRUPTED" in Path("r/report.html").read_text(encoding="utf-8")

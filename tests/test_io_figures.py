@@ -17,7 +17,7 @@ import trainmark
 from trainmark.analysis import stats
 from trainmark.analysis.timings import Timings
 from trainmark.benchmarks.storage.bottleneck import Evidence, judge
-from trainmark.benchmarks.storage.epoch_stats import EpochStats, Span
+from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.data import pagecache
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
@@ -251,7 +251,7 @@ def test_causes_are_told_apart(changes, verdict, kind):
         "paged_bytes": 99,
         "missed_bytes": 99,
     }
-    span = Span.of_epoch([EpochStats(**tally | changes)], Timings(), Timings())
+    span = PhaseStats.of_epoch([EpochStats(**tally | changes)], Timings(), Timings())
     check, finding = judge(Evidence(workload, phases_of(workload)[0], span, cores=2))
     assert (check.verdict, finding and finding.kind) == (verdict, kind)
 

@@ -8,7 +8,7 @@ from support import BRIEF, MODELS, SMALL_MODELS
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.common.model_probe import survey
+from trainmark.benchmarks.common.model_probe import probe_model
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.models import networks
@@ -142,7 +142,7 @@ def test_fsdp_is_refused_when_the_ranks_cannot_each_build_the_model():
         device="emulated", strategy="fsdp", ranks=64, tensor_dims=[rows, 1024], tensor_count=1
     )
     with pytest.raises(UsageError, match="at 64 ranks"):
-        survey(JobExecutor(cuda=False, timeout_s=120), settings, ["memory"])
+        probe_model(JobExecutor(cuda=False, timeout_s=120), settings, ["memory"])
 
 
 @pytest.mark.idle

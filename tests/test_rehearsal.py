@@ -13,10 +13,11 @@ from workloads import settings as workload_settings
 import trainmark
 from trainmark import UsageError
 from trainmark.benchmarks.rehearsal import staging
-from trainmark.benchmarks.rehearsal.attempt import Entered
+from trainmark.benchmarks.rehearsal.attempt import FirstBatch
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
 from trainmark.benchmarks.rehearsal.cursor import DataCursor
-from trainmark.benchmarks.rehearsal.goodput import PARTS, CheckpointInterval, Costs, split
+from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval, Costs, split
+from trainmark.benchmarks.rehearsal.metrics import PARTS
 from trainmark.benchmarks.rehearsal.workload import read_rehearsed
 from trainmark.cluster.base import Cluster
 from trainmark.core.settings import Settings
@@ -191,7 +192,7 @@ def test_any_step_is_found_again(given):
 def test_other_samples_after_a_restart_fail_the_check():
     account = TimeBreakdown(2)
     for rank, ids in ((0, [1]), (1, [2]), (0, [1]), (1, [3])):
-        account.take(rank, Entered(5, ids))
+        account.take(rank, FirstBatch(5, ids))
     assert (account._check().verdict, account._check().reason) == ("fail", "on rank 1")
 
 

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 import workloads
+from plans import fitted_plan
 from reports import stored
 from support import TINY_WORDS
-from trainmark.suite.ledger import Ledger
-from trainmark.suite.plan import fit_to_host
 
 import trainmark
 from trainmark.cli import measuring
+from trainmark.declarations import Declarations
 from trainmark.report import repeat
 from trainmark.report.html import render
+from trainmark.runner.recorder import Recorder
 
 WORKLOAD = """
 framework: pytorch
@@ -28,18 +29,20 @@ train: {computation_time: {type: uniform, min: 0.1, max: 0.3}}
 """
 
 
+def command_of(result):
+    return repeat.command(Declarations(result))
+
+
 @pytest.fixture
 def planned(cli_here, monkeypatch):
     """The result with which a command would begin, without starting a rank."""
     Path("my job.yaml").write_text(WORKLOAD)
     results = []
 
-    def measure(make, *_, **__):
-        runner = make(None)
-        if hasattr(runner, "_plan"):
-            results.append(Ledger(fit_to_host(runner._plan, 0), stored("validate").system).result("running"))
-        else:
-            results.append(runner._ledger.result("running", "skipped"))
+    def measure(plan, *_, **__):
+        recorder = Recorder()
+        recorder.begin(fitted_plan(plan), stored("validate").system)
+        results.append(recorder.make_result("running"))
         return 0
 
     def planned(line):
@@ -88,7 +91,7 @@ def test_running_the_command_in_a_report_gives_the_same_settings(cli_here, words
 )
 def test_the_settings_come_back(planned, line):
     first = planned(line)
-    command, _ = repeat.command(first)
+    command, _ = command_of(first)
     second = planned(command)
     assert (second.benchmarks, second.settings) == (first.benchmarks, first.settings)
     assert command.split()[1] == line.split()[0]
@@ -96,19 +99,19 @@ def test_the_settings_come_back(planned, line):
 
 def test_only_what_differs_is_given(planned):
     line = "trainmark io unet3d_h100 -n 2 reader.batch_size=3"
-    assert repeat.command(planned(line)) == (line, [])
-    assert repeat.command(planned("validate"))[0] == "trainmark validate -n 1,2,4,8 --device emulated"
+    assert command_of(planned(line)) == (line, [])
+    assert command_of(planned("validate"))[0] == "trainmark validate -n 1,2,4,8 --device emulated"
 
 
 def test_a_workload_whose_file_is_gone_is_spelled_out(planned):
     first = planned("io 'my job.yaml'")
     Path("my job.yaml").unlink()
-    command, [remark] = repeat.command(first)
+    command, [remark] = command_of(first)
     assert planned(command).settings == first.settings | {"workload": "default"} and "my job.yaml" in remark
 
 
 def test_a_secret_stays_redacted(planned):
     result = planned("io default storage.storage_options.secret_access_key=hunter2hunter2")
-    command, [remark] = repeat.command(result)
+    command, [remark] = command_of(result)
     assert f"secret_access_key={json.dumps('[redacted]')}" in command and "secrets" in remark
     assert "hunter2" not in render(result)

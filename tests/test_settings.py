@@ -4,15 +4,16 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from trainmark.suite.plan import fit_to_host, read_request
+from plans import fitted_plan
 
-from trainmark import UsageError
+from trainmark import UsageError, all_settings
 from trainmark.core import keys
 from trainmark.core.settings import Settings
+from trainmark.runner.plan import plan_benchmarks
 
 
 def plan(*words, names=None, config=None, quick=False, gpus=0):
-    return fit_to_host(read_request(names, keys.parse_assignments(words), config, quick=quick), gpus)
+    return fitted_plan(plan_benchmarks(names, keys.parse_assignments(words), config, quick=quick), gpus)
 
 
 def from_file(data, *words, **options):
@@ -79,7 +80,7 @@ def test_bad_settings_are_refused_by_name(words, message):
 
 
 @given(
-    st.sampled_from([key for key, _ in keys.fields(Settings)]),
+    st.sampled_from(list(all_settings.fields())),
     st.text("019.e-+[]{},:'\" msMiB%*&", max_size=9),
 )
 def test_any_text_is_accepted_or_refused_and_never_crashes(key, text):
@@ -88,12 +89,12 @@ def test_any_text_is_accepted_or_refused_and_never_crashes(key, text):
     except UsageError as error:
         assert str(error)
     else:
-        assert Settings.model_validate(settings.model_dump(mode="json")) == settings
+        assert all_settings.build(keys.dotted(settings.model_dump(mode="json"))) == settings
 
 
 def test_the_defaults_that_help_shows_can_be_typed_back():
-    words = [f"{key}={keys.show(field.default)}" for key, field in keys.fields(Settings)]
-    assert keys.build(Settings, keys.parse_assignments(words)) == Settings()
+    words = [f"{key}={keys.show(field.default)}" for key, field in all_settings.fields().items()]
+    assert all_settings.build(keys.parse_assignments(words)) == all_settings.build({})
 
 
 def test_the_last_key_wins_over_the_file_and_the_file_over_quick():

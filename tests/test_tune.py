@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 from support import ROOT, TINY, TINY_WORDS
-from trainmark.benchmarks.common.paired_steps import Turns
-from trainmark.report.tuning import advice
 from typer.testing import CliRunner
 
 import trainmark
+from trainmark.analysis.formulas import PairedSteps
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.tune import choices, measure
+from trainmark.benchmarks.tune.view import advice
 from trainmark.cli.main import app
 from trainmark.report import terminal
 
@@ -54,7 +54,7 @@ def known(monkeypatch):
             local_s = [0.2 * settings.accumulate] * settings.steps
             step_s = [each + wait_s(settings, phase) + noise.uniform(0, 0.001) for each in local_s]
             clock.now += 1 + 2 * step_s[0] + sum(step_s) + (sum(local_s) + local_s[0]) * paired
-            return [Turns(step_s, local_s * paired, [0.0] * settings.steps)] * ranks
+            return [PairedSteps(step_s, local_s * paired, [0.0] * settings.steps)] * ranks
 
         monkeypatch.setattr(Context, "run", run)
         monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: clock.now))

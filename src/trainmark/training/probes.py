@@ -137,7 +137,7 @@ def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
 
 @contextlib.contextmanager
 def _first_ranks(engine: Engine, ranks: int) -> Iterator[list[Replicated]]:
-    """Wrap the model again for the first `ranks` ranks. A list holds the wrapper, so that this can free it."""
+    """Wrap the model again for the first `ranks` ranks. A list holds the wrapper, so it can be freed."""
     if ranks == engine.peers.size:
         yield []
         return
