@@ -1,6 +1,6 @@
 """Merging, diagnosing, saving and reporting a run of 4,096 ranks on 512 hosts, from synthetic samples.
 
-Only the ranks' answers are made up. The benchmarks' measuring code, the recorder and the folder are the real ones.
+Only the ranks' answers are made up. The benchmarks, the runner and the folder are the real ones.
 """
 
 import io
