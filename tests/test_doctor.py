@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from trainmark.suite import doctor
+from trainmark import doctor
 
 PLANTED = """if True:
     import resource, sys
