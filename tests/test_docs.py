@@ -1,72 +1,118 @@
-import re
+"""The docs against the source. test_doc_commands.py and test_plugin_example.py run their examples."""
 
-import workloads
+import dataclasses
+import re
+import runpy
+
+import pytest
 from support import ROOT
 
 import trainmark
 import trainmark.plugin
+from trainmark import all_settings, registry
 from trainmark.core import keys
-from trainmark.core.settings import Settings
 from trainmark.workload.names import TIME_KEYS
 from trainmark.workload.schema import Workload
 
+DOCS, SOURCE = ROOT / "docs", ROOT / "src" / "trainmark"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", read(page), flags=re.S | re.M)
+
+
+def rows(text):
+    """Return the names that begin a row of a table."""
+    return set(re.findall(r"^\| `([\w.]+)` \|", text, re.M))
+
+
+def links(page):
+    """Return the file and the anchor of each relative link."""
+    found = re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_the_generated_files_are_current():
+    generated = runpy.run_path(str(DOCS / "generate.py"))["generated"]()
+    assert {"settings.md", "workloads.md", "metrics.md", "result.schema.json"} <= {p.name for p in generated}
+    assert [path.name for path, text in generated.items() if read(path) != text] == [], "run `make docs`"
+
 
 def test_every_setting_is_documented():
-    named = set(
-        re.findall(
-            r"`([\w.]+)`",
-            "".join(
-                (ROOT / "docs" / page).read_text()
-                for page in ("settings.md", "collectives.md", "clusters.md", "rehearsal.md")
-            ),
-        )
-    )
-    assert {key for key, _ in keys.fields(Settings)} - named == set()
+    fields = all_settings.fields()
+    assert fields.keys() - rows(read(DOCS / "reference" / "settings.md")) == set()
+    assert [key for key, field in fields.items() if not field.description] == []
 
 
-def test_every_metric_and_check_is_documented():
-    result = trainmark.load(ROOT / "tests" / "data" / "result-1.json")
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "method.md").read_text()))
-    assert {each.name for each in (*result.metrics, *result.checks)} - named == set()
+def test_every_key_of_a_workload_is_documented():
+    """A time's distribution has keys of its own, and `device` is only accepted for the other commands' sake."""
+    wanted = {key for key, _ in keys.fields(Workload) if not key.startswith((*TIME_KEYS, "device"))}
+    assert (wanted | set(TIME_KEYS)) - rows(read(DOCS / "reference" / "workloads.md")) == set()
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_every_metric_and_check_is_documented(name):
+    """The runner refuses undeclared metrics only if a benchmark declares some, so each must declare some."""
+    declared = registry.built_in(name).declared
+    section = read(DOCS / "reference" / "metrics.md").partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    assert declared.metrics
+    assert rows(section) == {each.name for each in (*declared.metrics, *declared.checks)}
+    assert [each.name for each in (*declared.metrics, *declared.checks) if not each.definition] == []
+
+
+def test_every_field_of_a_result_is_documented():
+    named = re.findall(r"`(\w+)`", read(DOCS / "reference" / "results.md"))
+    stored = trainmark.Result.model_json_schema(mode="serialization")["properties"]
+    assert stored.keys() - set(named) == set()
 
 
 def test_every_public_name_exists_and_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = read(DOCS / "reference" / "python.md")
     for name in trainmark.__all__:
         assert getattr(trainmark, name).__name__ == name
         assert re.search(rf"`(trainmark\.)?{name}\b", page), name
 
 
 def test_every_name_for_plug_ins_is_documented():
-    page = (ROOT / "docs" / "plugins.md").read_text()
-    assert [name for name in trainmark.plugin.__all__ if f"`{name}`" not in page] == []
+    named = re.findall(r"`(\w+)", prose(DOCS / "plugins.md"))
+    fields = [each.name for each in dataclasses.fields(trainmark.plugin.Benchmark)]
+    public_fields = fields[: fields.index("view") + 1]
+    assert {*trainmark.plugin.__all__, *public_fields} - set(named) == set()
 
 
-def test_every_key_of_a_workload_is_documented():
-    """In a table's row, `.name` stands for a key of the section named before it."""
-    named, section = set(), ""
-    for page in ("workloads.md", "checkpoints.md", "stores.md"):
-        for word in re.findall(r"`([\w.]+)`", (ROOT / "docs" / page).read_text()):
-            section = section if word.startswith(".") else word.rpartition(".")[0]
-            named.add(section + word if word.startswith(".") else word)
-    wanted = {key for key, field in keys.fields(Workload) if field.description}
-    assert (wanted | set(TIME_KEYS)) - named == set()
+@each_page
+def test_links_lead_somewhere(page):
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
 
 
-def test_every_figure_of_a_workload_is_documented():
-    asked = {"generate": True, "compute": "1ms", "workflow__profiling": True}
-    results = workloads.run(**asked), workloads.run(plan=True, **asked)
-    results += (workloads.checkpoint(), workloads.checkpoint(plan=True))
-    pages = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("loading.md", "checkpoints.md", "clusters.md")
-    )
-    named = set(re.findall(r"`(\w+)`", pages))
-    assert {each.name for result in results for each in (*result.metrics, *result.checks)} - named == set()
+def test_the_readme_links_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} - {path for path, _ in links(PAGES[0])} == set()
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []
+@each_page
+def test_source_paths_exist(page):
+    """A source path is code that ends in a script's suffix, or that begins with a folder of the project."""
+    shell = re.findall(r"^```sh\n(.*?)^```", read(page), re.S | re.M)
+    words = " ".join([*re.findall(r"`([^`]+)`", prose(page)), *shell]).split()
+    folders = tuple(f"{each.name}/" for base in (ROOT, SOURCE) for each in base.iterdir() if each.is_dir())
+    folders = tuple(set(folders) - {"runs/", ".venv/"})  # these are made by the commands in the docs
+    paths = [word for word in words if word.startswith(folders) or word.endswith((".py", ".sh", ".sbatch"))]
+    bases = (ROOT, SOURCE, SOURCE / "benchmarks" / "scaling")  # the last has the files of any benchmark
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    named = {each for file in SOURCE.rglob("*.py") for each in re.findall(r"docs/[\w/-]+\.md", read(file))}
+    assert [each for each in named if not (ROOT / each).exists()] == []
