@@ -17,7 +17,9 @@ import trainmark
 from trainmark.cli import dlio
 from trainmark.core import keys
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.ranks
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 DLIO = {
     "dlio_benchmark": dlio.benchmark,
     "dlio_benchmark_query": dlio.query,
@@ -107,11 +109,11 @@ def users_files(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(info.parent)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 @pytest.mark.usefixtures("users_files")
 def test_the_commands_of_a_page_run(page, cli_here, monkeypatch, capfd):
-    for folder in {"exports.md": ["runs/tonight"], "README.md": ["baseline", "tonight"]}.get(page.name, ()):
-        trainmark.run("scaling", out=folder, report=page.name != "exports.md", **TRAINING)
+    for folder in {"reports.md": ["runs/tonight"], "README.md": ["baseline", "tonight"]}.get(page.name, ()):
+        trainmark.run("scaling", out=folder, report=page.name != "reports.md", **TRAINING)
     for name, words in commands(page):
         if name in DLIO:
             small = assignments(DATA, "++workload.") * (name == "dlio_benchmark")

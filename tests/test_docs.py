@@ -56,7 +56,7 @@ def test_every_setting_is_documented():
 
 
 def test_every_key_of_a_workload_is_documented():
-    """A time's distribution has keys of its own, and `device` is only accepted for the other commands' sake."""
+    """One row stands for the keys of a distribution. `device` has no row, because it is always emulated."""
     wanted = {key for key, _ in keys.fields(Workload) if not key.startswith((*TIME_KEYS, "device"))}
     assert (wanted | set(TIME_KEYS)) - rows(read(DOCS / "reference" / "workloads.md")) == set()
 
@@ -94,7 +94,9 @@ def test_every_name_for_plug_ins_is_documented():
 @each_page
 def test_links_lead_somewhere(page):
     assert [path for path, _ in links(page) if not path.exists()] == []
-    assert [(path.name, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
+    assert [
+        (path.name, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)
+    ] == []
 
 
 def test_the_readme_links_to_every_page():
