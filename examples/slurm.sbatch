@@ -1,5 +1,5 @@
 #!/bin/sh
-# Ask for a task for each GPU, and give trainmark's arguments after the script's name:
+# Request one task for each GPU, and give trainmark's arguments after the script's name:
 #
 #     sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 examples/slurm.sbatch run collectives links
 #
@@ -7,7 +7,7 @@
 #SBATCH --exclusive
 #SBATCH --time 1:00:00
 
-# Only processes that know this can join the job.
+# Only processes that know this secret can join the job.
 TRAINMARK_SECRET=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')
 export TRAINMARK_SECRET
 

@@ -3,7 +3,7 @@
 #
 #     examples/torchrun.sh 4 gpu01 validate --quick
 #
-# It starts a rank for each GPU, or RANKS on each host. Each recovery scenario takes one restart.
+# It starts one rank for each GPU, or $RANKS ranks on each host. Each recovery scenario uses one restart.
 hosts=$1 first=$2
 shift 2
 exec torchrun --nnodes "$hosts" --nproc-per-node "${RANKS:-gpu}" --max-restarts "${RESTARTS:-2}" \
