@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: run test lint snapshots
+.PHONY: run test lint snapshots docs
 
 run: .venv/installed
 	$(BIN)/trainmark validate --quick --exit-zero
@@ -20,6 +20,9 @@ lint: .venv/installed-lint
 
 snapshots: .venv/installed-test
 	TRAINMARK_RENEW_SNAPSHOTS=1 $(BIN)/python -m pytest tests/test_snapshots.py
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainmark needs Python 3.11 or later; try make PYTHON=python3.11")'

@@ -18,7 +18,8 @@ from rich.console import Console
 import trainmark
 from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.hosts import Readings
-from trainmark.benchmarks.common import link_timing, model_probe
+from trainmark.benchmarks import model_probe
+from trainmark.benchmarks.common import link_timing
 from trainmark.benchmarks.common.link_analysis import LinkTimes
 from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.benchmarks.gradient_sync import measure as gradient_sync
@@ -28,7 +29,8 @@ from trainmark.benchmarks.sustained import measure as sustained
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.node_agent import NodeAgent
-from trainmark.report import html, terminal
+from trainmark.report import terminal
+from trainmark.report.html import page
 from trainmark.runner.execute import execute
 from trainmark.runner.plan import plan_benchmarks
 from trainmark.runner.recorder import Recorder
@@ -136,7 +138,7 @@ with tempfile.TemporaryDirectory() as folder:
     result = execute(plan, MadeUpCluster(), Recorder(Path(folder)))
     Console(file=io.StringIO()).print(terminal.render(result, 200))
     drawing = time.perf_counter()
-    html.write(result, Path(folder, "report.html"))
+    page.write(result, Path(folder, "report.html"))
     print(f"{time.perf_counter() - drawing:.2f} s for the report")
     took_s, grown_bytes = time.perf_counter() - start - making_s, max(resident) - resident[0]
     sizes = ", ".join(f"{each.name} {each.stat().st_size / 2**20:.2f} MiB" for each in Path(folder).iterdir())

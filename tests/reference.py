@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from trainmark.benchmarks.common.model_probe import probe_model
 from trainmark.benchmarks.common.trainers import build_trainer
+from trainmark.benchmarks.model_probe import probe_model
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.benchmark_trainer import LEARNING_RATE, MOMENTUM
@@ -38,6 +38,6 @@ def _both_ways(rank, spec):
 
 def update_error(ranks, **settings):
     """How far the ranks' change of the weights is from the single process's, as a fraction of that change."""
-    settings = Settings(ranks=ranks, scenarios="1:0", batch_size=4, **settings)
+    settings = Settings(ranks=ranks, batch_size=4, **settings)
     executor = JobExecutor(settings.device == "cuda", 120, ["torch.distributed.fsdp"])
     return max(executor.run(_both_ways, probe_model(executor, settings, ()).spec, ranks=ranks))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from trainmark import registry
 from trainmark.analysis import formulas, stats, verdicts
+from trainmark.benchmarks.sustained.measure import throughput_drift
 from trainmark.core.result import Check, Metric
 from trainmark.runner.judging import Judge
 from trainmark.runner.plan import plan_benchmarks
@@ -99,8 +100,8 @@ def test_noise_is_not_a_slow_rank():
 
 def test_imbalance_and_drift():
     assert formulas.imbalance([75, 100, 80]) == 0.25
-    assert formulas.drift([1, 1, 5, 5, 2, 2]).value == -0.5
-    assert formulas.drift([1, 1]) is None
+    assert throughput_drift([1, 1, 5, 5, 2, 2]).value == -0.5
+    assert throughput_drift([1, 1]) is None
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from support import TINY
 
 import trainmark
 from trainmark import UsageError
-from trainmark.analysis import hosts
 from trainmark.benchmarks.common import link_analysis
 from trainmark.benchmarks.common.link_analysis import End, LinkTimes
+from trainmark.benchmarks.hosts import measure as hosts
+from trainmark.benchmarks.links.metrics import of_links
 from trainmark.benchmarks.scaling.measure import schedule
 from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
@@ -157,7 +158,7 @@ def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
     found = list(
         link_analysis.findings(timed, 1 << 20, {end: End(f"n{end}", [end], True) for end in range(ends)})
     )
-    return [(each.kind, *each.hosts) for each in found], list(link_analysis.figures(timed, 1 << 20, found))
+    return [(each.kind, *each.hosts) for each in found], list(of_links(timed, 1 << 20, found))
 
 
 @pytest.mark.parametrize("ends", [3, 4, 9])

@@ -8,6 +8,7 @@ from trainmark import UsageError
 from trainmark.benchmarks.collectives import measure as collectives
 from trainmark.benchmarks.collectives.metrics import fit, of_calls
 from trainmark.benchmarks.collectives.operations import OPERATIONS
+from trainmark.benchmarks.collectives.settings import Options
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
@@ -44,15 +45,15 @@ def test_a_gigabyte_in_a_second_on_four_ranks(operation, bus):
 
 
 def test_sizes_are_those_of_nccl_tests():
-    settings = Settings(min_size=8, max_size=256)
+    settings = Options(min_size=8, max_size=256)
     assert settings.message_sizes("all_reduce", 3, "fp32") == [8, 16, 32, 64, 128, 256]
     assert settings.message_sizes("all_gather", 3, "fp32") == [48, 96, 240]
-    assert Settings(min_size="1M", max_size="3M", size_step="1M").message_sizes("reduce", 2, "int8") == [
+    assert Options(min_size="1M", max_size="3M", size_step="1M").message_sizes("reduce", 2, "int8") == [
         2**20,
         2**21,
         3 * 2**20,
     ]
-    assert Settings(ops="allreduce,AllToAllv").ops == ("all_reduce", "all_to_all_uneven")
+    assert Options(ops="allreduce,AllToAllv").ops == ("all_reduce", "all_to_all_uneven")
 
 
 def test_the_fit_finds_a_known_line_or_says_nothing():

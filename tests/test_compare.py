@@ -175,7 +175,7 @@ PLUG_IN = {"metrics": [figure("mine", "[bold]speed", 1, 0.1)]}
         ({}, {"checks": UNMADE}, 4, "the run could not make it: not finite"),
         ({}, {"checks": MISSED}, 0, "recovery_time was met in the baseline, and is now missed"),
         (FIXED, DRAWN, 0, "UNFAIR: train.computation_time was 1, and is {mean: 1, stdev: 2}"),
-        ({}, PLUG_IN, 2, "share no figure"),
+        ({}, PLUG_IN, 2, "share no metric"),
         ({}, FAILED, 3, "The run failed: rank 3 died"),
         ({}, {"status": "running", "metrics": []}, 3, "was killed"),
         ({"status": "interrupted"}, {}, 4, "The baseline was interrupted"),

@@ -120,7 +120,9 @@ def test_the_trace_draws_steps_where_they_were_and_leaves_the_gaps(cli_here):
     labels = {"phase": "train", "epoch": 1, "rank": 0}
     for name, values in (("step_time", [1, 2]), ("batch_wait", [0.5, 0.25]), ("read_latency", [9])):
         samples.append(Samples(benchmark="io", name=name, unit="seconds", labels=labels, values=values))
-    found = slices(cli_here("report", save("r", samples), "--format", "trace").out)
+    found = slices(
+        cli_here("report", save("r", samples, benchmarks=["sustained", "io"]), "--format", "trace").out
+    )
     assert [[(start / 1e6, length / 1e6) for _, start, length in own] for own in found.values()] == [
         [(0, 1), (1, 2), (5, 1)],
         [(0.5, 2.5)],

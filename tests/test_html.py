@@ -13,8 +13,8 @@ from PIL import Image
 from reports import stored, text_of
 
 import trainmark
-from trainmark.report import html
-from trainmark.report.html import axes, render
+from trainmark.report.html import axes
+from trainmark.report.html.page import render, write
 from trainmark.runner.recorder import Recorder
 
 
@@ -163,7 +163,7 @@ def test_an_axis_holds_zero_and_every_value(values, unit):
 
 
 def test_characters_that_cannot_be_saved_or_that_reorder_text_are_replaced():
-    html.write(stored("validate").model_copy(update={"warnings": ["a\udc80\u202e\0b"]}), Path("page.html"))
+    write(stored("validate").model_copy(update={"warnings": ["a\udc80\u202e\0b"]}), Path("page.html"))
     assert "a???b" in Path("page.html").read_text(encoding="utf-8")
 
 
@@ -191,7 +191,7 @@ def test_an_interrupted_function_leaves_a_report(monkeypatch):
 
 
 def test_a_report_that_cannot_be_drawn_changes_no_exit_code(cli_here, monkeypatch):
-    monkeypatch.setattr(html, "render", lambda _: 1 / 0)
+    monkeypatch.setattr("trainmark.report.html.page.render", lambda _: 1 / 0)
     done = cli_here(*workloads.words(generate=True, workflow__train=False), "--json", "-o", "r")
     assert (done.code, done.out) == (0, Path("r/result.json").read_text())
     assert "could not be drawn: ZeroDivisionError" in done.err and not Path("r/report.html").exists()

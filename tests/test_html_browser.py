@@ -12,7 +12,7 @@ import pytest
 import reports
 from support import Command, program
 
-from trainmark.report.html import render
+from trainmark.report.html.page import render
 
 PLANTED = (
     '"></svg></title></pre><img src=/planted class=planted><script>document.title="ran"</script>' + "W" * 90

@@ -62,7 +62,8 @@ def test_list_shows_plug_ins_and_survives_broken_ones(cli):
         "barrier .*plug-in",
         "barrier.repeat=100",
         "broken .*No module named",
-        "scaling .*name of a built-in",
+        "trainmark:scaling +Throughput",
+        " scaling +Yields a number",
     ):
         assert re.search(line, done.out)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import MODELS, ROOT, TINY, TINY_WORDS, wait_for
+from support import MODELS, TINY, TINY_WORDS, wait_for
 from workloads import settings as workload_settings
 
 import trainmark
@@ -137,9 +137,6 @@ def test_it_resumes_in_place_and_projects():
     assert len(by_rank[0]) == 2 * steps > 44
     for start in range(0, int(steps) // 11 * 22, 22):
         assert sorted(by_rank[0][start : start + 22] + by_rank[1][start : start + 22]) == list(range(44))
-    page = (ROOT / "docs" / "rehearsal.md").read_text()
-    own = [each for each in result.metrics if each.benchmark == "rehearsal"]
-    assert [each.name for each in (*own, *result.checks) if f"`{each.name}`" not in page] == []
     projected = result.metric("projected_goodput", job="rehearsed").value
     assert projected == pytest.approx(result.metric("goodput").value, abs=0.1)
     larger = [

@@ -16,7 +16,7 @@ import trainmark
 from trainmark.cli import measuring
 from trainmark.declarations import Declarations
 from trainmark.report import repeat
-from trainmark.report.html import render
+from trainmark.report.html.page import render
 from trainmark.runner.recorder import Recorder
 
 WORKLOAD = """

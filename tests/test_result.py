@@ -25,9 +25,7 @@ def test_a_result_reads_back_whole(result):
 
 def test_a_result_follows_the_published_schema(result):
     jsonschema = pytest.importorskip("jsonschema")
-    assert json.loads(SCHEMA.read_text()) == Result.model_json_schema(), (
-        "docs/results.md says how to renew it"
-    )
+    assert json.loads(SCHEMA.read_text()) == Result.model_json_schema(), "run `make docs`"
     for file in (result.folder / "result.json", *STORED):
         jsonschema.validate(
             json.loads(file.read_text(), parse_constant=pytest.fail), json.loads(SCHEMA.read_text())

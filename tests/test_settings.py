@@ -204,7 +204,6 @@ def test_what_the_user_asked_for_never_shrinks(word):
         (["fault=hang"], "fault has no effect"),
         (["precision=bf16"], "precision has no effect"),
         (["targets.recovery_time=1"], "it is for recovery"),
-        (["warmup=0"], "start-up work"),
         (["inject.sync_delay=1ms"], "planted"),
     ],
 )

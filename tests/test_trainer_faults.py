@@ -36,7 +36,9 @@ def undisturbed():
 
 def test_the_example_in_the_docs(capfd, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "trainer.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs" / "guides" / "trainer.md").read_text(), re.DOTALL
+    )[1]
     exec(example, names := {"__name__": "__main__"})  # noqa: S102
     assert re.findall(r"Back on (\d) ranks in", capfd.readouterr().out) == ["4", "3"]
     assert len(names["fewer"]) == 20 and names["fewer"][-1] < names["fewer"][0]

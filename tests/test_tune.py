@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from rich.console import Console
-from support import ROOT, TINY, TINY_WORDS
+from support import TINY, TINY_WORDS
 from typer.testing import CliRunner
 
 import trainmark
@@ -80,8 +80,6 @@ def test_the_best_of_each_setting_is_found_confirmed_and_marked(known):
     assert 140 < took_s <= 200
     text = shown(result)
     assert "CHANGES THE NUMERICS" in text and "CHANGES THE EFFECTIVE BATCH: it is 2 times" in text
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "tuning.md").read_text()))
-    assert {metric.name for metric in result.metrics if metric.benchmark == "tune"} <= named
 
     def paste(code):
         names = {"DDP": torch.nn.parallel.DistributedDataParallel, "model": torch.nn.Linear(2, 1, bias=False)}

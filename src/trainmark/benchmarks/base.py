@@ -28,7 +28,7 @@ from trainmark.core.result import (
 from trainmark.core.settings import Settings
 
 if TYPE_CHECKING:
-    from trainmark.benchmarks.common.model_probe import ModelProbe
+    from trainmark.benchmarks.model_probe import ModelProbe
     from trainmark.cluster.base import Cluster
     from trainmark.cluster.executor import JobExecutor
     from trainmark.training.models.spec import TrainingSpec

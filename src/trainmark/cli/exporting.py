@@ -27,10 +27,10 @@ def export(run: Path, kind: str, out: Path | None) -> None:
         folder = own_folder(run)
         out = out or (folder / REPORT if folder else run.with_suffix(".html"))
         with _writing(out, run):
-            from trainmark.report import html
+            from trainmark.report.html import page
 
             try:
-                html.write(result if folder else result.model_copy(update={"folder": None}), out)
+                page.write(result if folder else result.model_copy(update={"folder": None}), out)
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise UsageError(
                     f"{run} is damaged: its metrics or settings are not as a run saves them "

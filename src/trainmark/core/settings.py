@@ -22,7 +22,15 @@ BUILT_IN_MODELS = ("tensors", "mlp", "cnn", "transformer")
 QUICK = {"steps": 10, "warmup": 2, "duration": 5.0}
 
 ALWAYS_READ = ("ranks", "device", "timeout", "warmup")
-READ_ON_REQUEST = ("steps", "balance", "duration", "fault", "heartbeat_timeout", "inject.ballast")
+READ_ON_REQUEST = (
+    "steps",
+    "balance",
+    "duration",
+    "fault",
+    "heartbeat_timeout",
+    "inject.ballast_rank",
+    "inject.ballast",
+)
 """A benchmark that uses one of these lists it in `reads`. One that needs a model reads all the others."""
 Layers = Annotated[Count, Field(le=10_000)]
 
@@ -40,13 +48,13 @@ class Inject(Section):
     slow_rank: Maybe[Index] = None
     """The rank to slow down"""
     slow_by: Maybe[Ratio] = None
-    """Its compute takes this fraction longer, such as 0.25"""
+    """The fraction by which that rank's compute takes longer, such as 0.25"""
     sync_delay: Maybe[Seconds] = None
     """Time added to the last gradient bucket"""
     ballast_rank: Maybe[Index] = None
     """The rank that holds extra memory"""
     ballast: Maybe[Bytes] = None
-    """How much extra memory it holds"""
+    """The extra memory that inject.ballast_rank holds"""
 
     @model_validator(mode="after")
     def _in_pairs(self) -> Self:
@@ -74,14 +82,14 @@ class Cnn(Section):
     image_size: Count = 224
     """Height and width of an image"""
     classes: Count = 1000
-    """Outputs"""
+    """Output classes"""
 
 
 class Transformer(Section):
     layers: Layers = 12
     """Decoder blocks"""
     width: Count = 768
-    """Size of a token's vector"""
+    """Hidden size"""
     heads: Count = 12
     """Attention heads"""
     vocab_size: Count = 50257
@@ -107,11 +115,11 @@ class Settings(Section):
     model_config = ConfigDict(extra="allow")
 
     ranks: Annotated[Many[RankCount], Field(min_length=1)] = (1, 2, 4, 8)
-    """Job sizes; the same as -n"""
+    """World sizes; the same as -n"""
     device: Choice[Literal["auto", Device]] = "auto"
     """auto, cuda, cpu or emulated; the same as --device"""
     timeout: Timeout = DEFAULT_TIMEOUT_S
-    """How long a rank may be silent; the same as --timeout"""
+    """How long a rank may go without progress; the same as --timeout"""
     model: str = "tensors"
     """tensors, mlp, cnn, transformer, hf:NAME, FILE.py:FUNC or module:FUNC"""
     tensor_dims: Annotated[Many[Count], Field(min_length=1)] = (1024, 1024)
@@ -126,11 +134,11 @@ class Settings(Section):
     batch_size: Count = 64
     """Samples per rank; in strong mode, for all ranks together"""
     steps: Count = 100
-    """Measured steps at each size"""
+    """Measured steps at each world size"""
     warmup: Index = 5
-    """Unmeasured steps before them"""
+    """Unmeasured steps before the measured ones"""
     step_time: Seconds = 0.2
-    """Compute for one batch, when emulated or for the tensors model"""
+    """Compute time of one batch, when emulated or for the tensors model"""
     mode: Choice[Literal["weak", "strong"]] = "weak"
     """weak or strong scaling"""
     strategy: Choice[Literal["ddp", "fsdp"]] = "ddp"
@@ -138,11 +146,11 @@ class Settings(Section):
     precision: Choice[Literal["fp32", "bf16", "fp16"]] = "fp32"
     """fp32, or mixed precision with bf16 or fp16"""
     bucket_size: Maybe[Annotated[Bytes, Field(ge=1, le=2**40)]] = None
-    """Size of a DDP gradient bucket; none is DDP's own"""
+    """Size of a DDP gradient bucket; none means DDP's default"""
     compression: Choice[Literal["none", "fp16", "bf16"]] = "none"
     """none, or send gradients as fp16 or bf16"""
     accumulate: Count = 1
-    """Batches in a step; gradients are synchronised after the last"""
+    """Micro-batches in a step; gradients are synchronised after the last"""
     balance: Choice[Literal["none", "speed", "memory"]] = "none"
     """none, or share the global batch among the ranks by their speed or memory"""
     duration: Duration = 60.0
@@ -150,7 +158,7 @@ class Settings(Section):
     fault: Choice[Literal["kill", "hang"]] = "kill"
     """kill (SIGKILL) or hang (SIGSTOP)"""
     heartbeat_timeout: Timeout = 2.0
-    """Silence after which recovery takes a training rank for hung"""
+    """Time without a heartbeat after which a training rank counts as hung"""
     seed: Index = 0
     """Seeds weights and inputs"""
     inject: Inject = Field(default_factory=Inject)
@@ -193,7 +201,7 @@ class Settings(Section):
         return self
 
     @property
-    def paced(self) -> bool:
+    def has_fixed_step(self) -> bool:
         """Whether compute lasts `step_time`, instead of as long as a real model takes."""
         return self.device == "emulated" or self.model == "tensors"
 

@@ -12,9 +12,9 @@ def save_report(result: Result, complain: Callable[[str], object]) -> Path | Non
     if result.folder is None:
         return None
     try:
-        from trainmark.report import html
+        from trainmark.report.html import page
 
-        html.write(result, result.folder / REPORT)
+        page.write(result, result.folder / REPORT)
     except OSError as error:
         complain(f"The result is saved, but {REPORT} could not be written: {error.strerror}")
     except Exception as error:

@@ -70,7 +70,9 @@ def _refuse_impossible(plan: Plan) -> None:
                 f"mode=strong shares batch_size={settings.batch_size} among {size} ranks; "
                 f"make it a multiple of {size}"
             )
-        step_s = (settings.fixed_step_s(size) if settings.paced else 0) + (settings.inject.sync_delay or 0)
+        step_s = (settings.fixed_step_s(size) if settings.has_fixed_step else 0) + (
+            settings.inject.sync_delay or 0
+        )
         if step_s >= settings.timeout:
             raise UsageError(
                 f"a step would take {format_seconds(step_s)}, and a rank is taken for hung after "

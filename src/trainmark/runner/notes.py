@@ -24,13 +24,18 @@ def _unused_by_model(key: str, settings: Settings) -> str | None:
     owner = "tensors" if key.startswith("tensor_") else key.partition(".")[0]
     if owner in BUILT_IN_MODELS and owner != model:
         return f"it is for model={owner}"
-    if key == "step_time" and not settings.paced:
+    if key == "step_time" and not settings.has_fixed_step:
         return f"on a real device, {model} takes as long as it takes"
     if key == "sequence_length" and (
-        settings.paced or not (model == "transformer" or model.startswith("hf:"))
+        settings.has_fixed_step or not (model == "transformer" or model.startswith("hf:"))
     ):
         return "it is for transformer and hf: models on a real device"
-    if key == "precision" and settings.precision != "fp32" and settings.paced and settings.strategy == "ddp":
+    if (
+        key == "precision"
+        and settings.precision != "fp32"
+        and settings.has_fixed_step
+        and settings.strategy == "ddp"
+    ):
         return "compute takes step_time, and DDP sends fp32 gradients unless compression is set"
     return None
 

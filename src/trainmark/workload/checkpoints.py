@@ -16,25 +16,25 @@ class Checkpoint(Section):
     checkpoint_folder: PathText = "./checkpoints/"
     """A folder, or s3://BUCKET/PATH"""
     mechanism: Choice[Literal["files", "dcp", "dcp_async"]] = "files"
-    """files streams the framework's own; dcp and dcp_async use torch.distributed.checkpoint"""
+    """files streams the framework's file format; dcp and dcp_async use torch.distributed.checkpoint"""
     checkpoint_after_epoch: Index = 1
     """The first epoch that ends in a checkpoint"""
     epochs_between_checkpoints: Count = 1
-    """And the interval"""
+    """Epochs between checkpoints"""
     steps_between_checkpoints: OptionalCount = -1
-    """An interval in steps, in place of epochs"""
+    """Steps between checkpoints, instead of epochs"""
     num_checkpoints_write: OptionalCount = -1
-    """Without training: how many to write"""
+    """Without training: the checkpoints to write"""
     num_checkpoints_read: OptionalCount = -1
-    """And how many to read back"""
+    """Without training: the checkpoints to read back"""
     time_between_checkpoints: Pause = -1
-    """And the pause before each; its sign is ignored"""
+    """Without training: the pause before each checkpoint; its sign is ignored"""
     rank_sync: Flag = False
-    """Time a closing barrier too"""
+    """Include a final barrier in a checkpoint's time"""
     mode: Choice[Literal["default", "subset"]] = "default"
     """subset: these ranks are the first of a larger job"""
     fsync: Flag = False
-    """Sync each file and its folder, within the time"""
+    """Sync each file and its folder, as part of a checkpoint's time"""
     recovery_rank_shift: Flag = False
     """Read the files of the next host's rank"""
     randomize_tensor: Flag = True
@@ -43,35 +43,35 @@ class Checkpoint(Section):
 
 class Parallelism(Section):
     tensor: Count = 1
-    """Ranks that share a layer"""
+    """The tensor-parallel size"""
     pipeline: Count = 1
-    """Stages that share the layers"""
+    """The pipeline-parallel size"""
     zero_stage: Annotated[Index, Field(le=3)] = 0
-    """0 to 3"""
+    """The ZeRO stage, from 0 to 3"""
     data: OptionalCount = -1
-    """The whole job's replicas, in subset mode"""
+    """The data-parallel size of the whole job, in subset mode"""
 
 
 class Transformer(Section):
     vocab_size: Count = 32000
-    """Tokens"""
+    """Vocabulary size"""
     hidden_size: Count = 2048
-    """A layer's width"""
+    """Hidden size"""
     ffn_hidden_size: Count = 8192
-    """Its feed-forward width"""
+    """Hidden size of the feed-forward layers"""
     num_attention_heads: Count = 32
-    """Its heads"""
+    """Attention heads"""
     num_kv_heads: Count = 8
-    """Its key and value heads"""
+    """Key and value heads"""
 
 
 class Model(Section):
     name: str = "default"
     """A label for the run"""
     type: Maybe[Word] = None
-    """transformer leaves the opaque model out"""
+    """transformer saves only layers, and no block of model_size_bytes"""
     model_size_bytes: Bytes = 10240
-    """An opaque model, for each rank that writes"""
+    """Size of an unstructured model that each writing rank saves"""
     num_layers: OptionalCount = -1
     """Layers of a transformer, or of layer_parameters"""
     layer_parameters: Many[Bytes] = ()
@@ -79,8 +79,8 @@ class Model(Section):
     optimization_groups: Many[Bytes] = ()
     """The sizes of the optimizer's groups"""
     model_datatype: Datatype = "fp16"
-    """int8, uint8, fp16, bf16, fp32 or fp64"""
+    """The parameters' type: int8, uint8, fp16, bf16, fp32 or fp64"""
     optimizer_datatype: Datatype = "fp32"
-    """The same"""
+    """The optimizer state's type, with the same choices as model_datatype"""
     parallelism: Parallelism = Field(default_factory=Parallelism)
     transformer: Transformer = Field(default_factory=Transformer)

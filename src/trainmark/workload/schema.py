@@ -32,7 +32,7 @@ class Workflow(Section):
     train: Flag = True
     """Run the training epochs"""
     evaluation: Flag = False
-    """Evaluate between them"""
+    """Evaluate between the training epochs"""
     checkpoint: Flag = False
     """Write checkpoints; without training, write and read them alone"""
     profiling: Flag = False
@@ -41,17 +41,17 @@ class Workflow(Section):
 
 class StorageOptions(Section):
     endpoint_url: Maybe[str] = None
-    """Else AWS_ENDPOINT_URL, else AWS itself"""
+    """The S3 endpoint; by default AWS_ENDPOINT_URL, or else AWS itself"""
     access_key_id: Maybe[str] = None
-    """Else AWS_ACCESS_KEY_ID"""
+    """By default AWS_ACCESS_KEY_ID"""
     secret_access_key: Maybe[str] = None
-    """Else AWS_SECRET_ACCESS_KEY"""
+    """By default AWS_SECRET_ACCESS_KEY"""
     region: Maybe[str] = None
-    """Else AWS_REGION, else us-east-1"""
+    """By default AWS_REGION, or else us-east-1"""
     s3_force_path_style: Flag = False
     """On AWS, keep the bucket out of the host name"""
     s3_max_attempts: Annotated[Count, Field(le=100)] = 5
-    """For each request"""
+    """Attempts for each request"""
 
 
 class Storage(Section):
@@ -75,9 +75,9 @@ class Dataset(Section):
     data_folder: PathText = "./data/"
     """Holds train/ and valid/; a folder, or s3://BUCKET/PATH"""
     format: Word = "tfrecord"
-    """trainmark list shows the formats"""
+    """The file format; trainmark list shows them"""
     file_prefix: PathText = "img"
-    """How file names begin"""
+    """The prefix of the file names"""
     num_files_train: Total = 8
     """Files to train on"""
     num_files_eval: Total = 0
@@ -91,7 +91,7 @@ class Dataset(Section):
     record_length_bytes: Annotated[MeanBytes, Field(ge=1)] = 65536
     """Mean size of a sample, which is a square of about this many elements"""
     record_length_bytes_stdev: MeanBytes = 0
-    """How it varies from file to file"""
+    """Standard deviation of the sample size between files"""
     record_length_bytes_resize: MeanBytes = 0
     """Size of a sample in its batch; 0 keeps it"""
     record_dims: Dims = ()
@@ -101,10 +101,10 @@ class Dataset(Section):
     compression: Choice[Literal["none", "gzip", "lzf", "bz2", "zip", "xz"]] = "none"
     """none, gzip, lzf, bz2, zip or xz"""
     compression_level: Annotated[Index, Field(le=9)] = 4
-    """0 to 9"""
+    """The compression level, from 0 to 9"""
     hdf5: Hdf5 = Field(default_factory=Hdf5)
     generation_buffer_size: Annotated[Bytes, Field(ge=1)] = 2**31
-    """The most that one write of indexed binary holds"""
+    """The largest single write of an indexed_binary file"""
     keep_files: Flag = True
     """false removes the generated files after the run"""
 
@@ -128,17 +128,17 @@ class Dataset(Section):
 
 class Reader(Section):
     data_loader: Word = "tensorflow"
-    """trainmark list shows the loaders; if it is not given, framework decides"""
+    """The loader, by default that of framework; trainmark list shows them"""
     batch_size: Count = 1
-    """Per rank"""
+    """Samples in a batch, per rank"""
     batch_size_eval: Count = 1
-    """The same for evaluation"""
+    """Samples in an evaluation batch, per rank"""
     read_threads: Readers = 1
     """Readers of each rank; with 0 the rank reads between its steps"""
     computation_threads: Readers = 1
-    """Threads of tf.data or DALI that parse"""
+    """Parsing threads of tf.data or DALI"""
     prefetch_size: Index = 2
-    """Batches that a rank's readers may be ahead"""
+    """Batches that a rank's readers may prefetch"""
     transfer_size: Maybe[Annotated[Bytes, Field(le=2**30)]] = None
     """Size of a read from a TFRecord file"""
     file_shuffle: Shuffle = "off"
@@ -158,17 +158,17 @@ class Reader(Section):
     dont_use_mmap: Flag = False
     """Makes native_dali read instead of map"""
     preprocess_time: Time = Field(default_factory=no_time)
-    """A reader's sleep for each sample"""
+    """Emulated preprocessing time for each sample"""
     transformed_record_dims: Dims = ()
     """Shape of a sample in its batch"""
     transformed_record_element_type: ElementType = "uint8"
-    """Its type, when a sample is resized"""
+    """The element type of a resized sample"""
     decode: Flag = True
     """false reads the same bytes and drops them"""
     verify: Flag = False
     """Compare each sample with what was generated"""
     cache: Choice[Literal["auto", "drop", "keep"]] = "auto"
-    """drop evicts the data before each epoch, keep does not; auto drops it if under five times the memory"""
+    """drop evicts the data before each epoch, and keep does not; auto drops data smaller than 5 x memory"""
 
 
 class Train(Section):
@@ -179,7 +179,7 @@ class Train(Section):
     total_training_steps: OptionalCount = -1
     """Steps in an epoch, if fewer than the data allows"""
     seed: Total = 123
-    """For contents, shuffling and times"""
+    """Seeds the contents, the shuffling and random times"""
     seed_change_epoch: Flag = True
     """Shuffle anew in each epoch"""
 
@@ -190,14 +190,14 @@ class Evaluation(Section):
     eval_after_epoch: Index = 1
     """The first epoch that is evaluated"""
     epochs_between_evals: Count = 1
-    """And the interval"""
+    """Epochs between evaluations"""
 
 
 class Excluded(Section):
     exclude_start_steps: Index = 1
     """First steps that utilization leaves out"""
     exclude_end_steps: Index = 0
-    """Last steps that it leaves out"""
+    """Last steps that utilization leaves out"""
 
 
 class Output(Section):
@@ -208,7 +208,7 @@ class Output(Section):
 
 class Threshold(Section):
     au: Fraction = 0.9
-    """The utilization to reach"""
+    """The target for accelerator utilization"""
 
 
 class Profiling(Section):
@@ -222,7 +222,7 @@ class Inject(Section):
     slow_rank: Maybe[Index] = None
     """The rank to slow down"""
     slow_by: Ratio = 0.0
-    """Its compute takes this fraction longer"""
+    """The fraction by which that rank's compute takes longer"""
 
     @model_validator(mode="after")
     def _check_both_given(self) -> Self:
@@ -240,7 +240,7 @@ class Workload(Section):
     hosts: Count = 1
     """For --plan: the hosts that will read"""
     host_memory: Maybe[Annotated[Bytes, Field(ge=1)]] = None
-    """For --plan: the memory of each, if not this host's"""
+    """For --plan: the memory of each host; by default this host's"""
     framework: Choice[Literal["tensorflow", "pytorch"]] = "tensorflow"
     """tensorflow or pytorch: the checkpoints' format, and the default loader"""
     workflow: Workflow = Field(default_factory=Workflow)

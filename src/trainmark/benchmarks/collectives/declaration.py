@@ -4,7 +4,7 @@ from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, Needs, me
 from trainmark.benchmarks.collectives import metrics, settings, view
 
 benchmark = Benchmark(
-    summary="Latency and bandwidth of each collective, over a sweep of sizes",
+    summary="Latency and bandwidth of each collective at each message size",
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,

@@ -10,7 +10,7 @@ from trainmark.core.result import CheckDef, Labels, Metric, MetricDef, Samples
 LATENCY = MetricDef(
     "latency",
     "seconds",
-    "The time of a call, on the rank whose calls took longest in all",
+    "The time of a call, on the rank whose calls took longest in total",
     better="lower",
     noise="job",
 )
@@ -24,9 +24,13 @@ BUS_BANDWIDTH = MetricDef(
     source="latency",
     link_rate=True,
 )
-WRONG_VALUES = MetricDef("wrong_values", "count", "The wrong elements in two untimed calls, before and after")
-FITTED_LATENCY = MetricDef("fitted_latency", "seconds", "L in the fit: median time = L + size / B")
-FITTED_BANDWIDTH = MetricDef("fitted_bandwidth", "bytes/s", "B in that fit", link_rate=True)
+WRONG_VALUES = MetricDef(
+    "wrong_values", "count", "The wrong elements in one untimed call before the timed ones, and one after"
+)
+FITTED_LATENCY = MetricDef("fitted_latency", "seconds", "L in the fit: median time = L + message size / B")
+FITTED_BANDWIDTH = MetricDef(
+    "fitted_bandwidth", "bytes/s", "B in the fit: median time = L + message size / B", link_rate=True
+)
 CORRECT = CheckDef("collectives_correct", "Collectives correct", "No element was wrong")
 _MIN_SIZES = 3
 

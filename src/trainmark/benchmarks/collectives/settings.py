@@ -23,15 +23,15 @@ class Options(Section):
     )
     """The collectives to measure"""
     min_size: MessageSize = 8
-    """Their smallest message"""
+    """The smallest message size"""
     max_size: MessageSize = 128 * 2**20
-    """And their largest"""
+    """The largest message size"""
     size_factor: Annotated[Count, Field(ge=2)] = 2
-    """From one size to the next"""
+    """The factor from one message size to the next"""
     size_step: Maybe[MessageSize] = None
-    """Added to each size, in place of the factor"""
+    """The increment from one message size to the next, instead of size_factor"""
     dtype: Annotated[Many[Choice[DataType]], Field(min_length=1)] = ("fp32",)
-    """Their data types: fp32, fp16, bf16, fp64, int8, uint8, int32, int64"""
+    """Data types: fp32, fp16, bf16, fp64, int8, uint8, int32, int64"""
 
     @field_validator("ops", mode="before")
     @classmethod

@@ -23,6 +23,6 @@ def less_communication(metric: Metric, evidence: Evidence) -> str:
         options.append("send half the bytes (compression=bf16)")
     if settings.device == "cuda":
         options.append("see which links NCCL uses (NCCL_DEBUG=INFO)")
-    if settings.paced:
+    if settings.has_fixed_step:
         options.insert(0, "set step_time to your real job's")
     return "; or ".join([options[0][0].upper() + options[0][1:], *options[1:]]) + "."

@@ -31,7 +31,13 @@ benchmark = Benchmark(
     metrics=metrics_in(metrics),
     checks=[metrics.CORRECT],
     targets=[
-        Target(metrics.OVERHEAD, 0.05, "Most overhead at any size", explain=diagnosis.explain, weight=25)
+        Target(
+            metrics.OVERHEAD,
+            0.05,
+            "Maximum communication overhead at any world size",
+            explain=diagnosis.explain,
+            weight=25,
+        )
     ],
     view=view,
 )

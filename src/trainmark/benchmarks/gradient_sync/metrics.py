@@ -3,12 +3,14 @@
 from trainmark.benchmarks.common.training import BATCH_SHARE as BATCH_SHARE
 from trainmark.core.result import CheckDef, MetricDef
 
-BYTES = MetricDef("gradient_bytes", "bytes", "What a rank hands to collectives in a step, after compression")
-MESSAGES = MetricDef("gradient_messages", "count", "The collectives that carry those bytes")
+BYTES = MetricDef(
+    "gradient_bytes", "bytes", "The bytes that a rank passes to collectives in a step, after compression"
+)
+MESSAGES = MetricDef("gradient_messages", "count", "The number of gradient collectives in a step")
 SYNC_TIME = MetricDef(
     "sync_time",
     "seconds",
-    "Those collectives with nothing else running: all-reduces for DDP, reduce-scatters for FSDP",
+    "The time of a step's all-reduces (DDP) or reduce-scatters (FSDP) with nothing else running",
     title="Sync time",
     better="lower",
     noise="job",
@@ -23,10 +25,12 @@ EXPOSED_TIME = MetricDef(
 OVERHEAD = MetricDef(
     "communication_overhead",
     "fraction",
-    "Exposed time / the whole synchronised step, with its update",
+    "`exposed_sync_time` / the time of a whole step, including the optimizer step",
     title="Communication overhead",
     better="lower",
     near_zero=True,
     count_from=("exposed_sync_time", 1),
 )
-CORRECT = CheckDef("gradients_correct", "Gradients correct", "Every gradient is the mean of the ranks' own")
+CORRECT = CheckDef(
+    "gradients_correct", "Gradients correct", "Every gradient equals the mean of the ranks' local gradients"
+)

@@ -12,7 +12,7 @@ from trainmark.core.result import Metric
 
 class Options(Section):
     link_size: Annotated[Bytes, Field(ge=2**10, le=2**32)] = 16 * 2**20
-    """The message that links times"""
+    """The message size with which links measures bandwidth"""
 
 
 def _values_behind(median: Metric, samples: SampleReader) -> list[float]:

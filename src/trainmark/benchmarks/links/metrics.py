@@ -11,14 +11,14 @@ from trainmark.core.result import Finding, Labels, Metric, MetricDef, Samples
 BANDWIDTH = MetricDef(
     "link_bandwidth",
     "bytes/s",
-    "Messages of `link_size` / their time up to the target's answer, less that answer's latency",
+    "Bytes sent / (time until the target's acknowledgement - its latency)",
     link_rate=True,
 )
 LATENCY = MetricDef("link_latency", "seconds", "Half the median of 20 round trips of 8 bytes, from Python")
 MEDIAN_BANDWIDTH = MetricDef(
     "median_link_bandwidth",
     "bytes/s",
-    "The median over the links of one `source`, or with no label over all links",
+    "The median bandwidth of the links from one `source`, or without that label of all links",
     better="higher",
     noise="job_samples",
     judged_labels={"source": None},
@@ -27,7 +27,7 @@ MEDIAN_BANDWIDTH = MetricDef(
 MEDIAN_LATENCY = MetricDef(
     "median_link_latency",
     "seconds",
-    "The same",
+    "The median latency of the links from one `source`, or without that label of all links",
     better="lower",
     noise="job_samples",
     judged_labels={"source": None},

@@ -45,9 +45,13 @@ def explain(metric: Metric, evidence: Evidence) -> Explanation:
 benchmark = Benchmark(
     summary="Each rank's peak memory, and the imbalance",
     run=Lazy(f"{__package__}.measure"),
-    reads=("balance", "inject.ballast"),
+    reads=("balance", "inject.ballast_rank", "inject.ballast"),
     needs=Needs(quiet_host=False),
     metrics=metrics_in(metrics),
-    targets=[Target(metrics.IMBALANCE, 0.10, "Most imbalance at any size", explain=explain, weight=20)],
+    targets=[
+        Target(
+            metrics.IMBALANCE, 0.10, "Maximum memory imbalance at any world size", explain=explain, weight=20
+        )
+    ],
     view=view,
 )

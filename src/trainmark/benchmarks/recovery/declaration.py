@@ -31,7 +31,7 @@ benchmark = Benchmark(
         Target(
             metrics.TIME,
             30.0,
-            "Longest recovery in any scenario",
+            "Maximum recovery time in any scenario",
             explain=view.explain,
             where=lambda metric: f"at {view.describe_scenario(metric)}",
             weight=15,

@@ -7,7 +7,7 @@ PHASES = ("detect", "regroup", "restore", "redo")
 TIME = MetricDef(
     "recovery_time",
     "seconds",
-    "From the signal to the first step that all ranks complete after it",
+    "The time from the signal to the end of the first step that all ranks complete after it",
     title="Recovery time",
     better="lower",
     noise="unknown",
@@ -19,4 +19,6 @@ PHASE_TIME = MetricDef(
     "and load the checkpoint); `redo` (that step)",
 )
 LOST_STEPS = MetricDef("lost_steps", "count", "The steps that are run again, counting the interrupted one")
-RECOVERED = CheckDef("recovered_state", "Recovered state", "The state after recovery is an undisturbed run's")
+RECOVERED = CheckDef(
+    "recovered_state", "Recovered state", "The state after recovery equals that of an undisturbed run"
+)

@@ -13,24 +13,36 @@ PARTS = {
 }
 """The parts of the wall time, with their titles."""
 
-WALL_TIME = MetricDef("wall_time", "seconds", "From when the ranks are first ready to the last step")
+WALL_TIME = MetricDef("wall_time", "seconds", "The time from when the ranks are first ready to the last step")
 TIME_SPENT = MetricDef("time_spent", "seconds", "Each `part` of the wall time")
-GOODPUT = MetricDef("goodput", "fraction", "Kept compute / wall time", better="higher", noise="unknown")
+GOODPUT = MetricDef(
+    "goodput",
+    "fraction",
+    "Compute time of the steps that no failure undid / wall time",
+    better="higher",
+    noise="unknown",
+)
 FAILURES = MetricDef("failures", "count", "The ranks that were lost")
-KEPT_STEPS = MetricDef("kept_steps", "count", "The steps that were not lost")
+KEPT_STEPS = MetricDef("kept_steps", "count", "The steps that no failure undid")
 CHECKPOINT_BYTES = MetricDef("checkpoint_bytes", "bytes", "The size of one checkpoint")
 CHECKPOINT_TIME = MetricDef(
-    "checkpoint_time", "seconds", "A finished checkpoint", better="lower", noise="spread"
+    "checkpoint_time", "seconds", "The time to write one checkpoint", better="lower", noise="spread"
 )
 RESTART_TIME = MetricDef(
     "restart_time",
     "seconds",
-    "From a failure until the ranks have a batch again",
+    "The time from a failure until the ranks have a batch again",
     better="lower",
     noise="spread",
 )
-PROJECTED_GOODPUT = MetricDef("projected_goodput", "fraction", "A forecast from the measured costs")
-BEST_INTERVAL = MetricDef("recommended_checkpoint_interval", "seconds", "The interval with the best forecast")
+PROJECTED_GOODPUT = MetricDef(
+    "projected_goodput",
+    "fraction",
+    "Goodput as calculated from the measured step, checkpoint and restart times",
+)
+BEST_INTERVAL = MetricDef(
+    "recommended_checkpoint_interval", "seconds", "The checkpoint interval with the highest projected goodput"
+)
 RESUMED = CheckDef(
     "resumed_in_place", "Resumed in place", "After each restart, the job read the same samples"
 )

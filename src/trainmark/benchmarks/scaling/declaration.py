@@ -20,7 +20,7 @@ def _sweep_sizes(plan: Plan, *_: object) -> Plan:
 
 
 benchmark = Benchmark(
-    summary="Throughput, step time and efficiency at each size",
+    summary="Throughput, step time and efficiency at each world size",
     run=Lazy(f"{__package__}.measure"),
     reads=("steps", "balance"),
     fit=_sweep_sizes,
@@ -31,7 +31,7 @@ benchmark = Benchmark(
         Target(
             metrics.EFFICIENCY,
             0.85,
-            "Least efficiency at the largest size",
+            "Minimum scaling efficiency at the largest world size",
             largest_only=True,
             explain=diagnosis.explain,
             weight=40,

@@ -3,7 +3,7 @@
 from trainmark.benchmarks.common.training import BATCH_SHARE as BATCH_SHARE
 from trainmark.core.result import MetricDef
 
-SOLO_STEP_TIME = MetricDef("solo_step_time", "seconds", "The step of a `rank` when it trains alone")
+SOLO_STEP_TIME = MetricDef("solo_step_time", "seconds", "The step time of a `rank` when it trains alone")
 STEP_TIME = MetricDef(
     "step_time",
     "seconds",

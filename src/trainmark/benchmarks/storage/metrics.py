@@ -21,60 +21,77 @@ THROUGHPUT = MetricDef(
     noise="steps",
     judged_labels=_TOTALS,
 )
-STEADY_THROUGHPUT = MetricDef("steady_throughput", "samples/s", "The same over the counted steps alone")
-ELAPSED_TIME = MetricDef("elapsed_time", "seconds", "The whole epoch, on the slowest rank")
+STEADY_THROUGHPUT = MetricDef("steady_throughput", "samples/s", "Samples / time, in the counted steps only")
+ELAPSED_TIME = MetricDef("elapsed_time", "seconds", "The time of the whole epoch, on the slowest rank")
 STEPS = MetricDef("steps", "count", "The steps of one rank")
 SAMPLES = MetricDef("samples", "count", "The samples of all ranks")
 DROPPED_SAMPLES = MetricDef("dropped_samples", "count", "The samples that were not read")
-STEP_OVERHEAD = MetricDef(
-    "step_overhead", "seconds", "What a step takes beyond its wait, compute and barrier"
-)
-BYTES_READ = MetricDef("bytes_read", "bytes", "Bytes as reads returned them, with headers and indexes")
+STEP_OVERHEAD = MetricDef("step_overhead", "seconds", "Step time - (wait for the batch + compute + barrier)")
+BYTES_READ = MetricDef("bytes_read", "bytes", "The bytes that reads returned, including headers and indexes")
 READ_BANDWIDTH = MetricDef("read_bandwidth", "bytes/s", "`bytes_read` / `elapsed_time`")
 AMPLIFICATION = MetricDef("read_amplification", "ratio", "`bytes_read` / the samples' share of their files")
 CLIENT_CPU = MetricDef("client_cpu_per_gib", "s/GiB", "CPU time of the ranks and their workers / GiB read")
 CACHED = MetricDef("cached_fraction", "fraction", "The share of the bytes read that came from the page cache")
-FETCHED_BYTES = MetricDef("fetched_bytes", "bytes", "What the kernel took from storage, with its read-ahead")
-RETRIES = MetricDef("retries", "count", "Requests to an object store that were made again")
-BATCH_WAIT = MetricDef("batch_wait", "seconds", "Each wait for a batch")
-READ_LATENCY = MetricDef("read_latency", "seconds", "Each read. A file's first read includes opening it")
+FETCHED_BYTES = MetricDef(
+    "fetched_bytes", "bytes", "The bytes that the kernel fetched from storage, including read-ahead"
+)
+RETRIES = MetricDef("retries", "count", "The requests to an object store that were retried")
+BATCH_WAIT = MetricDef("batch_wait", "seconds", "The time that a step waits for its batch")
+READ_LATENCY = MetricDef(
+    "read_latency", "seconds", "The time of one read. A file's first read includes opening it"
+)
 
 GENERATED_FILES = MetricDef("generated_files", "count", "The files that this run wrote")
-GENERATED_BYTES = MetricDef("generated_bytes", "bytes", "Their size")
+GENERATED_BYTES = MetricDef("generated_bytes", "bytes", "The size of the files that this run wrote")
 GENERATE_BANDWIDTH = MetricDef(
-    "generate_bandwidth", "bytes/s", "Their size / the time", better="higher", noise="unknown", optional=True
+    "generate_bandwidth",
+    "bytes/s",
+    "`generated_bytes` / the time to write and sync them",
+    better="higher",
+    noise="unknown",
+    optional=True,
 )
 
 CHECKPOINTS = MetricDef("checkpoints", "count", "The checkpoints that were saved, or loaded")
-CHECKPOINT_BYTES = MetricDef("checkpoint_bytes", "bytes", "The tensors of one checkpoint")
-CHECKPOINT_FILE_BYTES = MetricDef("checkpoint_file_bytes", "bytes", "Its files, with their framing")
+CHECKPOINT_BYTES = MetricDef("checkpoint_bytes", "bytes", "The size of the tensors in one checkpoint")
+CHECKPOINT_FILE_BYTES = MetricDef(
+    "checkpoint_file_bytes", "bytes", "The size of one checkpoint's files, including headers"
+)
 CHECKPOINT_TIME = MetricDef(
-    "checkpoint_time", "seconds", "One checkpoint, on the slowest rank", better="lower", noise="spread"
+    "checkpoint_time",
+    "seconds",
+    "The time of one checkpoint, on the slowest rank",
+    better="lower",
+    noise="spread",
 )
 CHECKPOINT_BANDWIDTH = MetricDef(
     "checkpoint_bandwidth",
     "bytes/s",
-    "All the tensors' bytes / all the time",
+    "Total bytes of the tensors / total time",
     better="higher",
     noise="spread",
     source="checkpoint_time",
 )
 BLOCKED_TIME = MetricDef("checkpoint_blocked_time", "seconds", "How long a save held up the training")
 MAKING_SHARE = MetricDef(
-    "checkpoint_making_share", "fraction", "The share of a save spent waiting for its bytes"
+    "checkpoint_making_share",
+    "fraction",
+    "The share of a save spent waiting for random bytes to be generated",
 )
 
 MAX_ACCELERATORS = MetricDef(
     "max_accelerators",
     "count",
-    "The most that `--find-max` found to be fed",
+    "The most accelerators that `--find-max` found the storage to feed",
     better="higher",
     noise="unknown",
 )
 
 PROFILING = [
     *(
-        MetricDef(f"cpu_{state}", "fraction", "With profiling, that share of a `host`'s CPU time")
+        MetricDef(
+            f"cpu_{state}", "fraction", "With profiling, the share of a `host`'s CPU time in this state"
+        )
         for state in ("user", "nice", "system", "iowait", "steal", "idle")
     ),
     *(
@@ -85,7 +102,11 @@ PROFILING = [
     MetricDef("disk_queue_length", "count", "With profiling, the mean on a `device`"),
 ]
 PHASE_CHECKS = {
-    "train": CheckDef("accelerator_utilization", "Utilization", "Training reaches `metric.au`", ">="),
-    "eval": CheckDef("eval_accelerator_utilization", "Evaluation", "Evaluation reaches `metric.au`", ">="),
+    "train": CheckDef(
+        "accelerator_utilization", "Utilization", "Utilization in training reaches `metric.au`", ">="
+    ),
+    "eval": CheckDef(
+        "eval_accelerator_utilization", "Evaluation", "Utilization in evaluation reaches `metric.au`", ">="
+    ),
 }
 FED = CheckDef("max_accelerators", "Accelerators fed", "The search reached the storage's limit, or `-n`")

@@ -11,9 +11,7 @@ THROUGHPUT = MetricDef(
     better="higher",
     count_from=("step_time", 1),
 )
-WINDOW = MetricDef(
-    "window_throughput", "samples/s", "The same in each of up to 20 windows, which ends at `end_s`"
-)
+WINDOW = MetricDef("window_throughput", "samples/s", "The throughput in each of up to 20 windows of time")
 DRIFT = MetricDef(
     "throughput_drift",
     "fraction",

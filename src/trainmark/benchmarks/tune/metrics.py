@@ -21,14 +21,14 @@ OVERHEAD = MetricDef(
 GAIN = MetricDef(
     "throughput_gain",
     "fraction",
-    "Its throughput / the default's, minus 1",
+    "(Throughput of a choice / throughput of `default`) - 1",
     near_zero=True,
     count_from=_ROUNDS,
 )
 GAIN_OVER_EXACT = MetricDef(
     "gain_over_exact",
     "fraction",
-    "The same for `changed` against `exact`",
+    "(Throughput of `changed` / throughput of `exact`) - 1",
     near_zero=True,
     count_from=_ROUNDS,
 )

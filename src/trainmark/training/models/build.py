@@ -58,7 +58,7 @@ def build_model(
     seed_all(settings.seed, 0 if divisible else rank)
     # A batch that is trained on again and again ends in denormal gradients, which a CPU is slow at.
     torch.set_flush_denormal(True)
-    if settings.paced:
+    if settings.has_fixed_step:
         load: Load = Sleep() if spec.products_per_s is None else GemmLoad(device, spec.products_per_s)
         sample_s = settings.step_time / settings.batch_size * (1 + slowness)
         with device:

@@ -18,7 +18,7 @@ def build(settings: Settings, batch_size: int) -> tuple[nn.Module, tuple[Any, ..
         return Classifier(_perceptron(settings.mlp)), (torch.randn(batch_size, settings.mlp.width), labels)
     if settings.model == "cnn":
         side = settings.cnn.image_size
-        if batch_size == 1 and side <= 2 ** (1 + len(settings.cnn.blocks)) and not settings.paced:
+        if batch_size == 1 and side <= 2 ** (1 + len(settings.cnn.blocks)) and not settings.has_fixed_step:
             raise UsageError(
                 f"cnn.image_size={side} shrinks to one pixel, which batch norm cannot train on with "
                 "one sample on a rank; raise it or batch_size"

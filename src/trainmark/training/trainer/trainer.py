@@ -46,7 +46,7 @@ class _Probe(Section):
 class Trainer:
     """Trains `model` with DDP, on its own device: in `trainmark.launch`, under torchrun, or alone.
 
-    Every rank must make the same calls in the same order. docs/trainer.md explains the arguments.
+    Every rank must make the same calls in the same order. docs/guides/trainer.md explains the arguments.
     """
 
     def __init__(

@@ -157,7 +157,7 @@ def _refuse_oversized(
 
 def _try_out(rank: Rank, spec: TrainingSpec) -> TrainingSpec:
     settings = spec.settings
-    if settings.paced:
+    if settings.has_fixed_step:
         real = settings.device != "emulated"
         return replace(spec, products_per_s=fixed_time.calibrate(rank.device) if real else None)
     if settings.model in BUILT_IN_MODELS and not settings.inject.slow_by:

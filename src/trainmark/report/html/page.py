@@ -1,0 +1,98 @@
+"""A result as one page of HTML, which holds all that it shows and runs no script."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.folder import REPORT_START, SAMPLES, replacing
+from trainmark.core.result import Result, Samples
+from trainmark.core.samples import SampleIndex
+from trainmark.report import wording
+from trainmark.report.html import blocks, charts, record, verdict
+from trainmark.report.html.markup import Content, Html, note, section, table, tag
+from trainmark.report.views import Part, Views
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def write(result: Result, path: Path) -> None:
+    """Some charts need the `samples.jsonl` in `result.folder`, and are left out without it."""
+    text = render(result)
+    with replacing(path) as file:
+        file.write(text)
+
+
+def render(result: Result) -> str:
+    samples = _SavedSamples(result.folder)
+    views = Views(result, samples.select, strict=True)
+    mark = " (emulated)" if views.declarations.is_emulated else ""
+    title = f"{verdict.word(result)}{mark}: trainmark {', '.join(result.benchmarks)}"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("link", rel="icon", href="data:,"),  # or the browser asks the server for one
+        tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
+    )
+    body = tag("body", charts.patterns(), tag("main", _body(views, samples.lack)))
+    return f"{REPORT_START}{tag('html', head, body, lang='en').source}\n"
+
+
+class _SavedSamples:
+    """Gives the views no samples at all if the file is missing or damaged, and remembers why."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._index = SampleIndex(folder) if folder and (folder / SAMPLES).is_file() else None
+        self.lack = ""
+
+    def select(self, benchmark: str, name: str) -> Iterable[Samples]:
+        try:
+            if self._index:
+                return self._index.select(benchmark, name)
+        except UsageError:
+            self._index, self.lack = None, "damaged"
+        self.lack = self.lack or "missing"
+        return ()
+
+
+def _body(views: Views, lack: str) -> Iterator[Content]:
+    result, declarations = views.result, views.declarations
+    # The sections are drawn first, since the notes above them tell of those that failed.
+    drawn = [
+        (declarations.benchmarks[each.benchmark], _section(views, each)) for each in views.parts.values()
+    ]
+    yield verdict.banner(views)
+    yield verdict.tiles(declarations)
+    yield from verdict.obstacles(views)
+    if lack:
+        yield note(f"{SAMPLES} is {lack}, so the charts that need it are left out.")
+    yield from (content for benchmark, content in drawn if not benchmark.background)
+    yield section(wording.RULES_TITLE, verdict.rules(result))
+    yield section("Scorecard", verdict.scorecard(views), flag=_flag(views, "compute"))
+    for name, metrics in views.listed.items():
+        rows = (wording.metric_row(declarations, each) for each in metrics)
+        title = f"Metrics of {name}" if name in views.parts else name
+        yield section(title, table([wording.METRIC_HEADINGS, *rows]))
+    yield from (content for benchmark, content in drawn if benchmark.background)
+    yield section("Settings", record.settings(result))
+    yield section("System", record.system(result))
+    yield section("Repeat this run", record.command(declarations))
+
+
+def _section(views: Views, part: Part) -> Html | None:
+    with views.forgiving(part.benchmark):
+        return section(
+            part.section.title, blocks.render(part.blocks), flag=_flag(views, part.section.measures)
+        )
+    return None
+
+
+def _flag(views: Views, measures: str | None) -> Html | None:
+    """Each section that a caveat applies to repeats it, since people pass on single charts."""
+    if measures == "compute" and views.declarations.is_emulated:
+        return tag("span.flag", "emulated compute")
+    if measures == "network" and views.result.system.device != "cuda":
+        return tag("span.flag", "between CPUs")
+    return None
