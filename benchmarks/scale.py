@@ -18,7 +18,6 @@ from rich.console import Console
 import trainmark
 from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.hosts import Readings
-from trainmark.benchmarks import model_probe
 from trainmark.benchmarks.common import link_timing
 from trainmark.benchmarks.common.link_analysis import LinkTimes
 from trainmark.benchmarks.common.timeline import StepSeries
@@ -35,7 +34,7 @@ from trainmark.runner.execute import execute
 from trainmark.runner.plan import plan_benchmarks
 from trainmark.runner.recorder import Recorder
 from trainmark.training.audit import Audit
-from trainmark.training.models.spec import TrainingSpec
+from trainmark.training.models.spec import ModelProbe, TrainingSpec
 
 RANKS, ON_A_HOST, SLOW_RANK, SLOW_HOST = 4096, 8, 2345, 100
 MAX_S, MAX_BYTES = 60, 2 << 30
@@ -118,7 +117,7 @@ def answer(rank, function, args):
             for other in others
             if other is not None
         }
-    return model_probe.ModelProbe(TrainingSpec(args[0]), 1 << 50, [], {}, 1)
+    return ModelProbe(TrainingSpec(args[0]), 1 << 50, [], {}, 1)
 
 
 def watch_memory(peaks):

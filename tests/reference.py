@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from trainmark.benchmarks.common.model_probe import probe_model
 from trainmark.benchmarks.common.trainers import build_trainer
-from trainmark.benchmarks.model_probe import probe_model
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.benchmark_trainer import LEARNING_RATE, MOMENTUM

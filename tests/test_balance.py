@@ -11,8 +11,8 @@ from users import batches, error, launch, make
 
 import trainmark
 from trainmark.analysis import shares
+from trainmark.benchmarks.common.model_probe import probe_model
 from trainmark.benchmarks.common.trainers import build_trainer
-from trainmark.benchmarks.model_probe import probe_model
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 

@@ -8,7 +8,7 @@ from support import BRIEF, MODELS, SMALL_MODELS
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.model_probe import probe_model
+from trainmark.benchmarks.common.model_probe import probe_model
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.models import networks

@@ -28,10 +28,9 @@ from trainmark.core.result import (
 from trainmark.core.settings import Settings
 
 if TYPE_CHECKING:
-    from trainmark.benchmarks.model_probe import ModelProbe
     from trainmark.cluster.base import Cluster
     from trainmark.cluster.executor import JobExecutor
-    from trainmark.training.models.spec import TrainingSpec
+    from trainmark.training.models.spec import ModelProbe, TrainingSpec
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)

@@ -24,7 +24,7 @@ from trainmark.runner.recorder import Recorder, RunState
 from trainmark.runner.system import describe_system
 
 if TYPE_CHECKING:
-    from trainmark.benchmarks.model_probe import ModelProbe
+    from trainmark.training.models.spec import ModelProbe
 
 _PREPARING = "preparing"
 _SAVING_SHARE = 0.02
@@ -160,7 +160,7 @@ class _Run:
 
     def _probe(self) -> "ModelProbe":
         if self._probed is None:
-            from trainmark.benchmarks.model_probe import probe_model
+            from trainmark.benchmarks.common.model_probe import probe_model
 
             plan, needs = self._plan, [each.needs for each in self._plan.benchmarks.values()]
             self._probed = probe_model(

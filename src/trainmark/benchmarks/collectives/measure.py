@@ -9,7 +9,7 @@ from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.collectives import metrics
 from trainmark.benchmarks.collectives.exchanges import exchange
 from trainmark.benchmarks.collectives.settings import Options
-from trainmark.benchmarks.model_probe import shortfalls
+from trainmark.benchmarks.common.model_probe import shortfalls
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, Labels, Metric

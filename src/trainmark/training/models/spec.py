@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from trainmark.core.result import Gpu
 from trainmark.core.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,3 +49,17 @@ class TrainingSpec:
         """Return the least memory that each rank needs at this world size: weights, gradients, momentum."""
         total = sum(weight.size_bytes * (3 if weight.trained else 1) for weight in self.weights)
         return total // ranks if self.settings.strategy == "fsdp" else total
+
+
+@dataclass(frozen=True)
+class ModelProbe:
+    """What one rank found out about the model and the devices, before the benchmarks began."""
+
+    spec: TrainingSpec
+    spare_bytes: int
+    """The memory that was free before the run: on the first GPU, or on the hosts."""
+    free_memory: list[tuple[int, int]]
+    """The free bytes of each host or GPU, and the number of its ranks."""
+    gpus: list[Gpu]
+    versions: dict[str, str]
+    threads: int

@@ -6,7 +6,7 @@ This runs in a rank so that the user's code, and CUDA, stay out of the superviso
 import statistics
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -16,26 +16,13 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.gpu_discovery import describe_gpu
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import UsageError, one_line
-from trainmark.core.result import Gpu
 from trainmark.core.settings import BUILT_IN_MODELS, Settings
 from trainmark.core.units import format_bytes, plural
 from trainmark.training.models import fixed_time, hf
 from trainmark.training.models.build import build_real, describe_weights
-from trainmark.training.models.spec import TrainingSpec, Weight
+from trainmark.training.models.spec import ModelProbe, TrainingSpec, Weight
 
 _SPARSE = "has sparse gradients, whose size trainmark cannot measure; build it with sparse=False"
-
-
-@dataclass(frozen=True)
-class ModelProbe:
-    spec: TrainingSpec
-    spare_bytes: int
-    """The memory that was free before the run: on the first GPU, or on the hosts."""
-    free_memory: list[tuple[int, int]]
-    """The free bytes of each host or GPU, and the number of its ranks."""
-    gpus: list[Gpu]
-    versions: dict[str, str]
-    threads: int
 
 
 def probe_model(
