@@ -1,5 +1,4 @@
 import gc
-import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 from io_plugins import ENTRY_POINTS
-from support import Command
+from support import Command, require_containment
 
 from trainmark.cli.main import main
+
+pytest_plugins = ["tiers", "guards", "isolation"]
 
 settings.register_profile(
     "seeded",
@@ -26,14 +27,6 @@ gc.set_threshold(50_000)  # or importing torch and TensorFlow is much slower
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def _every_report_is_drawn(caplog):
-    """A run survives a fault in its report, so without this no test's run would show one."""
-    yield
-    said = [each.getMessage() for each in caplog.get_records("call") if each.name == "trainmark"]
-    assert [each for each in said if "could not be drawn" in each] == []
 
 
 @pytest.fixture
@@ -80,45 +73,11 @@ def plug_ins(tmp_path, monkeypatch):
 @pytest.fixture
 def mount(tmp_path):
     """Mounts a file system in memory on `data`."""
+    require_containment()
 
     def mount(kind, options="defaults"):
         (tmp_path / "data").mkdir()
-        if subprocess.run(
-            ["mount", "-t", kind, "-o", options, kind, tmp_path / "data"], check=False
-        ).returncode:
-            pytest.skip("mounting needs root")
+        subprocess.run(["mount", "-t", kind, "-o", options, kind, tmp_path / "data"], check=True)
 
     yield mount
     subprocess.run(["umount", "-l", tmp_path / "data"], check=False, capture_output=True)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        needed = item.get_closest_marker("cuda").kwargs.get("gpus", 1)
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} GPU(s)")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    return report if item.get_closest_marker("cuda") else _refuse_a_skip_in_ci(report)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _refuse_a_skip_in_ci((yield))
-
-
-def _refuse_a_skip_in_ci(report):
-    """CI has all that the tests need but GPUs, so a skip there is a test that was lost."""
-    if os.environ.get("TRAINMARK_CI") and report.skipped and not hasattr(report, "wasxfail"):
-        report.outcome = "failed"
-        report.longrepr = f"{report.longrepr[-1]}; CI may skip only the tests marked cuda"
-    return report
-
-
-for _name in ("FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "OMP_NUM_THREADS"):
-    os.environ.pop(_name, None)

@@ -7,10 +7,11 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
-from support import program, wait_for
+from support import program, require_containment, wait_for
 
 _SLURM = """ClusterName=test
 SlurmctldHost={first}
@@ -40,13 +41,14 @@ class Hosts:
         self.folder, self.own, self.shared = folder, folder / "own", folder / "shared"
         self.names = [f"node{number}" for number in range(count)]
         self.addresses = [f"10.77.0.{number + 1}" for number in range(count)]
-        self._processes = []
+        self._processes, self._holders = [], []
 
     def __enter__(self):
+        require_containment()
         for name in ("ip", "tc", "unshare", "nsenter"):
             program(name)
-        if subprocess.run(["unshare", "-n", "-u", "-T", "true"], capture_output=True, check=False).returncode:
-            pytest.skip("namespaces need root")
+        if not Path("/proc/self/ns/time").exists():
+            pytest.skip("needs time namespaces, which came with Linux 5.6")
         with contextlib.ExitStack() as stack:
             stack.push(self)
             self._build()
@@ -54,6 +56,7 @@ class Hosts:
         return self
 
     def __exit__(self, *_):
+        self._holders.clear()
         for process in reversed(self._processes):
             with contextlib.suppress(psutil.Error):
                 for each in (process, *psutil.Process(process.pid).children(recursive=True)):
@@ -66,12 +69,12 @@ class Hosts:
         pairs = [("127.0.0.1", "localhost"), *zip(self.addresses, self.names, strict=True)]
         lines = (f"{address} {name}\n::ffff:{address} {name}\n" for address, name in pairs)
         (self.folder / "hosts").write_text("".join(lines))
-        self._pids = [self._hold(1000 * number) for number in range(len(self.names) + 1)]
+        self._holders = [self._hold(1000 * number) for number in range(len(self.names) + 1)]
         self.shell(-1, "ip link add switch type bridge; ip link set switch up")
         for number, name in enumerate(self.names):
             self.shell(
                 -1,
-                f"ip link add {name} type veth peer name eth0 netns {self._pids[number]}; "
+                f"ip link add {name} type veth peer name eth0 netns {self._pid(number)}; "
                 f"ip link set {name} master switch up",
             )
             self.shell(
@@ -92,33 +95,30 @@ class Hosts:
         self.ssh.chmod(0o755)
 
     def _hold(self, clock_offset_s):
-        """A process that keeps a set of namespaces alive until its input closes."""
-        command = ["unshare", "-n", "-u", "-m", "-T", f"--monotonic={clock_offset_s}", "--fork"]
-        command += ["sh", "-c", "echo $$; cat"]
-        self._processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        return int(self._processes[-1].stdout.readline())
+        """Start a process that keeps a set of namespaces alive until its input closes."""
+        command = ["unshare", "-n", "-u", "-m", "-T", f"--monotonic={clock_offset_s}"]
+        holder = subprocess.Popen([*command, "sh", "-c", "echo; read _"], stdin=PIPE, stdout=PIPE)
+        self._processes.append(holder)
+        assert holder.stdout.readline(), "unshare failed"
+        return holder
+
+    def _pid(self, number):
+        """A holder is our own child, and only `__exit__` reaps it, so no other process can have its pid."""
+        assert self._holders[number].returncode is None
+        return self._holders[number].pid
 
     def on(self, number, folder=None):
         """The words that run a command on a host. The last one is the switch."""
-        return [
-            "nsenter",
-            "-t",
-            str(self._pids[number]),
-            "-n",
-            "-u",
-            "-m",
-            "-T",
-            "env",
-            "-C",
-            str(folder or self.own),
-        ]
+        pid = self._pid(number)
+        namespaces = ["-n", "-u", "-m", f"--time=/proc/{pid}/ns/time_for_children"]
+        return ["nsenter", "-t", str(pid), *namespaces, "env", "-C", str(folder or self.own)]
 
     def shell(self, number, script):
         subprocess.run([*self.on(number), "sh", "-ec", script], check=True)
 
     def path(self, number, name=""):
         """Of a file in a host's own folder."""
-        return Path(f"/proc/{self._pids[number]}/root{self.own}", name)
+        return Path(f"/proc/{self._pid(number)}/root{self.own}", name)
 
     def shape(self, number, rate, towards=None):
         """Limit all that a host sends, or what it sends to one other. No rate lifts the limit."""

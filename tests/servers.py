@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import random
+import shutil
 import socket
 import subprocess
 import threading
@@ -55,6 +56,8 @@ class Seaweed:
             "volume.minFreeSpace": "100MiB",
         }
         words = [program("weed"), "server", "-s3", *(f"-{key}={value}" for key, value in options.items())]
+        if shutil.which("setpriv"):  # the kernel then ends the server with us, even if the watchdog is gone
+            words = ["setpriv", "--pdeathsig", "KILL", *words]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
         self.port, self.url = ports[0], f"http://127.0.0.1:{ports[0]}"

@@ -43,9 +43,9 @@ class Command:
 
     def __init__(self, args, env=None, python=True):
         self._mark = uuid.uuid4().hex
-        self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        self._files = [tempfile.TemporaryFile("w+", errors="replace") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*[sys.executable] * python, *map(str, args)],
+            [sys.executable, *map(str, args)] if python else list(map(str, args)),
             stdin=subprocess.DEVNULL,
             stdout=self._files[0],
             stderr=self._files[1],
@@ -54,10 +54,14 @@ class Command:
 
     def finish(self):
         self.code = self.process.wait(240)
+        self.out, self.err = self.output()
+        return self
+
+    def output(self):
+        """Return what it has written to standard output and to standard error."""
         for file in self._files:
             file.seek(0)
-        self.out, self.err = (file.read() for file in self._files)
-        return self
+        return [file.read() for file in self._files]
 
     def family(self):
         return [
@@ -75,6 +79,7 @@ class Command:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.wait()
+        self.output()  # guards.py reads along, also if the test never asked for it
         for file in self._files:
             file.close()
         return left
@@ -86,3 +91,19 @@ def program(name):
     if not found:
         pytest.skip(f"needs the program {name}")
     return found
+
+
+def is_contained():
+    """Say whether this process runs in the private namespaces that contained.sh makes."""
+    try:
+        outer = Path("/run/trainmark-outer-namespaces").read_text().split()
+    except OSError:
+        return False
+    own = [str(Path("/proc/self/ns", kind).readlink()) for kind in ("mnt", "net", "pid")]
+    return len(outer) == len(own) and set(outer).isdisjoint(own)
+
+
+def require_containment():
+    """Call this before any work as root. A test that is marked gets here only inside the namespaces."""
+    if not is_contained():
+        pytest.fail("This test needs root. Mark it with @pytest.mark.root, and run `make test-root`.")

@@ -63,6 +63,7 @@ def test_files_are_evicted_before_they_are_read():
     assert result.metric("cached_fraction", phase="load").value < 0.02
 
 
+@pytest.mark.root
 def test_a_share_that_stays_cached_is_reported(mount):
     mount("tmpfs")
     result = checkpoint(blob="4MiB", folder="data")
@@ -148,6 +149,7 @@ def test_an_interrupted_checkpoint_is_never_read_also_where_a_whole_one_lay(star
     assert all(".trainmark" not in name for name in files_in("saved"))
 
 
+@pytest.mark.root
 def test_checkpoints_that_cannot_fit_are_refused_and_a_disk_that_fills_leaves_no_whole_one(mount):
     mount("tmpfs", "size=8m")
     with pytest.raises(UsageError, match="will need 10 MiB and data has 8 MiB free"):

@@ -26,9 +26,8 @@ def test_a_missing_extra_and_a_low_limit_are_named_with_their_remedies(start):
     assert signs["extra parquet"]["state"] == "note" and ".[parquet]" in signs["extra parquet"]["remedy"]
 
 
+@pytest.mark.root
 def test_a_tiny_shared_memory_folder_is_named():
-    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
-        pytest.skip("mounting needs root")
     script = 'mount -t tmpfs -o size=4m tmpfs /dev/shm && exec "$0" -m trainmark doctor'
     done = subprocess.run(
         ["unshare", "--mount", "sh", "-c", script, sys.executable],

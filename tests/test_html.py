@@ -190,6 +190,7 @@ def test_an_interrupted_function_leaves_a_report(monkeypatch):
     assert "RUN INTERRUPTED" in Path("r/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.breaks_report
 def test_a_report_that_cannot_be_drawn_changes_no_exit_code(cli_here, monkeypatch):
     monkeypatch.setattr(html, "render", lambda _: 1 / 0)
     done = cli_here(*workloads.words(generate=True, workflow__train=False), "--json", "-o", "r")

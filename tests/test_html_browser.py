@@ -62,7 +62,8 @@ def seen(tmp_path_factory):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --disable-dev-shm-usage --hide-scrollbars --dump-dom"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
+    if os.geteuid() == 0:  # Chromium's sandbox refuses to start as root
+        flags += " --no-sandbox"
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         words = [chromium, *flags.split(), f"--user-data-dir={folder / 'profile'}", "--no-proxy-server"]

@@ -141,6 +141,7 @@ def test_a_manifest_that_is_stale_damaged_or_newer():
             attempt(format="npy")
 
 
+@pytest.mark.root
 def test_32_mib_onto_8_are_refused(mount):
     mount("tmpfs", "size=8m")
     with pytest.raises(UsageError, match=r"needs 32.1 MiB and data has 8 MiB free"):
@@ -156,6 +157,7 @@ def test_a_data_set_or_a_batch_beyond_any_machine_is_refused():
         attempt(format="npy", batch=8, dataset__record_length_bytes_resize="1TB")
 
 
+@pytest.mark.root
 def test_o_direct_is_refused_where_there_is_none(mount):
     mount("ramfs")
     with pytest.raises(UsageError, match="has no O_DIRECT"):
@@ -182,6 +184,7 @@ def test_a_write_that_fails_leaves_no_partial_file(start, name):
     assert value(run(verify=True, **given), "samples") == 12
 
 
+@pytest.mark.root
 def test_a_disk_that_fills_while_writing(mount, start):
     mount("tmpfs", "size=64m")
     given = {"format": "npz", "files": 48, "size": "1MiB", "dataset__compression": "xz"}

@@ -15,10 +15,12 @@ from workloads import checkpoint_settings, words
 
 import trainmark
 
+pytestmark = pytest.mark.root
+
 VALIDATE = ["validate", *TINY_WORDS, "duration=100ms", "--exit-zero"]
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # sbatch --wait looks only every half minute.
-SUBMIT = 'sbatch -N2 -o /dev/null "$0" "$@"; while squeue -h | grep -q .; do sleep 0.2; done'
+SUBMIT = 'sbatch -N2 -o job.log "$0" "$@"; while squeue -h | grep -q .; do sleep 0.2; done; cat job.log >&2'
 _names = (f"out{number}" for number in range(1000))
 
 
@@ -95,7 +97,6 @@ def test_io_completes(launch, under, hosts, launcher):
     assert result.metric("generated_bytes").value / result.metric("generate_bandwidth").value < 60
 
 
-@pytest.mark.alone
 def test_a_rank_killed_on_the_second_host_is_recovered_by_torchrun(launch, hosts):
     script = [ROOT / "examples/torchrun.sh", 2, "node0"]
     launchers = [[*hosts.on(number), "RANKS=1", "RESTARTS=1", *script] for number in (0, 1)]

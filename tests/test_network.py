@@ -11,7 +11,7 @@ from support import ROOT, Command, wait_for
 import trainmark
 from trainmark.cli import measuring
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.root
 
 RATE = 400e6 / 8
 

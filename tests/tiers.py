@@ -1,0 +1,95 @@
+"""A pytest plug-in that puts each test into exactly one tier, and skips what this machine cannot run."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+from support import ROOT, is_contained
+
+# A test belongs to the tier of the first of these markers that it has, and with none of them to `quick`.
+TIER_OF_MARKER = {
+    "cuda": "gpu",
+    "root": "root",
+    "alone": "alone",
+    "idle": "idle",
+    "ranks": "parallel",
+    "slow": "parallel",
+}
+TIERS = ("quick", *dict.fromkeys(TIER_OF_MARKER.values()))
+ROOT_LOG = ROOT / "root-tests.log"
+NOT_CONTAINED = "tests marked root run only in private namespaces; use `make test-root`, as root"
+
+
+def tier_of(item):
+    return next((tier for name, tier in TIER_OF_MARKER.items() if item.get_closest_marker(name)), "quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=TIERS, help="Run only the tests of this tier.")
+    parser.addoption("--list-to", type=Path, metavar="FILE", help="Append each test that ran to this file.")
+
+
+def pytest_configure(config):
+    if config.getoption("tier") == "root" and not config.getoption("collectonly") and not is_contained():
+        raise pytest.UsageError(NOT_CONTAINED)
+    if config.getoption("list_to") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Listing(config.getoption("list_to").absolute()))
+
+
+class _Listing:
+    def __init__(self, path):
+        self.path = path
+
+    def pytest_runtest_logfinish(self, nodeid):
+        with self.path.open("a") as file:
+            print(nodeid, file=file)
+
+
+def pytest_collection_modifyitems(config, items):
+    if tier := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
+        items[:] = [item for item in items if tier_of(item) == tier]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("cuda"):
+        import torch
+
+        needed = marker.kwargs.get("gpus", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+    if item.get_closest_marker("root"):
+        if not is_contained():
+            pytest.skip(NOT_CONTAINED)
+        _log_start(item.nodeid)
+
+
+def _log_start(name):
+    """Put the name on the disk first, so that a machine that goes down tells in which test it did."""
+    with ROOT_LOG.open("a") as log:
+        print(time.strftime("%F %T"), name, file=log, flush=True)
+        os.fsync(log.fileno())
+    folder = os.open(ROOT_LOG.parent, os.O_RDONLY)
+    os.fsync(folder)  # the file may be new
+    os.close(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("cuda") else _refuse_a_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_a_skip_in_ci((yield))
+
+
+def _refuse_a_skip_in_ci(report):
+    """CI has all that the tests need but GPUs, so a skip there is a test that was lost."""
+    if os.environ.get("TRAINMARK_CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[-1]}; CI may skip only the tests marked cuda"
+    return report
