@@ -1,16 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
+PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint snapshots
+.PHONY: run check test test-root test-gpu lint snapshots
 
 run: .venv/installed
 	$(BIN)/trainmark validate --quick --exit-zero
 
+# tests/tiers.py says which tests are in a tier.
+check: lint .venv/installed-test
+	$(PYTEST) --tier quick -n 2 --dist loadfile
+
+# A tier runs even if an earlier one failed.
 test: .venv/installed-test
-	$(BIN)/python -m pytest -m "not alone and not idle" -n 3 --dist loadfile
-	$(BIN)/python -m pytest -m idle -n 4 --maxschedchunk 1
-	$(BIN)/python -m pytest -m alone
+	status=0; \
+	$(PYTEST) --tier quick --tier parallel -n 3 --dist loadfile || status=1; \
+	$(PYTEST) --tier idle -n 4 --maxschedchunk 1 || status=1; \
+	$(PYTEST) --tier alone || status=1; \
+	exit $$status
+
+test-root: .venv/installed-test
+	tests/contained.sh $(PYTEST) --tier root
+
+test-gpu: .venv/installed-test
+	$(PYTEST) --tier gpu
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -19,7 +33,7 @@ lint: .venv/installed-lint
 	$(BIN)/lint-imports
 
 snapshots: .venv/installed-test
-	TRAINMARK_RENEW_SNAPSHOTS=1 $(BIN)/python -m pytest tests/test_snapshots.py
+	TRAINMARK_RENEW_SNAPSHOTS=1 $(PYTEST) tests/test_snapshots.py
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainmark needs Python 3.11 or later; try make PYTHON=python3.11")'

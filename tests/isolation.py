@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,7 @@ def pytest_configure(config):
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     _set_environment(patch, scratch)
+    _keep_s3_on_loopback(config, patch)
     watchdog = _Watchdog(config, scratch)
     config.add_cleanup(watchdog.stop)
     config.pluginmanager.register(watchdog)
@@ -53,6 +55,16 @@ def _set_environment(patch, scratch):
     patch.setattr(tempfile, "tempdir", str(scratch))
     patch.setenv("TEST_RUN", str(scratch))  # the watchdog knows the run's orphans by this
     patch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def _keep_s3_on_loopback(config, patch):
+    """An S3 client that its test gives no server gets a port that we hold, and that refuses connections."""
+    closed = socket.socket()
+    config.add_cleanup(closed.close)
+    closed.bind(("127.0.0.1", 0))
+    patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    patch.setenv("AWS_ACCESS_KEY_ID", "no-key")
+    patch.setenv("AWS_SECRET_ACCESS_KEY", "no-secret")
     patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 

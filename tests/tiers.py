@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 import pytest
 from support import ROOT, is_contained
@@ -26,30 +25,20 @@ def tier_of(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=TIERS, help="Run only the tests of this tier.")
-    parser.addoption("--list-to", type=Path, metavar="FILE", help="Append each test that ran to this file.")
+    parser.addoption(
+        "--tier", action="append", choices=TIERS, default=[], help="Run only this tier. May be repeated."
+    )
 
 
 def pytest_configure(config):
-    if config.getoption("tier") == "root" and not config.getoption("collectonly") and not is_contained():
+    if "root" in config.getoption("tier") and not config.getoption("collectonly") and not is_contained():
         raise pytest.UsageError(NOT_CONTAINED)
-    if config.getoption("list_to") and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Listing(config.getoption("list_to").absolute()))
-
-
-class _Listing:
-    def __init__(self, path):
-        self.path = path
-
-    def pytest_runtest_logfinish(self, nodeid):
-        with self.path.open("a") as file:
-            print(nodeid, file=file)
 
 
 def pytest_collection_modifyitems(config, items):
-    if tier := config.getoption("tier"):
-        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
-        items[:] = [item for item in items if tier_of(item) == tier]
+    if tiers := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) not in tiers])
+        items[:] = [item for item in items if tier_of(item) in tiers]
 
 
 @pytest.hookimpl(tryfirst=True)
