@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
-PYTEST := $(BIN)/python -m pytest
+PYTEST := $(BIN)/python -m pytest -p no:cacheprovider
 
 .PHONY: run check test test-root test-gpu lint snapshots
 

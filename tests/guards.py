@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from no_ranks import sitecustomize  # the import guards pytest's own process too
 from support import Command
 
 _MAY_START_RANKS = ("ranks", "idle", "alone", "root", "cuda")
@@ -43,7 +44,7 @@ def _forbid_ranks(item, patch):
     """
     item.stash[_NOTE] = Path(tempfile.gettempdir(), f"started-{uuid.uuid4().hex}")
     patch.setenv("TEST_NOTE_OF_RANKS", str(item.stash[_NOTE]))
-    patch.setenv("PYTHONPATH", str(Path(__file__).parent / "no_ranks"), prepend=os.pathsep)
+    patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
 
 
 def _record_output(item, patch):
@@ -80,7 +81,7 @@ def _started_ranks(item):
     note = item.stash.get(_NOTE, None)
     if note is None or not note.exists():
         return None
-    return _NEEDS_MARKER.format(note.read_text() or "a rank")
+    return _NEEDS_MARKER.format(note.read_text())
 
 
 def _broken_report(item, report):

@@ -1,4 +1,4 @@
-"""A pytest plug-in that gives the tests a home and a temporary folder of their own, and starts watchdog.py."""
+"""A pytest plug-in that gives the tests their own home and temporary folder, and starts watchdog.py."""
 
 import contextlib
 import os
@@ -54,6 +54,7 @@ def _set_environment(patch, scratch):
     patch.setenv("TMPDIR", str(scratch))
     patch.setattr(tempfile, "tempdir", str(scratch))
     patch.setenv("TEST_RUN", str(scratch))  # the watchdog knows the run's orphans by this
+    patch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(scratch / "hypothesis"))
     patch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -16,6 +16,8 @@ from trainmark.benchmarks.common.training import build_trainer
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.ranks
+
 
 @given(st.lists(st.floats(0.001, 1000), min_size=1, max_size=9), st.integers(0, 500))
 def test_shares_keep_the_total_and_leave_no_rank_without_work(weights, extra):

@@ -22,6 +22,8 @@ from trainmark.core import keys
 from trainmark.workload.reading import read_workload
 from trainmark.workload.shards import Layout
 
+pytestmark = pytest.mark.ranks
+
 FIRST = Path("saved/global_epoch1_step1")
 DTYPES = {
     "int8": torch.int8,

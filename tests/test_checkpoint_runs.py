@@ -30,6 +30,8 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.task import Placement
 from trainmark.workload.reading import read_workload
 
+pytestmark = pytest.mark.ranks
+
 GIB = 1 << 30
 PACED = {"storage__storage_type": "paced", "reads": 0}
 

@@ -10,6 +10,8 @@ from trainmark.core import keys
 from trainmark.core.jobs import SCORECARD
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize(
     "words", [["--help"], ["validate", "--help"], ["list"], ["run", "scaling", "stepz=1"]]

@@ -192,6 +192,7 @@ def test_of_many_hosts_only_the_slow_links_are_metrics():
     assert sum(len(getattr(each, "values", ())) for each in rates) == 70 * 69
 
 
+@pytest.mark.ranks
 def test_links_on_one_host_are_between_its_ranks():
     result = trainmark.run("links", ranks=3, device="cpu", link_size="64KiB")
     assert len(result.select("link_bandwidth")) == 6 and result.meets_requirements and not result.findings
@@ -199,6 +200,7 @@ def test_links_on_one_host_are_between_its_ranks():
         trainmark.run("links", ranks=1)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("benchmark", ["gradient-sync", "sustained"])
 def test_a_slow_rank_is_named_with_its_host_cause_and_size_in_any_run(benchmark):
     asked = TINY | {"step_time": "40ms", "inject": {"slow_rank": 1, "slow_by": 2}}

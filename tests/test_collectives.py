@@ -11,6 +11,8 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.core.messages import OPERATIONS
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.ranks
+
 FEW = {"device": "cpu", "steps": 3, "warmup": 1}
 CALLS = {
     "all_reduce": "all_reduce",

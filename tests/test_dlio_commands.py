@@ -19,7 +19,7 @@ from workloads import DLIO, OBSERVED, files_in, needs_dlio, train_files, words
 import trainmark
 from trainmark.cli import dlio
 
-pytestmark = needs_dlio
+pytestmark = [pytest.mark.ranks, needs_dlio]
 
 OURS = {"result.json", "samples.jsonl"}
 SAVED = {f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")}

@@ -17,6 +17,8 @@ import trainmark
 from trainmark.cli import dlio
 from trainmark.core import keys
 
+pytestmark = pytest.mark.ranks
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DLIO = {
     "dlio_benchmark": dlio.benchmark,

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import workloads
 from support import ROOT
 
@@ -53,6 +54,7 @@ def test_every_key_of_a_workload_is_documented():
     assert (wanted | set(TIME_KEYS)) - named == set()
 
 
+@pytest.mark.ranks
 def test_every_figure_of_a_workload_is_documented():
     asked = {"generate": True, "compute": "1ms", "workflow__profiling": True}
     results = workloads.run(**asked), workloads.run(plan=True, **asked)

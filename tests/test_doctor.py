@@ -8,6 +8,8 @@ import pytest
 
 from trainmark.suite import doctor
 
+pytestmark = pytest.mark.ranks
+
 PLANTED = """if True:
     import resource, sys
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

@@ -136,6 +136,7 @@ def test_the_steps_of_4096_ranks_are_bounded_and_the_trace_says_so(cli_here):
     assert thread == "rank 4095 (first 48 of 300 steps)"
 
 
+@pytest.mark.ranks
 def test_a_real_run_traces_every_ranks_measured_steps(cli_here):
     result = trainmark.run(
         "scaling", "sustained", ranks=2, out="r", steps=4, warmup=1, duration="100ms", **TINY

@@ -46,6 +46,7 @@ def test_each_family_gets_inputs_and_a_gradient(kind):
     assert sum(weight.grad is not None and bool(weight.grad.any()) for weight in module.parameters()) > 10
 
 
+@pytest.mark.ranks
 def test_a_model_with_tied_weights_trains_under_fsdp():
     result = trainmark.run(
         "gradient-sync",

@@ -167,6 +167,7 @@ def test_characters_that_cannot_be_saved_or_that_reorder_text_are_replaced():
     assert "a???b" in Path("page.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.ranks
 def test_no_report_is_left_that_is_not_this_runs():
     Path("r").mkdir()
     Path("r/report.html").write_text("mine")
@@ -180,6 +181,7 @@ def test_no_report_is_left_that_is_not_this_runs():
     assert not Path("r/report.html").exists()
 
 
+@pytest.mark.ranks
 def test_an_interrupted_function_leaves_a_report(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -190,6 +192,7 @@ def test_an_interrupted_function_leaves_a_report(monkeypatch):
     assert "RUN INTERRUPTED" in Path("r/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.ranks
 @pytest.mark.breaks_report
 def test_a_report_that_cannot_be_drawn_changes_no_exit_code(cli_here, monkeypatch):
     monkeypatch.setattr(html, "render", lambda _: 1 / 0)
@@ -198,6 +201,7 @@ def test_a_report_that_cannot_be_drawn_changes_no_exit_code(cli_here, monkeypatc
     assert "could not be drawn: ZeroDivisionError" in done.err and not Path("r/report.html").exists()
 
 
+@pytest.mark.ranks
 def test_a_report_that_cannot_be_written_costs_no_result(caplog):
     Path("r/report.html").mkdir(parents=True)
     assert workloads.generate(out="r", overwrite=True) == trainmark.load("r")

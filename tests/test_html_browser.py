@@ -14,6 +14,8 @@ from support import Command, program
 
 from trainmark.report.html import render
 
+pytestmark = pytest.mark.slow
+
 PLANTED = (
     '"></svg></title></pre><img src=/planted class=planted><script>document.title="ran"</script>' + "W" * 90
 )

@@ -12,6 +12,8 @@ from workloads import generate, train_files, value, words
 
 import trainmark
 
+pytestmark = pytest.mark.ranks
+
 LONG = {"files": 16, "epochs": 100, "compute": 0.25, "ranks": 2}
 
 

@@ -13,6 +13,8 @@ from workloads import STORED, attempt, files_in, generate, ids_read, run, train_
 
 from trainmark import UsageError
 
+pytestmark = pytest.mark.ranks
+
 MANIFEST = Path("data/trainmark-manifest.json")
 
 

@@ -11,7 +11,7 @@ from workloads import DLIO, OBSERVED, STORED, files_in, needs_dlio
 import trainmark
 from trainmark.core import keys
 
-pytestmark = needs_dlio
+pytestmark = [pytest.mark.ranks, needs_dlio]
 
 LOOSE = (".png", ".jpeg", ".csv", ".hdf5")
 

@@ -22,6 +22,8 @@ from trainmark.data import pagecache
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
 
+pytestmark = pytest.mark.ranks
+
 MIB = 2**20
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 

@@ -32,6 +32,8 @@ from trainmark.data.stores.local import Local
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
 
+pytestmark = pytest.mark.ranks
+
 
 def workload(**given):
     return read_workload("default", settings(**given)).workload

@@ -14,6 +14,8 @@ from workloads import (
     value,
 )
 
+pytestmark = pytest.mark.ranks
+
 PAIRS = [
     (loader, name)
     for loader in READING_LOADERS

@@ -10,7 +10,7 @@ from trainmark.data import catalog
 
 SLOW = {"storage__storage_type": "slow"}
 
-pytestmark = pytest.mark.usefixtures("plug_ins")
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("plug_ins")]
 
 
 @pytest.mark.parametrize("loader", ["in_turn", "pytorch", "tensorflow", "dali", "native"])

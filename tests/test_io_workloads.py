@@ -243,6 +243,7 @@ def test_the_least_data_set_is_mlperfs(model, files):
     assert plan.metric("mlperf_min_files").value == files
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     "given",
     [{"per_file": 7}, {"per_file": 5000, "batch": 3}, {"per_file": 64, "train__total_training_steps": 600}],

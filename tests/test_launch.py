@@ -17,6 +17,8 @@ import trainmark
 from trainmark import RankError, UsageError
 from trainmark.cluster.executor import JobExecutor
 
+pytestmark = pytest.mark.ranks
+
 
 def launch(*args, **options):
     return trainmark.launch(*args, device="cpu", **options)

@@ -78,6 +78,7 @@ def test_the_rules_of_checkpointing():
     assert broken("llama3_8b", written | read, ranks=8) == {"checkpoint_count", "caches_cleared"}
 
 
+@pytest.mark.ranks
 @needs_dlio
 def test_a_run_lists_the_rules_and_a_broken_one_does_not_fail_it(cli):
     shutil.copy(DLIO / "mlperf/workload/llama3_8b.yaml", ".")
@@ -93,6 +94,7 @@ def test_a_run_lists_the_rules_and_a_broken_one_does_not_fail_it(cli):
     assert run(generate=True).rules == []
 
 
+@pytest.mark.ranks
 def test_the_search_says_when_the_client_is_the_limit():
     generate()
     result = run(find_max=True, compute="10ms", reader__preprocess_time="40ms")

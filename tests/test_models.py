@@ -13,6 +13,8 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.models import networks
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

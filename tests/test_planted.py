@@ -10,6 +10,8 @@ import trainmark
 from trainmark.benchmarks.scaling.measure import schedule
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.ranks
+
 MIB = 2**20
 PINNED = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
 COMMAND = "from trainmark.__main__ import main; main()"

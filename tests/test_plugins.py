@@ -6,6 +6,8 @@ from support import ROOT
 
 import trainmark
 
+pytestmark = pytest.mark.ranks
+
 FLAWED = """
 from trainmark.plugin import Benchmark, Metric
 

@@ -3,6 +3,8 @@ from support import MODELS, TINY
 
 import trainmark
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.alone
 @pytest.mark.parametrize("fault", ["kill", "hang"])

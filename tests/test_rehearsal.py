@@ -22,6 +22,8 @@ from trainmark.cluster.base import Cluster
 from trainmark.core.settings import Settings
 from trainmark.workload.reading import read_workload
 
+pytestmark = pytest.mark.ranks
+
 JOB = TINY | {"ranks": 2, "step_time": "50ms", "warmup": 2, "duration": "2s", "checkpoint_every": "0.5s"}
 
 

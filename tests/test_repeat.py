@@ -51,6 +51,7 @@ def planned(cli_here, monkeypatch):
     return planned
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     "words",
     [["run", "memory", "-n", "1", *TINY_WORDS], workloads.words(generate=True, folder="it's <a> $HOME")],

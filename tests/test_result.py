@@ -19,10 +19,12 @@ def result(tmp_path_factory):
     return trainmark.validate(ranks=2, out=tmp_path_factory.mktemp("run"), **BRIEF, **TINY)
 
 
+@pytest.mark.ranks
 def test_a_result_reads_back_whole(result):
     assert trainmark.load(result.folder) == trainmark.load(result.folder / "result.json") == result
 
 
+@pytest.mark.ranks
 def test_a_result_follows_the_published_schema(result):
     jsonschema = pytest.importorskip("jsonschema")
     assert json.loads(SCHEMA.read_text()) == Result.model_json_schema(), (
@@ -34,6 +36,7 @@ def test_a_result_follows_the_published_schema(result):
         )
 
 
+@pytest.mark.ranks
 def test_a_result_has_the_published_names(result):
     assert {(metric.benchmark, metric.name, *metric.labels) for metric in result.metrics} >= {
         *(("scaling", name, "ranks") for name in ("throughput", "step_time", "scaling_efficiency")),
@@ -47,6 +50,7 @@ def test_a_result_has_the_published_names(result):
     }
 
 
+@pytest.mark.ranks
 def test_a_result_records_what_ran_where(result):
     assert (result.system.device, result.system.backend, result.system.hosts[0].ranks) == (
         "emulated",
@@ -57,6 +61,7 @@ def test_a_result_records_what_ran_where(result):
     assert (result.settings["step_time"], result.settings["targets"]["recovery_time"]) == (0.005, 30)
 
 
+@pytest.mark.ranks
 def test_every_timing_can_be_worked_out_again_from_its_samples(result):
     lines = [json.loads(line) for line in (result.folder / "samples.jsonl").read_text().splitlines()]
     samples = {(line["benchmark"], line["name"], str(line["labels"])): line["values"] for line in lines}
@@ -95,6 +100,7 @@ def test_what_is_not_a_result_is_refused(text, message):
         trainmark.load(".")
 
 
+@pytest.mark.ranks
 def test_a_result_is_replaced_only_when_asked_and_nothing_else_is_touched():
     first = trainmark.run("memory", ranks=1, out="r", **TINY)
     Path("r/notes.txt").write_text("mine")
@@ -121,6 +127,7 @@ def test_secrets_are_redacted():
     }
 
 
+@pytest.mark.ranks
 def test_what_was_measured_is_returned_when_the_disk_is_full():
     if not Path("/dev/full").exists():
         pytest.skip("needs /dev/full")
@@ -131,6 +138,7 @@ def test_what_was_measured_is_returned_when_the_disk_is_full():
     assert result.metric("peak_memory").value > 0
 
 
+@pytest.mark.ranks
 def test_what_was_measured_is_returned_when_the_folder_goes_away():
     Path("remover.py").write_text(
         "import shutil, torch\n"

@@ -32,6 +32,8 @@ from workloads import (
 import trainmark
 from trainmark import UsageError
 
+pytestmark = pytest.mark.ranks
+
 ENDPOINT = "storage__storage_options__endpoint_url"
 ATTEMPTS = "storage__storage_options__s3_max_attempts"
 
@@ -252,6 +254,7 @@ def test_the_most_accelerators_are_those_that_the_bandwidth_allows(server, proxy
     assert result.verdict == "pass" and [finding.kind for finding in result.findings] == ["storage_limit"]
 
 
+@pytest.mark.alone
 def test_four_gibibytes_go_through_little_memory(server, start, prefix, url):
     peak = rank_peak_bytes(
         start("-m", "trainmark", *checkpoint_words(blob="4GiB", folder=url, writes=1, reads=1), "-o", "out")

@@ -9,6 +9,8 @@ from support import MODELS, wait_for
 
 import trainmark
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture
 def running(start):

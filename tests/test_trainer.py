@@ -33,6 +33,7 @@ def plain_torch(steps):
     return losses
 
 
+@pytest.mark.ranks
 def test_uneven_ranks_that_accumulate_train_as_one_process_does():
     def work():
         trainer = Trainer(*make(), loss=error, accumulate=3)
@@ -48,6 +49,7 @@ def test_uneven_ranks_that_accumulate_train_as_one_process_does():
     assert indices == (range(10, 14), range(14, 17), range(17, 20))
 
 
+@pytest.mark.ranks
 def test_measuring_leaves_the_training_as_it_was():
     def work(measures):
         model, optimizer = make(nn.BatchNorm1d(16), nn.Dropout(0.5))
@@ -72,6 +74,7 @@ def test_measuring_leaves_the_training_as_it_was():
     assert launch(work, True, ranks=3) == launch(work, False, ranks=3)
 
 
+@pytest.mark.ranks
 def test_synchronize_gradients_averages_in_place():
     def work():
         trainer = Trainer(*make(), loss=error)
@@ -121,6 +124,7 @@ def test_planted_effects_show_in_the_metrics_and_measurements():
     assert overhead < 0.2 and delayed_overhead == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.ranks
 def test_a_missed_requirement_reaches_the_caller_with_its_type():
     def work():
         _ballast = torch.ones(2**27 * dist.get_rank(), dtype=torch.uint8)
@@ -133,6 +137,7 @@ def test_a_missed_requirement_reaches_the_caller_with_its_type():
     assert missed.value.name == "memory_imbalance" and missed.value.value > missed.value.target == 0.05
 
 
+@pytest.mark.ranks
 def test_out_of_memory_names_the_rank_and_the_setting():
     def work():
         model, optimizer = make()
@@ -178,6 +183,7 @@ def test_a_checkpoint_that_cannot_serve_is_refused_and_kept():
     assert file.read_bytes() == whole[: len(whole) // 2]
 
 
+@pytest.mark.ranks
 def test_a_save_that_fails_leaves_the_last_checkpoint_whole():
     def work():
         kept = nn.ReLU()
@@ -260,6 +266,7 @@ def test_every_part_of_a_batch_is_cut_alike():
     assert take(batch, torch.tensor([3, 0]))[0] == ["d", "a"]
 
 
+@pytest.mark.ranks
 def test_a_loss_that_bypasses_the_wrapper_is_refused():
     def bypass():
         model, optimizer = make()

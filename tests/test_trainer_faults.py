@@ -16,6 +16,8 @@ from trainmark import RankError, RecoveryError
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.launch import _without_device
 
+pytestmark = pytest.mark.ranks
+
 
 def restarts():
     return int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -19,6 +19,8 @@ from trainmark.cli.main import app
 from trainmark.report import terminal
 from trainmark.report.tuning import advice
 
+pytestmark = pytest.mark.ranks
+
 MIB = 2**20
 
 

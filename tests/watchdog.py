@@ -1,7 +1,7 @@
-"""A process beside pytest that bounds the run's memory, and ends what the run leaves, even if pytest is killed.
+"""Bound the memory of a pytest run, and end the processes that it leaves, even if pytest is killed.
 
 The memory of a run is the proportional set size (PSS) of its processes, plus the growth of the machine's
-shared memory, which holds the files in tmpfs. No process owns such a file, so other programs' files count too.
+shared memory, which holds the files in tmpfs. No process owns such a file, so other programs' count too.
 A cgroup would need root, and RLIMIT_AS bounds only one process, and only its address space.
 """
 
@@ -20,7 +20,7 @@ INTERVAL_S = 0.25
 
 
 class Run:
-    """The processes of one run: pytest, its descendants, and orphans that have TEST_RUN in their environment."""
+    """The processes of one run: pytest, its descendants, and orphans with its TEST_RUN variable."""
 
     def __init__(self, pytest_pid, scratch):
         self.pytest, self._scratch = psutil.Process(pytest_pid), scratch

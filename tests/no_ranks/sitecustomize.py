@@ -1,4 +1,4 @@
-"""End a fork server or a launcher's rank at once, and leave a note for tests/guards.py.
+"""Refuse to start a rank or a fork server, and leave a note for tests/guards.py.
 
 Python runs this file at the start of each process that a test without the `ranks` marker starts.
 """
@@ -8,12 +8,17 @@ import sys
 
 
 def _refuse(what):
-    with open(os.environ["TEST_NOTE_OF_RANKS"], "w") as note:  # noqa: PTH123 (pathlib would slow each start)
-        note.write(what)
-    os._exit(1)
+    if path := os.environ.get("TEST_NOTE_OF_RANKS"):
+        with open(path, "w") as note:  # noqa: PTH123 (pathlib would slow each start)
+            note.write(what)
+        raise SystemExit(f"This test may not start {what}.")
 
 
-if any("trainmark.cluster.forkserver" in word for word in sys.orig_argv):
-    _refuse("a fork server")
+def _refuse_a_fork_server(event, args):
+    if event == "subprocess.Popen" and "forkserver import main" in str(args[1]):
+        _refuse("a fork server")
+
+
+sys.addaudithook(_refuse_a_fork_server)
 if not os.environ.keys().isdisjoint(("TORCHELASTIC_RUN_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK")):
     _refuse("a rank under a launcher")
