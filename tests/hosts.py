@@ -166,6 +166,8 @@ class Hosts:
         (folder := self.folder / "slurm").mkdir()
         names = ",".join(self.names[:count])
         (folder / "slurm.conf").write_text(_SLURM.format(first=self.names[0], folder=folder, names=names))
+        # contained.sh hides the cgroups. slurmd ends if it must detect their version, though it uses none.
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         setting = f"SLURM_CONF={folder}/slurm.conf"
         for number, daemon in ((0, "slurmctld"), *((number, "slurmd") for number in range(count))):
             command = [*self.on(number), setting, program(daemon), "-D"]
