@@ -14,7 +14,7 @@ import pytest
 import torch
 import yaml
 from support import program, wait_for
-from workloads import DLIO, OBSERVED, files_in, needs_dlio, train_files, words
+from workloads import DLIO, OBSERVED, copy_writable, files_in, needs_dlio, train_files, words
 
 import trainmark
 from trainmark.cli import dlio
@@ -278,7 +278,7 @@ def test_an_unknown_key_warns_a_miss_exits_0_and_secrets_stay_out(call):
 
 
 def test_an_earlier_runs_outputs_are_replaced_and_a_failure_leaves_no_summary(call):
-    shutil.copytree(DLIO / "sample-output", "out")
+    copy_writable(DLIO / "sample-output", "out")
     for name in ("notes.txt", "DLIO_default_report.txt"):
         Path("out", name).write_text("old")
     Path("out/.hydra").rename("out/dlio_config")
@@ -311,7 +311,7 @@ def test_dlios_own_checkpoints_are_read_and_replaced(call):
 
 @pytest.mark.parametrize("older", [False, True])
 def test_the_post_processor_reads_dlios_output(cli, start, older):
-    shutil.copytree(DLIO / "sample-output", "output")
+    copy_writable(DLIO / "sample-output", "output")
     if older:
         Path("output/per_epoch_stats.json").write_text(
             Path("output/0_per_epoch_stats.json").read_text().replace("save_", "")
@@ -342,7 +342,7 @@ def test_the_post_processor_reads_dlios_output(cli, start, older):
 @pytest.mark.parametrize("damage", ["", "{", "[]", '{"1": {"start": 5}}'])
 def test_the_post_processor_names_a_damaged_file(call, damage):
     assert "holds no RANK_output.json" in call(command=dlio._postprocess)[2]
-    shutil.copytree(DLIO / "sample-output", "output")
+    copy_writable(DLIO / "sample-output", "output")
     Path("output/0_per_epoch_stats.json").write_text(damage)
     code, _, err = call(command=dlio._postprocess)
     assert code == 1 and "0_per_epoch_stats.json" in err

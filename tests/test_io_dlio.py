@@ -1,12 +1,11 @@
 """What real DLIO runs wrote and counted."""
 
-import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from workloads import DLIO, OBSERVED, STORED, files_in, needs_dlio
+from workloads import DLIO, OBSERVED, STORED, copy_writable, files_in, needs_dlio
 
 import trainmark
 from trainmark.core import keys
@@ -57,7 +56,7 @@ def test_steps_match(name):
 
 @pytest.mark.parametrize("name", [*(name for name in STORED if name != "parquet"), "synthetic"])
 def test_dlios_own_data_trains_and_is_left_as_it_is(name):
-    shutil.copytree(DLIO / "datasets" / name / "data", "data")
+    copy_writable(DLIO / "datasets" / name / "data", "data")
     before = {path: path.read_bytes() for path in Path("data").rglob("*") if path.is_file()}
     case = {"ranks": 1, "overrides": (DLIO / "datasets" / name / "overrides.txt").read_text().split()}
     result = replay(case, **{"dataset.keep_files": False})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -164,3 +165,10 @@ def rank_peak_bytes(command):
         time.sleep(0.05)
     assert command.finish().code == 0, command.err
     return peak
+
+
+def copy_writable(source, target):
+    """Copy a folder without its permissions, since DLIO's files may be read-only."""
+    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    for folder in Path(target).glob("**/"):
+        folder.chmod(0o755)
