@@ -12,10 +12,10 @@ run: .venv/installed
 check: lint .venv/installed-test
 	$(PYTEST) --tier quick -n 2 --dist loadfile
 
-# A tier runs even if an earlier one failed.
+# A tier runs even if an earlier one failed. Each worker keeps fork servers, and three came close to 8 GB.
 test: .venv/installed-test
 	status=0; \
-	$(PYTEST) --tier quick --tier parallel -n 3 --dist loadfile || status=1; \
+	$(PYTEST) --tier quick --tier parallel -n 2 --dist loadfile || status=1; \
 	$(PYTEST) --tier idle -n 4 --maxschedchunk 1 || status=1; \
 	$(PYTEST) --tier alone || status=1; \
 	exit $$status
