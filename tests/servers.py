@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import botocore.session
 from botocore.config import Config
@@ -38,7 +39,7 @@ class Seaweed:
             "actions": ["Admin"],
         }
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        ports = free_ports(8)
+        ports = self._ports = free_ports(8)
         names = [
             f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
         ]
@@ -96,6 +97,10 @@ class Seaweed:
     def stop(self):
         self.process.kill()
         self.process.wait()
+        for port in self._ports:  # the server puts these into /tmp, whatever TMPDIR says
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 class Proxy(ThreadingHTTPServer):
