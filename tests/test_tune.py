@@ -19,6 +19,8 @@ from trainmark.benchmarks.tune.view import advice
 from trainmark.cli.main import app
 from trainmark.report import terminal
 
+pytestmark = pytest.mark.ranks
+
 MIB = 2**20
 
 
