@@ -1,5 +1,6 @@
 """Every trainmark command that the docs show is run, page by page, with settings added that make it small.
 
+So are those that the first release's docs showed, whose code blocks are kept in data/released-docs.
 A launcher's own words are left off: test_launchers.py runs those. An object store's command is only planned.
 """
 
@@ -20,6 +21,7 @@ from trainmark.core import keys
 pytestmark = pytest.mark.ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASED = sorted((ROOT / "tests" / "data" / "released-docs").iterdir())
 DLIO = {
     "dlio_benchmark": dlio.benchmark,
     "dlio_benchmark_query": dlio.query,
@@ -92,14 +94,14 @@ def made_small(words):
 
 
 @pytest.fixture
-def users_files(tmp_path, monkeypatch):
+def users_files(page, tmp_path, monkeypatch):
     """What the docs take a reader to have, and their example plug-ins as pip would install them."""
     Path("my_net.py").write_text((ROOT / "tests" / "own_models.py").read_text() + "\nbuild = plain\n")
     Path("conf/workload").mkdir(parents=True)
     for name in ("my_job.yaml", "conf/workload/my_job.yaml"):
         Path(name).write_text("framework: pytorch\ndataset: {format: npz}\n")
     (info := tmp_path / "site" / "my_plug_ins-1.dist-info").mkdir(parents=True)
-    page = ROOT / "docs" / "plugins.md"
+    page = (page.parent if page in RELEASED else ROOT / "docs") / "plugins.md"
     for block in blocks(page, "python"):
         (info.parent / block.split()[1]).write_text(block)
     groups = tomllib.loads(blocks(page, "toml")[0])["project"]["entry-points"]
@@ -109,10 +111,18 @@ def users_files(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(info.parent)
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+def pages_with_new_commands():
+    """A released page is left out if a page of today has the same commands. Plug-ins' code differs too."""
+    today = list(map(commands, PAGES))
+    changed = [page for page in RELEASED if commands(page) not in today or page.name == "plugins.md"]
+    return list(filter(commands, [*PAGES, *changed]))
+
+
+@pytest.mark.parametrize("page", pages_with_new_commands(), ids=lambda page: str(page.relative_to(ROOT)))
 @pytest.mark.usefixtures("users_files")
 def test_the_commands_of_a_page_run(page, cli_here, monkeypatch, capfd):
-    for folder in {"reports.md": ["runs/tonight"], "README.md": ["baseline", "tonight"]}.get(page.name, ()):
+    earlier_runs = dict.fromkeys(["reports.md", "exports.md"], ("runs/tonight",))
+    for folder in (earlier_runs | {"README.md": ("baseline", "tonight")}).get(page.name, ()):
         trainmark.run("scaling", out=folder, report=page.name != "reports.md", **TRAINING)
     for name, words in commands(page):
         if name in DLIO:

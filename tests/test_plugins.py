@@ -23,10 +23,11 @@ wrong = Benchmark(summary="Yields a number", run=lambda context: [3])
 
 @pytest.fixture(autouse=True)
 def installed(tmp_path, monkeypatch):
-    """A package with the example from the docs and some flawed plug-ins, laid out as pip installs one."""
+    """A package with the first release's example and some flawed plug-ins, laid out as pip installs one."""
     site = tmp_path / "site"
     (site / "extras-1.0.dist-info").mkdir(parents=True)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "plugins.md").read_text(), re.DOTALL)
+    page = ROOT / "tests" / "data" / "released-docs" / "plugins.md"
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     (site / "barrier_bench.py").write_text(next(block for block in blocks if "Benchmark(" in block))
     (site / "flawed.py").write_text(FLAWED)
     (site / "extras-1.0.dist-info" / "METADATA").write_text(

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import fitted_plan
+from support import TINY
 
+import trainmark
 from trainmark import UsageError, all_settings
 from trainmark.core import keys
 from trainmark.core.settings import Settings
@@ -215,3 +217,9 @@ def test_settings_that_would_mislead_are_pointed_out(words, warning):
 @pytest.mark.parametrize("key", ["compression", "balance"])
 def test_null_in_a_file_is_the_choice_none(key):
     assert getattr(from_file(f"{key}: null"), key) == "none"
+
+
+@pytest.mark.ranks
+def test_a_short_warm_up_is_pointed_out():
+    result = trainmark.run("scaling", ranks=1, steps=2, warmup=0, **TINY)
+    assert any("start-up work" in each for each in result.warnings)
