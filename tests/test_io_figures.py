@@ -16,7 +16,7 @@ from workloads import STORED, generate, ids_read, raw, run, settings, train_file
 import trainmark
 from trainmark.analysis import stats
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage.bottleneck import Evidence, judge
+from trainmark.benchmarks.storage.bottleneck import PhaseEvidence, judge
 from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.data import pagecache
 from trainmark.workload.phases import phases_of
@@ -254,7 +254,7 @@ def test_causes_are_told_apart(changes, verdict, kind):
         "missed_bytes": 99,
     }
     span = PhaseStats.of_epoch([EpochStats(**tally | changes)], Timings(), Timings())
-    check, finding = judge(Evidence(workload, phases_of(workload)[0], span, cores=2))
+    check, finding = judge(PhaseEvidence(workload, phases_of(workload)[0], span, cores=2))
     assert (check.verdict, finding and finding.kind) == (verdict, kind)
 
 

@@ -14,8 +14,8 @@ MAX_LINES = 4
 
 
 @dataclass(frozen=True)
-class Section:
-    """Puts the blocks that follow under this title on the page. Benchmarks may share a section."""
+class Heading:
+    """Begins a section of the page. Benchmarks that give the same title share the section."""
 
     title: str
     measures: Literal["compute", "network"] | None = None
@@ -139,7 +139,7 @@ class HeatMap:
 
 
 Chart = LineChart | BarChart | StackedBars | HeatMap
-Block = Section | Setup | Headline | Row | Text | Table | Chart
+Block = Heading | Setup | Headline | Row | Text | Table | Chart
 
 
 def points(metrics: Iterable[Metric], label: str) -> list[Point]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainmark.core import blocks
-from trainmark.core.blocks import Chart, Headline, Row, Section, Setup, Table, Text
+from trainmark.core.blocks import Chart, Heading, Headline, Row, Setup, Table, Text
 from trainmark.core.errors import one_line
 from trainmark.core.result import Check, Metric, Result, Samples
 from trainmark.declarations import Declarations
@@ -24,10 +24,10 @@ class ScorecardRow(NamedTuple):
 
 
 @dataclass
-class Part:
+class PageSection:
     """The blocks of one section."""
 
-    section: Section
+    heading: Heading
     benchmark: str
     """The first benchmark that added to it."""
     blocks: list[Text | Table | Chart] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Views:
         self.setup: list[str] = []
         self.headlines: list[str] = []
         self.rows: list[ScorecardRow] = []
-        self.parts: dict[str, Part] = {}
+        self.sections: dict[str, PageSection] = {}
         self.listed: dict[str, list[Metric]] = {}
         """The metrics of each benchmark whose view has no words or numbers. Reports list them all."""
         self.faults: list[str] = []
@@ -69,7 +69,7 @@ class Views:
 
     def text_blocks(self) -> Iterator[Text | Table]:
         """Yield the blocks that a report without charts shows."""
-        for block in (block for part in self.parts.values() for block in part.blocks):
+        for block in (block for section in self.sections.values() for block in section.blocks):
             if (isinstance(block, Text) and block.kind != "page_note") or (
                 isinstance(block, Table) and block.only != "page" and len(block.rows) > 1
             ):
@@ -79,11 +79,11 @@ class Views:
         return any(row.check is check for row in self.rows)
 
     def _add(self, name: str, own: Result, shown: list[blocks.Block]) -> None:
-        section = Section(name, "compute" if self.declarations.benchmarks[name].needs.model else "network")
+        heading = Heading(name, "compute" if self.declarations.benchmarks[name].needs.model else "network")
         for block in shown:
             match block:
-                case Section():
-                    section = block
+                case Heading():
+                    heading = block
                 case Setup():
                     self.setup += block.facts
                 case Headline():
@@ -93,7 +93,7 @@ class Views:
                     if block.cells or check:
                         self.rows.append(ScorecardRow(block.title, block.cells, check))
                 case _:
-                    self.parts.setdefault(section.title, Part(section, name)).blocks.append(block)
+                    self.sections.setdefault(heading.title, PageSection(heading, name)).blocks.append(block)
         if own.metrics and not any(isinstance(block, Row | Table | Text) for block in shown):
             self.listed[name] = own.metrics
 

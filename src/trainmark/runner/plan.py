@@ -83,10 +83,8 @@ def _sort_keys(
 
     A plug-in of this run keeps its keys. A built-in key with the same name is then `trainmark:KEY`.
     """
-    built_in_keys, plug_in_keys = (
-        list(all_settings.fields()),
-        [key for key, _ in keys.fields(limits, TARGETS)],
-    )
+    built_in_keys = list(all_settings.fields())
+    plug_in_keys = [key for key, _ in keys.fields(limits, TARGETS)]
     for name, model in models.items():
         own = [key for key, _ in keys.fields(model, f"{name.removeprefix(BUILT_IN_PREFIX)}.")]
         (plug_in_keys if name in plug_ins else built_in_keys).extend(own)

@@ -56,12 +56,11 @@ def exchange(operation: str, size_bytes: int, datatype: str, device: torch.devic
             partial(dist.all_reduce, whole), [(whole, _addend(me, ranks))], [(whole, _total(0))]
         )
     if operation == "reduce":
-        return Collective(
-            partial(dist.reduce, whole, _ROOT), [(whole, _addend(me, ranks))], [(whole, _total(0))] * is_root
-        )
+        expected = [(whole, _total(0))] if is_root else []
+        return Collective(partial(dist.reduce, whole, _ROOT), [(whole, _addend(me, ranks))], expected)
     if operation == "broadcast":
         part = whole, _sent(_ROOT)
-        return Collective(partial(dist.broadcast, whole, _ROOT), [part] * is_root, [part])
+        return Collective(partial(dist.broadcast, whole, _ROOT), [part] if is_root else [], [part])
     if operation == "send_recv":
         ahead, behind, received = (me + 1) % ranks, (me - 1) % ranks, new(count)
         moves = [dist.P2POp(dist.isend, whole, ahead), dist.P2POp(dist.irecv, received, behind)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.collectives.operations import shares
-from trainmark.core.blocks import MAX_LINES, Block, Line, LineChart, Section, Table, points
+from trainmark.core.blocks import MAX_LINES, Block, Heading, Line, LineChart, Table, points
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import WIDTHS, format_link_rate, plural
 
@@ -17,7 +17,7 @@ _HEADINGS = [
 
 
 def view(result: Result, _: SampleReader) -> Iterator[Block]:
-    yield Section("Collectives", "network")
+    yield Heading("Collectives", "network")
     rates: dict[str, dict[int, list[Metric]]] = defaultdict(lambda: defaultdict(list))
     for each in result.select("bus_bandwidth"):
         rates[f"{each.labels['op']}, {each.labels['dtype']}"][int(each.labels["ranks"])].append(each)

@@ -45,7 +45,7 @@ class RoundRobin:
 def time_rounds(rank: Rank, schedule: RoundRobin) -> dict[Pair, LinkTimes]:
     """Return the times of the links from this rank."""
     found = {}
-    large = torch.ones(schedule.size_bytes * (rank.index in schedule.ranks), dtype=torch.uint8)
+    large = torch.ones(schedule.size_bytes if rank.index in schedule.ranks else 0, dtype=torch.uint8)
     large, small = large.to(rank.device), torch.zeros(2, dtype=torch.int32, device=rank.device)
     for done, round_index in enumerate(schedule.round_indexes):
         rank.progress(

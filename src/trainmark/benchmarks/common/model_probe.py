@@ -112,7 +112,8 @@ def shortfalls(
     first, inject = 0, settings.inject
     for free_bytes, count in free:
         own = range(first, min(ranks, first + count))
-        needed_bytes = rank_bytes * len(own) + (inject.ballast or 0) * (inject.ballast_rank in own)
+        ballast_bytes = inject.ballast if inject.ballast and inject.ballast_rank in own else 0
+        needed_bytes = rank_bytes * len(own) + ballast_bytes
         if needed_bytes > free_bytes:
             yield needed_bytes, free_bytes
         first += count
@@ -124,6 +125,7 @@ def _refuse_oversized(
     """Activations are not known yet, so this refuses only what surely cannot fit."""
     settings = spec.settings
     on_gpu = settings.device == "cuda"
+    what = "weights, gradients and momentum" + (" with inject.ballast" if settings.inject.ballast else "")
     for ranks in sorted(sizes, reverse=True):
         rank_bytes = spec.state_bytes(ranks)
         if settings.strategy == "fsdp":  # the model is built whole before it is sharded
@@ -132,9 +134,6 @@ def _refuse_oversized(
             copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
             rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
         for needed_bytes, spare_bytes in shortfalls(settings, free, ranks, rank_bytes):
-            what = "weights, gradients and momentum" + (
-                " with inject.ballast" if settings.inject.ballast else ""
-            )
             raise UsageError(
                 f"at {plural(ranks, 'rank')}, {what} need {format_bytes(needed_bytes)}, but "
                 f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "

@@ -7,7 +7,7 @@ from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, Needs, Sa
 from trainmark.benchmarks.common import views
 from trainmark.benchmarks.common.training import warn_of_short_warmup
 from trainmark.benchmarks.gradient_sync import diagnosis, metrics
-from trainmark.core.blocks import Block, Row, Section, Setup
+from trainmark.core.blocks import Block, Heading, Row, Setup
 from trainmark.core.result import Result
 
 
@@ -17,7 +17,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield views.row(result, metrics.EXPOSED_TIME)
     yield from views.target_rows(result, metrics.OVERHEAD)
     yield Row(metrics.CORRECT.title, check=metrics.CORRECT.name)
-    yield Section(views.SCALING_SECTION, "compute")
+    yield Heading(views.SCALING_SECTION, "compute")
     yield views.target_chart(result, metrics.OVERHEAD)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.base import Benchmark, Needs, SampleReader, metrics_in
 from trainmark.benchmarks.hosts import metrics
-from trainmark.core.blocks import Block, Section, Table, Text
+from trainmark.core.blocks import Block, Heading, Table, Text
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_value
 
@@ -16,7 +16,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     rows = [
         [stage, *(_spread(result.select(each.name, during=stage)) for each in columns)] for stage in stages
     ]
-    yield Section("Hosts' counters")
+    yield Heading("Hosts' counters")
     yield Table([["During", *(each.title for each in columns)], *rows], only="page")
     if rows and len(result.system.hosts) > 1:
         yield Text(

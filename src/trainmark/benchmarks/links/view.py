@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.links.metrics import BANDWIDTH, LATENCY, MEDIAN_BANDWIDTH, MEDIAN_LATENCY
-from trainmark.core.blocks import Block, HeatMap, Section, Table, Text
+from trainmark.core.blocks import Block, Heading, HeatMap, Table, Text
 from trainmark.core.result import Result
 from trainmark.core.units import format_link_rate, format_seconds, plural
 
@@ -19,7 +19,7 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
         return
     ends = _end_names(result)
     names = list(ends.values())
-    yield Section("Links", "network")
+    yield Heading("Links", "network")
     if rates := _matrix(result, samples, BANDWIDTH.name, list(ends)):
         yield HeatMap("Bandwidth", names, rates, "link")
     if latencies_s := _matrix(result, samples, LATENCY.name, list(ends)):

@@ -6,7 +6,7 @@ from trainmark.analysis.targets import Evidence, Explanation, Target
 from trainmark.benchmarks.base import Benchmark, Lazy, Needs, SampleReader, metrics_in
 from trainmark.benchmarks.common import views
 from trainmark.benchmarks.memory import metrics
-from trainmark.core.blocks import Block, Section, points
+from trainmark.core.blocks import Block, Heading, points
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_bytes, plural
 
@@ -15,7 +15,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield views.row(result, metrics.PEAK)
     yield views.row(result, metrics.ALLOCATOR_PEAK, title="  in the allocator")
     yield from views.target_rows(result, metrics.IMBALANCE)
-    yield Section(views.RANKS_SECTION, "compute")
+    yield Heading(views.RANKS_SECTION, "compute")
     size = max((int(each.labels["ranks"]) for each in result.select(metrics.PEAK.name)), default=0)
     peaks = points(result.select(metrics.PEAK.name, ranks=size), "rank")
     what = "Memory in use on the device" if result.system.device == "cuda" else "Growth of resident memory"

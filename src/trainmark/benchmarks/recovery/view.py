@@ -6,7 +6,7 @@ from trainmark.analysis.targets import Evidence, Explanation
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common.views import cells
 from trainmark.benchmarks.recovery.metrics import LOST_STEPS, PHASE_TIME, PHASES, RECOVERED, TIME
-from trainmark.core.blocks import Block, Row, Section, StackedBars, Table
+from trainmark.core.blocks import Block, Heading, Row, StackedBars, Table
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_seconds, name_ranks, plural
 
@@ -48,7 +48,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     caption = (
         f"From the fault ({totals[0].labels['fault']}) to the first step that all ranks complete after it."
     )
-    yield Section("Recovery", "compute")
+    yield Heading("Recovery", "compute")
     yield StackedBars("Timeline", bars, PHASES, "time since the signal", "seconds", caption=caption)
     yield Table(rows, only="page")
 

@@ -96,7 +96,7 @@ def _rehearse(context: Context, config: RehearsalConfig, breakdown: TimeBreakdow
 
 
 def _finish(context: Context, config: RehearsalConfig, breakdown: TimeBreakdown, dataset: Dataset) -> None:
-
+    """Warn of what limits the result, and remove the data if the workload asks for that."""
     workload, steps = config.feed.workload, config.feed.phase.steps
     if context.prepared.is_generated:
         context.warn("With no workload, the data is a few small files, which say nothing about the storage.")

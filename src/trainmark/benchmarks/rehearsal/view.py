@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.rehearsal.metrics import GOODPUT, PARTS, RESUMED, TIME_SPENT, WALL_TIME
-from trainmark.core.blocks import Block, Headline, Row, Section, StackedBars, Table, Text
+from trainmark.core.blocks import Block, Heading, Headline, Row, StackedBars, Table, Text
 from trainmark.core.result import Result
 from trainmark.core.units import format_seconds, format_span, name_all, plural
 
@@ -28,7 +28,7 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     axis = f"share of the wall time of {format_seconds(wall_s)}"
     first, *projections = _sentences(result)
     yield Headline(f"Goodput {result.metric(GOODPUT.name).value:.1%}")
-    yield Section("Rehearsal", "compute")
+    yield Heading("Rehearsal", "compute")
     yield Table([*rows, ["Wall time", f"{wall_s:,.2f} s", ""]], only="text")
     yield StackedBars("Where the time went", bars, ["goodput", "lost"], axis, "fraction", 1.0, caption)
     yield Text(first, kind="conclusion")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from trainmark.benchmarks.base import SampleReader, Track
 from trainmark.benchmarks.common import timeline, views
 from trainmark.benchmarks.scaling.metrics import EFFICIENCY, SOLO_STEP_TIME, STEP_TIME, THROUGHPUT
-from trainmark.core.blocks import Block, Line, LineChart, Point, Section, points
+from trainmark.core.blocks import Block, Heading, Line, LineChart, Point, points
 from trainmark.core.result import Result, Samples
 from trainmark.core.units import format_seconds
 
@@ -19,7 +19,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
         result, STEP_TIME, lambda m: format_seconds(m.stats.p99) if m.stats else "", "Step time, p99"
     )
     yield from views.target_rows(result, EFFICIENCY)
-    yield Section(views.SCALING_SECTION, "compute")
+    yield Heading(views.SCALING_SECTION, "compute")
     if len(rates := points(result.select(THROUGHPUT.name), "ranks")) > 1:
         alone, largest = rates[0], rates[-1]
         ideal = Line("ideal", [Point(0, 0), Point(largest.x, alone.y * largest.x / alone.x)])
@@ -29,7 +29,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
             "Throughput", [Line("measured", rates)], "ranks", "samples/s", guides=[ideal], caption=caption
         )
     yield views.target_chart(result, EFFICIENCY)
-    yield Section(views.RANKS_SECTION, "compute")
+    yield Heading(views.RANKS_SECTION, "compute")
     solo = points(result.select(SOLO_STEP_TIME.name), "rank")
     yield from views.rank_chart(
         "Step time by rank", solo, "seconds", "Each rank's mean when it trains alone."

@@ -33,10 +33,10 @@ class Cause(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class PhaseEvidence:
     workload: Workload
     phase: Phase
-    span: PhaseStats
+    sums: PhaseStats
     cores: float
     rank_to_host: RankToHost | None = None
 
@@ -45,25 +45,27 @@ class Evidence:
 
     @property
     def busy_cores(self) -> float:
-        return self.span.total.cpu_s / self.span.elapsed_s
+        return self.sums.total.cpu_s / self.sums.elapsed_s
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.busy_cores + self.sums.other_cores > _SATURATED * self.cores
 
 
-def judge(evidence: Evidence) -> tuple[Check, Finding | None]:
-    span, phase, threshold = evidence.span, evidence.phase, evidence.workload.metric.au
+def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
+    sums, phase, threshold = evidence.sums, evidence.phase, evidence.workload.metric.au
     check = Check(name=PHASE_CHECKS[phase.name].name, verdict="skipped", target=threshold, unit="fraction")
     if not phase.compute.expected_s:
         return check.model_copy(update={"reason": "the workload has no compute", "requested": False}), None
-    reason = f"over {plural(span.epochs, 'epoch')}"
-    update: dict[str, object] = {"value": span.utilization, "verdict": "pass", "reason": reason}
-    if span.utilization >= threshold:
+    reason = f"over {plural(sums.epochs, 'epoch')}"
+    update: dict[str, object] = {"value": sums.utilization, "verdict": "pass", "reason": reason}
+    if sums.utilization >= threshold:
         return check.model_copy(update=update), None
-    cause = _slow_rank(evidence) or between_steps(evidence) or in_readers(evidence, span.total)
+    cause = _slow_rank(evidence) or between_steps(evidence) or in_readers(evidence, sums.total)
     update |= {"verdict": "fail", "cause": cause.text, "advice": cause.advice}
-    crowded = span.other_cores >= NOTICEABLE_CORES and span.other_cores + evidence.busy_cores > _full(
-        evidence
-    )
+    crowded = sums.other_cores >= NOTICEABLE_CORES and evidence.is_saturated
     if crowded and cause.kind in ("client_cpu", "decoding"):
-        others = f"other work used {span.other_cores:.1f} of {plural(evidence.cores, 'core')}"
+        others = f"other work used {sums.other_cores:.1f} of {plural(evidence.cores, 'core')}"
         update |= {"verdict": "inconclusive", "reason": f"{reason}; {others}"}
     return check.model_copy(update=update), Finding(
         kind=cause.kind,
@@ -72,10 +74,6 @@ def judge(evidence: Evidence) -> tuple[Check, Finding | None]:
         slower_by=cause.slower_by,
         message=cause.text,
     )
-
-
-def _full(evidence: Evidence) -> float:
-    return _SATURATED * evidence.cores
 
 
 def _lost_s(ranks: Sequence[EpochStats]) -> float:
@@ -89,8 +87,8 @@ def _outlier(ranks: Sequence[EpochStats], measure: Callable[[EpochStats], float]
     return rank, values[rank], statistics.median(values[:rank] + values[rank + 1 :])
 
 
-def _slow_rank(evidence: Evidence) -> Cause | None:
-    ranks = evidence.span.ranks
+def _slow_rank(evidence: PhaseEvidence) -> Cause | None:
+    ranks = evidence.sums.ranks
     if len(ranks) < 2:
         return None
     lost_s = _lost_s(ranks)
@@ -101,14 +99,8 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
             f"A slow rank: {evidence.name(rank)} computes {own_s / usual_s - 1:.0%} longer, and the others "
             "wait for it."
         )
-        return Cause(
-            "slow_rank",
-            text,
-            "Check what else runs where that rank does.",
-            (rank,),
-            "compute",
-            own_s / usual_s - 1,
-        )
+        advice = "Check what else runs where that rank does."
+        return Cause("slow_rank", text, advice, (rank,), "compute", own_s / usual_s - 1)
     # With a barrier, a slightly slower rank shows all the waiting, so its readers must be slow too.
     rank, own_s, usual_s = _outlier(ranks, lambda each: each.busy_s)
     waits_most = _outlier(ranks, lambda each: each.wait_s)[0] == rank
@@ -124,13 +116,13 @@ def _slow_rank(evidence: Evidence) -> Cause | None:
 
 
 def slow_ranks(
-    span: PhaseStats, rank_to_host: RankToHost, *, readers: int, even_compute: bool
+    sums: PhaseStats, rank_to_host: RankToHost, *, readers: int, even_compute: bool
 ) -> Iterator[Finding]:
     """Find the slow ranks, even if they hold nothing up yet. Times are per byte, as files differ in size."""
-    usual_compute_s = statistics.median_low(each.compute_s for each in span.ranks)
-    usual_s_per_byte = statistics.median_low(each.read_s / (each.bytes_read or 1) for each in span.ranks)
-    notable_s = max(_NOTABLE_S, _NOTABLE_SHARE * span.elapsed_s) * max(1, readers)
-    for rank, each in enumerate(span.ranks):
+    usual_compute_s = statistics.median_low(each.compute_s for each in sums.ranks)
+    usual_s_per_byte = statistics.median_low(each.read_s / (each.bytes_read or 1) for each in sums.ranks)
+    notable_s = max(_NOTABLE_S, _NOTABLE_SHARE * sums.elapsed_s) * max(1, readers)
+    for rank, each in enumerate(sums.ranks):
         if (
             even_compute
             and usual_compute_s
@@ -149,17 +141,17 @@ def _usual_bytes(ranks: Sequence[EpochStats]) -> float:
     return statistics.median_low(each.bytes_read for each in ranks) or 1
 
 
-def between_steps(evidence: Evidence) -> Cause | None:
+def between_steps(evidence: PhaseEvidence) -> Cause | None:
     """Explain a loss during which no rank was waiting for its readers."""
-    span, total = evidence.span, evidence.span.total
-    lost_s, steps = _lost_s(span.ranks), span.ranks[0].counted_steps
+    sums, total = evidence.sums, evidence.sums.total
+    lost_s, steps = _lost_s(sums.ranks), sums.ranks[0].counted_steps
     # One rank's wait holds up all the others, unless there is no barrier.
     explained_s = min(total.wait_s, 2 * total.busy_s) / (
-        1 if evidence.phase.name == "train" else len(span.ranks)
+        1 if evidence.phase.name == "train" else len(sums.ranks)
     )
     if explained_s > _MOSTLY * lost_s:
         return None
-    if not evidence.phase.compute.constant and total.barrier_s / len(span.ranks) > _MOSTLY * lost_s:
+    if not evidence.phase.compute.constant and total.barrier_s / len(sums.ranks) > _MOSTLY * lost_s:
         return Cause(
             "uneven_compute",
             "Uneven compute: each step waits for the rank that drew the longest time.",
@@ -177,20 +169,20 @@ def between_steps(evidence: Evidence) -> Cause | None:
         "client_cpu",
         f"The client's CPU: each step loses {format_seconds(lost_s / steps)} to handing over batches, waking "
         f"up and the barrier, with {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} busy.",
-        f"Use {_lighter(evidence)}fewer ranks on a host, or a host with more cores.",
+        f"Use {_advise_native_loader(evidence)}fewer ranks on a host, or a host with more cores.",
     )
 
 
-def _decodes(evidence: Evidence) -> bool:
-    return evidence.workload.reader.decode and evidence.span.total.bytes_read > 0
+def _decodes(evidence: PhaseEvidence) -> bool:
+    return evidence.workload.reader.decode and evidence.sums.total.bytes_read > 0
 
 
-def _lighter(evidence: Evidence) -> str:
+def _advise_native_loader(evidence: PhaseEvidence) -> str:
     return "" if evidence.workload.loader_key in ("native", "synthetic") else "reader.data_loader=native, "
 
 
-def in_readers(evidence: Evidence, stats: EpochStats, *, gil_bound: bool = False) -> Cause:
-    workload, span = evidence.workload, evidence.span
+def in_readers(evidence: PhaseEvidence, stats: EpochStats, *, gil_bound: bool = False) -> Cause:
+    workload, sums = evidence.workload, evidence.sums
     reader = workload.reader
     parts = {
         "read": stats.read_s,
@@ -199,7 +191,7 @@ def in_readers(evidence: Evidence, stats: EpochStats, *, gil_bound: bool = False
         "verify": stats.verify_s,
     }
     largest = max(parts, key=parts.__getitem__)
-    saturated = evidence.busy_cores + span.other_cores > _full(evidence)
+    saturated = evidence.is_saturated
     # Threads share the GIL, so a read that has ended may wait for another reader's decoding.
     gil_bound |= workload.loader_key in _THREADED_LOADERS and stats.user_s > _SATURATED * stats.elapsed_s
     if largest == "read" and gil_bound and reader.decode and stats.decode_s > _MOSTLY * stats.read_s:
@@ -229,19 +221,19 @@ def in_readers(evidence: Evidence, stats: EpochStats, *, gil_bound: bool = False
             f"{plural(evidence.cores, 'core')} busy reading and parsing, {each}.",
             "Run with reader.data_loader=native, which times the storage apart.",
         )
-    if largest == "read" and not saturated and not gil_bound and span.cached_fraction < _MOSTLY_CACHED:
+    if largest == "read" and not saturated and not gil_bound and sums.cached_fraction < _MOSTLY_CACHED:
         wanted = stats.bytes_read / stats.steps / evidence.phase.compute.expected_s * workload.metric.au
-        wanted *= len(span.ranks) if stats.steps == span.total.steps else 1
-        got = stats.bytes_read / span.elapsed_s
+        wanted *= len(sums.ranks) if stats.steps == sums.total.steps else 1
+        got = stats.bytes_read / sums.elapsed_s
         text = (
             f"The storage: reading takes {share}, and gave {format_bytes(got)}/s where the threshold needs "
             f"{format_bytes(wanted)}/s."
         )
         return Cause("storage", text, f"{more_readers}; if the rate stays, the storage is at its limit.")
-    cached = f", and {span.cached_fraction:.0%} of the bytes came from memory" if not saturated else ""
+    cached = f", and {sums.cached_fraction:.0%} of the bytes came from memory" if not saturated else ""
     remedy = "Use reader.data_loader=pytorch, whose readers are processes" if gil_bound else more_readers
     return Cause(
         "client_cpu",
         f"The client's CPU: {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} were busy{cached}.",
-        f"Use {_lighter(evidence)}more hosts or more cores." if saturated else f"{remedy}.",
+        f"Use {_advise_native_loader(evidence)}more hosts or more cores." if saturated else f"{remedy}.",
     )

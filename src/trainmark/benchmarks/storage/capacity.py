@@ -17,15 +17,15 @@ class Trial:
     """Why it missed the threshold, or None if it reached it."""
 
 
-def judge(evidence: bottleneck.Evidence) -> Trial:
+def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
     """Prefetching during the first step flatters a short epoch, so the readers' own rate must keep up too."""
-    phase, total = evidence.phase, evidence.span.total
-    supplied_s = max(each.supplied_s for each in evidence.span.ranks)
+    phase, total = evidence.phase, evidence.sums.total
+    supplied_s = max(each.supplied_s for each in evidence.sums.ranks)
     pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
-    if (utilization := min(evidence.span.utilization, pace)) >= evidence.workload.metric.au:
+    if (utilization := min(evidence.sums.utilization, pace)) >= evidence.workload.metric.au:
         return Trial(utilization, None)
     # Storage at its limit serves ranks unevenly, so no single rank is blamed here.
-    elsewhere = evidence.span.utilization < evidence.workload.metric.au and bottleneck.between_steps(evidence)
+    elsewhere = evidence.sums.utilization < evidence.workload.metric.au and bottleneck.between_steps(evidence)
     return Trial(utilization, elsewhere or bottleneck.in_readers(evidence, total))
 
 

@@ -25,15 +25,13 @@ _STRAY_BYTES = 8 << 20
 
 class EpochCollector:
     def __init__(self, workload: Workload, phases: Sequence[Phase], cluster: Cluster) -> None:
-        self._cores, self._rank_to_host = (
-            cluster.cores(workload.ranks),
-            stragglers.RankToHost(cluster.hosts(workload.ranks)),
-        )
+        self._cores = cluster.cores(workload.ranks)
+        self._rank_to_host = stragglers.RankToHost(cluster.hosts(workload.ranks))
         self.sees_cache = self.counts_retries = False
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
-        self.spans: dict[str, PhaseStats] = {}
+        self.sums_by_phase: dict[str, PhaseStats] = {}
         """The sums over each phase's epochs so far."""
         self._cached_epochs: list[int] = []
 
@@ -44,15 +42,14 @@ class EpochCollector:
         if len(self._arriving[key]) < self._workload.ranks:
             return
         records = [record for _, record in sorted(self._arriving.pop(key).items())]
-        waits, reads = (
-            Timings.merged(getattr(each, part) for each in records) for part in ("waits", "reads")
-        )
-        span = PhaseStats.of_epoch([each.stats for each in records], waits, reads)
-        self.spans[name] = self.spans[name] + span if name in self.spans else span
-        if name == "train" and span.cached_fraction > _MOSTLY_CACHED:
+        waits = Timings.merged(each.waits for each in records)
+        reads = Timings.merged(each.reads for each in records)
+        sums = PhaseStats.of_epoch([each.stats for each in records], waits, reads)
+        self.sums_by_phase[name] = self.sums_by_phase[name] + sums if name in self.sums_by_phase else sums
+        if name == "train" and sums.cached_fraction > _MOSTLY_CACHED:
             self._cached_epochs.append(record.epoch)
         labels: Labels = {"phase": name, "epoch": record.epoch}
-        yield from self._metrics(span, name, labels)
+        yield from self._metrics(sums, name, labels)
         for index, each in enumerate(records):
             for series, unit, values in (
                 ("step_time", "seconds", each.step_times.first),
@@ -65,54 +62,54 @@ class EpochCollector:
                     yield Samples(name=series, unit=unit, labels=labels | {"rank": index}, values=rounded)
 
     def overall(self) -> Iterator[Metric]:
-        for name, span in self.spans.items():
-            yield from self._metrics(span, name, {"phase": name})
+        for name, sums in self.sums_by_phase.items():
+            yield from self._metrics(sums, name, {"phase": name})
 
-    def _metrics(self, span: PhaseStats, name: str, labels: Labels) -> Iterator[Metric]:
+    def _metrics(self, sums: PhaseStats, name: str, labels: Labels) -> Iterator[Metric]:
         return epoch_stats.to_metrics(
-            span, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
+            sums, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
         )
 
     def conclusions(self) -> Iterator[Check | Finding]:
         for name, phase in self._phases.items():
-            if (span := self.spans.get(name)) is None:
+            if (sums := self.sums_by_phase.get(name)) is None:
                 yield Check(name=PHASE_CHECKS[name].name, verdict="skipped", reason="no epoch finished")
                 continue
             check, finding = bottleneck.judge(
-                bottleneck.Evidence(self._workload, phase, span, self._cores, self._rank_to_host)
+                bottleneck.PhaseEvidence(self._workload, phase, sums, self._cores, self._rank_to_host)
             )
-            if check.verdict == "pass" and span.epochs < len(phase.epochs):
-                reason = f"over {span.epochs} of {plural(len(phase.epochs), 'epoch')}"
+            if check.verdict == "pass" and sums.epochs < len(phase.epochs):
+                reason = f"over {sums.epochs} of {plural(len(phase.epochs), 'epoch')}"
                 check = check.model_copy(update={"verdict": "inconclusive", "reason": reason})
             yield check
-            yield from self._findings(phase, span, finding)
+            yield from self._findings(phase, sums, finding)
 
-    def _findings(self, phase: Phase, span: PhaseStats, cause: Finding | None) -> Iterator[Finding]:
+    def _findings(self, phase: Phase, sums: PhaseStats, cause: Finding | None) -> Iterator[Finding]:
         """Yield the cause of a miss, and the slow ranks whether or not they are that cause."""
         if cause:
             yield cause.model_copy(update={"hosts": [self._rank_to_host.host(rank) for rank in cause.ranks]})
         if phase.name == "train":
             readers, even = self._workload.readers, phase.compute.constant
-            for each in bottleneck.slow_ranks(span, self._rank_to_host, readers=readers, even_compute=even):
+            for each in bottleneck.slow_ranks(sums, self._rank_to_host, readers=readers, even_compute=even):
                 crowded = (
-                    each.cause == "loading" and span.total.cpu_s > _MOSTLY_BUSY * self._cores * span.elapsed_s
+                    each.cause == "loading" and sums.total.cpu_s > _MOSTLY_BUSY * self._cores * sums.elapsed_s
                 )
                 if not crowded and not (cause and (cause.ranks, cause.cause) == (each.ranks, each.cause)):
                     yield each
 
     def storage_warnings(self) -> Iterator[str]:
-        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
+        if (sums := self.sums_by_phase.get("train")) is None or not sums.total.bytes_read:
             return
-        workload, total = self._workload, span.total
+        workload, total = self._workload, sums.total
         if self._cached_epochs:
             advice = "reader.cache=drop evicts it first"
             if workload.reader.cache == "drop" or (
-                workload.reader.cache == "auto" and span.cached_fraction > 0.9
+                workload.reader.cache == "auto" and sums.cached_fraction > 0.9
             ):
                 advice = "this file system keeps it there although it was evicted"
             yield (
                 f"Most of the data came from memory in {len(self._cached_epochs)} of "
-                f"{plural(span.epochs, 'epoch')}, which then did not measure the storage; {advice}."
+                f"{plural(sums.epochs, 'epoch')}, which then did not measure the storage; {advice}."
             )
         if (amplification := total.bytes_read / total.stored_bytes) > _NOTABLE_AMPLIFICATION:
             yield (
@@ -127,7 +124,7 @@ class EpochCollector:
 
     def warnings(self) -> Iterator[str]:
         yield from self.storage_warnings()
-        if (span := self.spans.get("train")) is None or not span.total.bytes_read:
+        if (sums := self.sums_by_phase.get("train")) is None or not sums.total.bytes_read:
             return
         phase, ahead = self._phases["train"], self._workload.reader.read_threads * self._workload.reader_depth
         if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:

@@ -104,10 +104,8 @@ class Dataset:
         tasks, inventory = self._tasks, self._inventory
         if not tasks:
             return
-        series, resumes = (
-            [task.series for task in tasks],
-            any(task.present or task.replaces for task in tasks),
-        )
+        series = [task.series for task in tasks]
+        resumes = any(task.present or task.replaces for task in tasks)
         generation = Generation(
             self._workload, self._format_type, self._store_type, series, resumes, self._writers
         )

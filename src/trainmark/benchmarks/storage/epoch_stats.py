@@ -110,30 +110,30 @@ class PhaseStats:
 
 
 def to_metrics(
-    span: PhaseStats, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
+    sums: PhaseStats, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
 ) -> Iterator[Metric]:
-    total = span.total
+    total = sums.total
     overhead_s = max(0.0, total.counted_s - total.compute_s - total.wait_s - total.barrier_s)
-    yield metrics.STEPS.metric(span.ranks[0].steps, labels)
+    yield metrics.STEPS.metric(sums.ranks[0].steps, labels)
     yield metrics.SAMPLES.metric(total.samples, labels)
-    yield metrics.DROPPED_SAMPLES.metric(phase.available * span.epochs - total.samples, labels)
-    yield metrics.ELAPSED_TIME.metric(span.elapsed_s, labels)
-    yield metrics.UTILIZATION.metric(span.utilization, labels)
-    yield metrics.THROUGHPUT.metric(total.samples / span.elapsed_s, labels)
-    yield metrics.STEADY_THROUGHPUT.metric(total.counted_steps * phase.batch_size / span.counted_s, labels)
+    yield metrics.DROPPED_SAMPLES.metric(phase.available * sums.epochs - total.samples, labels)
+    yield metrics.ELAPSED_TIME.metric(sums.elapsed_s, labels)
+    yield metrics.UTILIZATION.metric(sums.utilization, labels)
+    yield metrics.THROUGHPUT.metric(total.samples / sums.elapsed_s, labels)
+    yield metrics.STEADY_THROUGHPUT.metric(total.counted_steps * phase.batch_size / sums.counted_s, labels)
     yield metrics.STEP_OVERHEAD.metric(overhead_s / total.counted_steps, labels)
     yield metrics.BYTES_READ.metric(total.bytes_read, labels)
-    yield metrics.READ_BANDWIDTH.metric(total.bytes_read / span.elapsed_s, labels)
+    yield metrics.READ_BANDWIDTH.metric(total.bytes_read / sums.elapsed_s, labels)
     if total.bytes_read:
         yield metrics.AMPLIFICATION.metric(total.bytes_read / total.stored_bytes, labels)
         yield metrics.CLIENT_CPU.metric(total.cpu_s / total.bytes_read * 2**30, labels)
         if sees_cache:
-            yield metrics.CACHED.metric(span.cached_fraction, labels)
+            yield metrics.CACHED.metric(sums.cached_fraction, labels)
     if total.fetched_bytes:
         yield metrics.FETCHED_BYTES.metric(total.fetched_bytes, labels)
     if counts_retries:
         yield metrics.RETRIES.metric(total.retries, labels)
-    for definition, timings in ((metrics.BATCH_WAIT, span.waits), (metrics.READ_LATENCY, span.reads)):
+    for definition, timings in ((metrics.BATCH_WAIT, sums.waits), (metrics.READ_LATENCY, sums.reads)):
         if timings.count:
             stats = timings.describe()
             yield definition.metric(stats.mean, labels, stats=stats)

@@ -87,8 +87,11 @@ class Search:
 
         workload = driver.workload
         driver.run(self._context, f"trying {plural(ranks, 'accelerator')}", record)
-        evidence = bottleneck.Evidence(
-            workload, phases_of(workload)[0], driver.collector.spans["train"], self._cluster.cores(ranks)
+        evidence = bottleneck.PhaseEvidence(
+            workload,
+            phases_of(workload)[0],
+            driver.collector.sums_by_phase["train"],
+            self._cluster.cores(ranks),
         )
         self._trials[ranks] = trial = capacity.judge(evidence)
         self._notes[ranks] = list(driver.collector.storage_warnings())

@@ -177,7 +177,7 @@ def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule, ho
     if workload.loader_key == "synthetic" and reader.preprocess_time.expected_s:
         yield "reader.preprocess_time has no effect, because the synthetic loader has no readers."
     if reader.verify:
-        yield "Verifying decodes and remakes every sample, and its time is in these figures."
+        yield "Verifying decodes and remakes every sample, and its time is in these metrics."
     if workload.loader_key == "dali" and reader.multiprocessing_context == "forkserver":
         yield "DALI has no forkserver, so its workers are spawned."
     for phase in phases:

@@ -14,11 +14,11 @@ from trainmark.core.blocks import (
     MAX_LINES,
     BarChart,
     Block,
+    Heading,
     Headline,
     Line,
     LineChart,
     Point,
-    Section,
     Setup,
     Table,
     Text,
@@ -43,7 +43,7 @@ _DISKS = {
 
 def view_of_plan(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Setup(list(tables.setup(result)))
-    yield Section("Storage", "compute")
+    yield Heading("Storage", "compute")
     yield from map(Table, tables.of_plan(result))
     yield from map(Text, tables.sentences(result))
 
@@ -53,12 +53,12 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     for check in result.checks:
         if check.name == FED.name and check.value is not None:
             yield Headline(f"Feeds {plural(check.value, 'accelerator')} {check.reason}".rstrip())
-    yield Section(views.RANKS_SECTION, "compute")
+    yield Heading(views.RANKS_SECTION, "compute")
     saved = "The mean over the training steps in samples.jsonl, first steps included."
     steps, waits = _means_by_rank(samples, "step_time"), _means_by_rank(samples, "batch_wait")
     yield from views.rank_chart("Step time by rank", steps, "seconds", f"{saved} Ranks wait for each other.")
     yield from views.rank_chart("Wait for a batch by rank", waits, "seconds", saved)
-    yield Section("Storage", "compute")
+    yield Heading("Storage", "compute")
     if result.settings.get("find_max"):
         yield from _charts(result, "train", "ranks")
         yield from map(Table, tables.of_trials(result))
@@ -113,7 +113,7 @@ def _bars(
 
 
 def _disks(result: Result, samples: SampleReader) -> Iterator[Block]:
-    yield Section("Disks")
+    yield Heading("Disks")
     times_s = {each.labels["host"]: each.values for each in samples("sample_time")}
     for name, title in _DISKS.items():
         rows = [each for each in samples(name) if each.labels["host"] in times_s and each.values]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, SampleReader, Track, metrics_in
 from trainmark.benchmarks.common import timeline, views
 from trainmark.benchmarks.sustained import metrics
-from trainmark.core.blocks import Block, Line, LineChart, Section, points
+from trainmark.core.blocks import Block, Heading, Line, LineChart, points
 from trainmark.core.result import Result, Samples
 from trainmark.core.units import plural
 
@@ -14,7 +14,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield views.row(result, metrics.THROUGHPUT, views.show_rate, "Sustained samples/s")
     yield views.row(result, metrics.DRIFT, lambda drift: f"{drift.value:+.1%}", "  drift")
     yield views.row(result, metrics.GROWTH, title="  memory growth")
-    yield Section(views.SCALING_SECTION, "compute")
+    yield Heading(views.SCALING_SECTION, "compute")
     if windows := result.select(metrics.WINDOW.name):
         line, ranks = Line("", points(windows, "end_s")), plural(int(windows[0].labels["ranks"]), "rank")
         caption = f"On {ranks}, in the window that ends at each point."

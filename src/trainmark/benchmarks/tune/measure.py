@@ -1,6 +1,6 @@
 """Searching for faster gradient synchronisation, and confirming what the search found.
 
-The best of many noisy trials looks better than it is. So the search only nominates, and every figure of a
+The best of many noisy trials looks better than it is. So the search only nominates, and every reported
 gain comes from later runs on new ranks, whose number is fixed before the first of them.
 """
 
@@ -118,11 +118,8 @@ class _Search:
         if "accumulate" not in given:
             # More is always faster, so it is raised only as far as the target needs.
             step_s = statistics.median(self.step_s[best])
-            overhead, target = (
-                1 - self._runs.compute_s / step_s,
-                settings.targets.limit("communication_overhead"),
-            )
-            batches = choices.accumulation_for(max(0.0, overhead), target)
+            overhead = max(0.0, 1 - self._runs.compute_s / step_s)
+            batches = choices.accumulation_for(overhead, settings.targets.limit("communication_overhead"))
             best = replace(best, accumulate=batches) if batches * step_s < settings.timeout / 2 else best
         roles = {best: "changed", exact: "exact", default: "default"}
         return {role: choice for choice, role in reversed(roles.items())}
@@ -192,7 +189,8 @@ def _affordable(runs: _Runs, nominees: dict[str, Choice], steps: int) -> dict[st
         changed = fitted.pop("changed")
         if changed.accumulate > runs.default.accumulate:
             changed = replace(changed, accumulate=changed.accumulate // 2)
-            fitted |= {} if changed in fitted.values() else {"changed": changed}
+            if changed not in fitted.values():
+                fitted["changed"] = changed
         elif "exact" not in fitted:
             return nominees
     if fitted != nominees:

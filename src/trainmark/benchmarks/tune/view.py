@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common.views import INTERVALS, show_margin
-from trainmark.core.blocks import BarChart, Block, Line, Point, Section, Table, Text
+from trainmark.core.blocks import BarChart, Block, Heading, Line, Point, Table, Text
 from trainmark.core.result import Labels, Metric, Result
 from trainmark.core.units import format_bytes, format_number, format_seconds, plural
 
@@ -13,7 +13,7 @@ _TITLES = {"default": "Default", "exact": "Same training", "changed": "Changed t
 
 
 def view(result: Result, _: SampleReader) -> Iterator[Block]:
-    yield Section("Tuning", "compute")
+    yield Heading("Tuning", "compute")
     columns = [
         ["", "bucket_size", "compression", "accumulate", "Step time", "Samples/s", "Overhead", "Gain"],
         *(_column(result, step) for step in result.select("step_time")),
@@ -34,7 +34,7 @@ def advice(result: Result) -> Iterator[tuple[str, list[str]]]:
     default = result.metric("communication_overhead", choice="default")
     tried = len(result.select("trial_step_time"))
     yield (
-        f"{plural(tried, 'choice')} tried at {plural(int(default.labels['ranks']), 'rank')}. The figures are "
+        f"{plural(tried, 'choice')} tried at {plural(int(default.labels['ranks']), 'rank')}. The metrics are "
         f"from {rounds[0].value:g} later rounds on new ranks, with 95% intervals.",
         [],
     )

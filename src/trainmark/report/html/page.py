@@ -10,7 +10,7 @@ from trainmark.core.samples import SampleIndex
 from trainmark.report import wording
 from trainmark.report.html import blocks, charts, record, verdict
 from trainmark.report.html.markup import Content, Html, note, section, table, tag
-from trainmark.report.views import Part, Views
+from trainmark.report.views import PageSection, Views
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -61,7 +61,7 @@ def _body(views: Views, lack: str) -> Iterator[Content]:
     result, declarations = views.result, views.declarations
     # The sections are drawn first, since the notes above them tell of those that failed.
     drawn = [
-        (declarations.benchmarks[each.benchmark], _section(views, each)) for each in views.parts.values()
+        (declarations.benchmarks[each.benchmark], _section(views, each)) for each in views.sections.values()
     ]
     yield verdict.banner(views)
     yield verdict.tiles(declarations)
@@ -73,7 +73,7 @@ def _body(views: Views, lack: str) -> Iterator[Content]:
     yield section("Scorecard", verdict.scorecard(views), flag=_flag(views, "compute"))
     for name, metrics in views.listed.items():
         rows = (wording.metric_row(declarations, each) for each in metrics)
-        title = f"Metrics of {name}" if name in views.parts else name
+        title = f"Metrics of {name}" if name in views.sections else name
         yield section(title, table([wording.METRIC_HEADINGS, *rows]))
     yield from (content for benchmark, content in drawn if benchmark.background)
     yield section("Settings", record.settings(result))
@@ -81,10 +81,10 @@ def _body(views: Views, lack: str) -> Iterator[Content]:
     yield section("Repeat this run", record.command(declarations))
 
 
-def _section(views: Views, part: Part) -> Html | None:
+def _section(views: Views, part: PageSection) -> Html | None:
     with views.forgiving(part.benchmark):
         return section(
-            part.section.title, blocks.render(part.blocks), flag=_flag(views, part.section.measures)
+            part.heading.title, blocks.render(part.blocks), flag=_flag(views, part.heading.measures)
         )
     return None
 
