@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import yaml
 
-from trainmark.compat.dlio.overrides import Config, Override, merged, nested
+from trainmark.compat.dlio.overrides import Config, Override, merged
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.secrets import REDACTED, is_secret
@@ -178,7 +178,7 @@ def _workload_file(folders: Sequence[Path], name: str) -> tuple[str, Config]:
         return str(path), tree
     built_in = presets()
     if (stem := name.removesuffix(".yaml")) in built_in:
-        return stem, nested(cast(dict[str, Tree], built_in[stem]))
+        return stem, keys.nested(built_in[stem])
     choices = sorted({*built_in, *(path.stem for folder in groups for path in folder.glob("*.yaml"))})
     raise UsageError(f"there is no workload {name!r}; the choices are:\n  " + "\n  ".join(choices))
 

@@ -42,15 +42,15 @@ class Override:
 
     def apply(self, config: Config) -> None:
         *sections, name = self.key.split(".")
-        exists = has_key(config, self.key)
-        if self.sign in ("", "~") and not exists:
-            advice = "" if self.sign else f"; to add it, write ++{self.key}=VALUE"
-            raise UsageError(f"{self.key} is not in the configuration{advice}")
-        value, branch = self.value, config
+        branch = config
         for section in sections:
             if not isinstance(inner := branch.get(section), dict):
                 branch[section] = inner = {}
             branch = inner
+        if self.sign in ("", "~") and name not in branch:
+            advice = "" if self.sign else f"; to add it, write ++{self.key}=VALUE"
+            raise UsageError(f"{self.key} is not in the configuration{advice}")
+        value = self.value
         if self.sign == "+" and branch.get(name) is not None and not isinstance(value, dict):
             raise UsageError(
                 f"{self.key} is in the configuration already; to change it, write ++{self.key}=VALUE"
@@ -61,15 +61,6 @@ class Override:
             branch[name] = merged(branch.pop(name, None), value)
 
 
-def has_key(config: Config, key: str) -> bool:
-    tree: Tree = config
-    for name in key.split("."):
-        if not isinstance(tree, dict) or name not in tree:
-            return False
-        tree = tree[name]
-    return True
-
-
 def merged(first: Tree, second: Tree) -> Tree:
     """Return a deep merge of two trees. Where both are not mappings, the second wins."""
     if not isinstance(second, dict):
@@ -78,13 +69,3 @@ def merged(first: Tree, second: Tree) -> Tree:
     return {name: merged(None, each) for name, each in base.items()} | {
         name: merged(base.get(name), each) for name, each in second.items()
     }
-
-
-def nested(flat: dict[str, Tree]) -> Config:
-    config: Tree = {}
-    for key, value in flat.items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        config = merged(config, value)
-    assert isinstance(config, dict)
-    return config

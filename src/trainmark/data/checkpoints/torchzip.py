@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from zlib_ng import zlib_ng
 
+from trainmark.core import keys
 from trainmark.data.checkpoints.contents import BufferPool
 from trainmark.data.files import File, FileObject
 from trainmark.data.random_bytes import Array
@@ -99,14 +100,7 @@ def verify(file: File, on_read: Callable[[], None]) -> None:
 
 
 def _pickled(tensors: Sequence[Tensor]) -> bytes:
-    root: _Tree = {}
-    for index, tensor in enumerate(tensors):
-        branch = root
-        for key in tensor.path[:-1]:
-            inner = branch.setdefault(key, {})
-            assert isinstance(inner, dict)
-            branch = inner
-        branch[tensor.path[-1]] = index, tensor
+    root = keys.nested({".".join(tensor.path): (index, tensor) for index, tensor in enumerate(tensors)})
     return pickle.PROTO + b"\x02" + _dict(root, {}) + pickle.STOP
 
 
