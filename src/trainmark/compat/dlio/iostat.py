@@ -10,8 +10,6 @@ import psutil
 from trainmark.analysis.hosts import Readings
 from trainmark.compat.dlio.summary import MB
 
-TIME_FORMAT = "%m/%d/%y %H:%M:%S"
-
 _CPU = ("user", "nice", "system", "iowait", "steal", "idle")
 _DISK = {
     "r/s": ("disk_read_rate", 1),
@@ -44,7 +42,7 @@ def _host(name: str, readings: Readings, system: dict[str, object]) -> dict[str,
     devices, started = sorted(readings.of("disk_queue_length")), readings.started
     statistics = [
         {
-            "timestamp": f"{datetime.fromtimestamp(started + offset_s):{TIME_FORMAT}}",
+            "timestamp": f"{datetime.fromtimestamp(started + offset_s):%m/%d/%y %H:%M:%S}",
             "avg-cpu": {part: round(100 * values[f"cpu_{part}", ""][index], 2) for part in _CPU},
             "disk": [
                 {"disk_device": device}
@@ -54,9 +52,5 @@ def _host(name: str, readings: Readings, system: dict[str, object]) -> dict[str,
         }
         for index, offset_s in enumerate(values["sample_time", ""])
     ]
-    return {
-        "nodename": name,
-        **system,
-        "date": f"{datetime.fromtimestamp(started):%m/%d/%y}",
-        "statistics": statistics,
-    }
+    date = f"{datetime.fromtimestamp(started):%m/%d/%y}"
+    return {"nodename": name, **system, "date": date, "statistics": statistics}

@@ -42,9 +42,9 @@ class Outputs:
         self._said: set[str] = set()
 
     def log(self, level: str, message: str) -> None:
-        message = self._redact(
-            f"{summary.timestamp(time.time())} {message}" if level == "OUTPUT" else message
-        )
+        if level == "OUTPUT":
+            message = f"{summary.timestamp(time.time())} {message}"
+        message = self._redact(message)
         self._show(level, message)
         if self._log_file:
             with self._writing(), self._log_file.open("a", encoding="utf-8", errors="replace") as file:
@@ -75,9 +75,7 @@ class Outputs:
         parts = [("Generating data", flow.generate_data), ("Training", flow.train)]
         parts += [("Evaluation", flow.train and flow.evaluation), ("Checkpointing", bool(driver.checkpoints))]
         doing = " & ".join(name for name, on in parts if on)
-        self.log(
-            "OUTPUT", f"Running {MAKER} in place of DLIO [{doing}] with {self._workload.ranks} process(es)"
-        )
+        self.log("OUTPUT", f"Running {MAKER} in place of DLIO [{doing}] with {ranks} process(es)")
         self._warn(warnings)
         if driver.checkpoints:
             self.log("OUTPUT", f"Total checkpoint size: {self._checkpoint_bytes / summary.GB:.6f} GB")
@@ -103,10 +101,7 @@ class Outputs:
         for error in result.errors:
             self.log("ERROR", "\n".join(filter(None, (error.message, error.traceback))))
         if result.status != "complete":
-            self.log(
-                "ERROR",
-                f"The run did not complete ({result.status}); result.json holds what finished",
-            )
+            self.log("ERROR", f"The run did not complete ({result.status}); result.json holds what finished")
             return
         for generated in result.select("generated_files"):
             self.log("OUTPUT", f"Generation done: {plural(generated.value, 'file')} written")

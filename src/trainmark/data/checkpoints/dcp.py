@@ -74,8 +74,7 @@ class Dcp(CheckpointBackend):
                 dcp.save(self._state, storage_writer=writer, process_group=self._group)
             ended = self.finish_writing(folder)
             return lambda: ended
-        with self.worker.extend_timeout(self.workload.timeout), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with self.worker.extend_timeout(self.workload.timeout), warnings.catch_warnings(action="ignore"):
             saving = dcp.async_save(self._state, storage_writer=writer, process_group=self._group)
         assert isinstance(saving, Future)
 
@@ -139,8 +138,7 @@ class Dcp(CheckpointBackend):
     def _collective(self) -> Iterator[None]:
         """Wrap a collective call, in which a rank may wait for its peers. A failure reaches every rank."""
         try:
-            with self.worker.parked(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with self.worker.parked(), warnings.catch_warnings(action="ignore"):
                 yield
         except dcp.CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())

@@ -2,7 +2,7 @@
 
 import json
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import TypeAdapter
 
 from trainmark.core.errors import UsageError
 from trainmark.data.files import Reader
@@ -14,12 +14,6 @@ UNFINISHED = "trainmark-unfinished.json"
 SCHEMA = 1
 
 _MAX_BYTES = 16 << 20
-
-
-class _ManifestFile(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-    series: list[Series]
 
 
 class Manifest:
@@ -67,7 +61,7 @@ class Manifest:
                     f"{where} has format {tree['schema']}, and this version reads up to {SCHEMA}; "
                     "upgrade trainmark"
                 )
-            entries = _ManifestFile.model_validate(tree).series
+            entries = TypeAdapter(list[Series]).validate_python(tree["series"])
             # Files are removed by these names, so they must not lead out of the split's folder.
             if any("/" in each.prefix + each.suffix or not each.samples_per_file for each in entries):
                 raise ValueError

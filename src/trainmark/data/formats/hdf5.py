@@ -42,7 +42,7 @@ class Hdf5(layouts.Hdf5):
         self._extents: dict[str, list[_Extent]] = {}
 
     def write(self, file: BinaryIO, content: Content) -> None:
-        series, output = self.series, _Output(file)
+        series = self.series
         part = layouts.hdf5_part_shape(series, content.shape)
         shape = (content.count, *part)
         largest = (content.count, *map(max, series.hdf5_max_shape or part, part))
@@ -59,7 +59,7 @@ class Hdf5(layouts.Hdf5):
             "alignment_interval": _METADATA_BYTES,
             "rdcc_nbytes": _CHUNK_CACHE_BYTES,
         }
-        with output.raising_afterwards(), h5py.File(output, "w", libver="latest", **tuning) as h5:
+        with _Output(file) as output, h5py.File(output, "w", libver="latest", **tuning) as h5:
             datasets = [
                 h5.create_dataset(f"records_{index}", shape, content.dtype, **options)
                 for index in range(series.hdf5_datasets)
@@ -148,13 +148,9 @@ class _Output(io.RawIOBase):
         self._position = 0
         self._size = 0
 
-    @contextlib.contextmanager
-    def raising_afterwards(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self.error:
-                raise self.error
+    def __exit__(self, *exception: object) -> None:
+        if self.error:
+            raise self.error
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
         self._position = offset + (0, self._position, self._size)[whence]

@@ -37,10 +37,6 @@ class _Source:
 class Dali(Loader):
     """Pipelines last for one epoch, because one that is reset reads ahead before the eviction."""
 
-    def __init__(self, feed: Feed) -> None:
-        super().__init__(feed)
-        self._pipelines: list[Any] = []
-
     def prepare(self, epoch: int) -> None:
         self.close()
         self._pipelines = [self._pipeline(epoch, index) for index in range(self.feed.streams)]

@@ -1,10 +1,10 @@
 """Files in a folder, on a local or a mounted file system."""
 
-import contextlib
 import errno
 import io
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -76,12 +76,10 @@ class Local(Store):
 
     open_whole = open
 
-    def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         return self._write_atomically(name, _SyncingFile, sync=True)
 
-    def stream(
-        self, name: str, size_bytes: int, *, sync: bool
-    ) -> contextlib.AbstractContextManager[BinaryIO]:
+    def stream(self, name: str, size_bytes: int, *, sync: bool) -> AbstractContextManager[BinaryIO]:
         """Sync only at the end, if at all, because a sync along the way would stall the writer."""
         return self._write_atomically(name, io.FileIO, sync=sync)
 
@@ -94,7 +92,7 @@ class Local(Store):
         for name in [name for name in self.list(folder) if name.endswith(_TEMPORARY_SUFFIX)]:
             self.remove(name)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _write_atomically(self, name: str, kind: type[io.FileIO], *, sync: bool) -> Iterator[BinaryIO]:
         path = self.folder / name
         temporary = path.with_name(f".{path.name}{_TEMPORARY_SUFFIX}")
@@ -108,7 +106,7 @@ class Local(Store):
                     os.fsync(file.fileno())
             temporary.replace(path)
         except BaseException:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 temporary.unlink()
             raise
 
