@@ -1,4 +1,4 @@
-"""Write one rank's share of a data set."""
+"""Write one rank's share of a data set, and tell a generated file from another of the same name."""
 
 import contextlib
 import math
@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from trainmark.core.errors import DataError
 from trainmark.data.content import Content
-from trainmark.data.dataset.ownership import is_ours
 from trainmark.data.files import Reader, writing_to
 from trainmark.data.formats.base import Format
 from trainmark.data.formats.indexed import IndexedBinary
@@ -18,6 +19,8 @@ from trainmark.data.stores.base import Store
 from trainmark.workload.schema import Workload
 
 _STREAMED_ABOVE_BYTES = 64 << 20
+_HEAD_BYTES = 4096
+_MARK_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,21 @@ class _Writer:
         with self._lock:
             self._written.files += 1
             self._written.size_bytes += size_bytes
+
+
+def is_ours(store: Store, codec: Format, index: int) -> bool:
+    """Whether the file begins with its generated content. An empty file counts, as nothing in it is lost."""
+    content = Content(codec.series, index)
+    with contextlib.suppress(Exception), Reader(store).open(codec.series.namer()(index)) as file:
+        head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
+        if not head or codec.access == "none":
+            return head in (b"", str(content.number).encode())
+        mark = next(content.chunks(_MARK_BYTES)).tobytes()
+        if len(mark) == _MARK_BYTES and mark in head:  # most formats then need no decoding
+            return True
+        expected = codec.as_stored(content.block(0, 1)[0])
+        return np.asarray(next(iter(codec.read(file, (0,), True)))).tobytes() == expected.tobytes()
+    return False
 
 
 def space_needed(codec: Format, indexes: Sequence[int], block_bytes: int) -> int:

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, plural
-from trainmark.data.dataset.generation import space_needed
+from trainmark.data.dataset.generation import is_ours, space_needed
 from trainmark.data.dataset.inventory import Inventory
-from trainmark.data.dataset.ownership import is_ours
 from trainmark.data.series import Series
 
 _SPLITS = ("train", "valid")
