@@ -60,9 +60,11 @@ def _damaging(part):
         """After a restart, the checkpoint is changed a little before it is read."""
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
             if _rank() == 0:
-                [file] = Path().glob("**/checkpoint-0.pt")
+                [file] = Path().glob("**/trainmark-checkpoint.pt")
                 state = torch.load(file)
-                next(iter(state[part].values())).view(-1)[0] += 1e-3
+                weights, optimizer, _ = state["parts"]
+                tensors = weights if part == "weights" else optimizer["state"][0]
+                next(iter(tensors.values())).view(-1)[0] += 1e-3
                 torch.save(state, file)
             torch.distributed.barrier()
         return plain(batch_size)
@@ -163,7 +165,7 @@ def raises(batch_size):
 
 def dies_before_the_staged_fault(batch_size):
     def die(_):
-        if _rank() == 0 and list(Path().glob("**/checkpoint-0.pt")):
+        if _rank() == 0 and list(Path().glob("**/trainmark-checkpoint.pt")):
             print("last words", flush=True)
             os._exit(7)
 

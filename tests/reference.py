@@ -40,4 +40,4 @@ def update_error(ranks, **settings):
     """How far the ranks' change of the weights is from the single process's, as a fraction of that change."""
     settings = Settings(ranks=ranks, batch_size=4, **settings)
     executor = JobExecutor(settings.device == "cuda", 120, ["torch.distributed.fsdp"])
-    return max(executor.run(_both_ways, probe_model(executor, settings, ()).spec, ranks=ranks))
+    return max(executor.run(_both_ways, probe_model(executor, settings, settings.ranks).spec, ranks=ranks))

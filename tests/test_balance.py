@@ -109,7 +109,7 @@ def test_the_benchmarks_make_the_same_update_balanced_and_with_fewer_ranks(model
     def run(ranks, **more):
         settings = Settings(ranks=3, device="cpu", model=model, batch_size=7, **SMALL_MODELS[model], **more)
         executor = JobExecutor(False, 120)
-        return executor.run(change, probe_model(executor, settings, ()).spec, ranks=ranks)[0]
+        return executor.run(change, probe_model(executor, settings, settings.ranks).spec, ranks=ranks)[0]
 
     expected, _ = run(3)
     fewer, balanced = run(2), run(3, balance="speed", inject={"slow_rank": 0, "slow_by": 50})

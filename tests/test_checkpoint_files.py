@@ -1,5 +1,6 @@
 """What a checkpoint holds, as torch and TensorFlow themselves read it, and its arithmetic."""
 
+import io
 import json
 import lzma
 import pickle
@@ -19,6 +20,7 @@ from workloads import OBSERVED, checkpoint, checkpoint_settings, files_in, needs
 import trainmark
 from trainmark import UsageError
 from trainmark.core import keys
+from trainmark.data.checkpoints.dcp import _MetadataUnpickler
 from trainmark.workload.reading import read_workload
 from trainmark.workload.shards import Layout
 
@@ -160,6 +162,17 @@ def test_dcps_metadata_cannot_run_code():
         in checkpoint("failed", mechanism="dcp", writes=0).errors[0].message
     )
     assert not Path("ran").exists()
+
+
+def test_dcps_metadata_may_name_an_enums_member_as_python_3_11_2_does_and_no_other_attribute():
+    def load(name):
+        module = "torch.distributed.checkpoint.metadata"
+        call = f"cbuiltins\ngetattr\n(c{module}\n_MEM_FORMAT_ENCODING\nV{name}\ntR."
+        return _MetadataUnpickler(io.BytesIO(call.encode())).load()
+
+    assert load("TORCH_CHANNELS_LAST").name == "TORCH_CHANNELS_LAST"
+    with pytest.raises(ValueError, match="no part of"):
+        load("__init__")
 
 
 def test_what_the_first_release_saved_still_loads():

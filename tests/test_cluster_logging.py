@@ -175,6 +175,8 @@ from trainmark.cluster.launchers.agent import follow
 from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.cluster.launchers.launched import LaunchedCluster
 
+pytestmark = pytest.mark.ranks
+
 def work(worker):
     logging.getLogger("trainmark.mine").debug("it is %r", time.time())
 

@@ -41,7 +41,7 @@ def call(monkeypatch, capsys):
 
     def call(*words, ranks=1, command=None):
         monkeypatch.setattr(sys, "argv", ["dlio_benchmark", *map(str, words)])
-        code = dlio._guarded(command or (lambda: dlio._run(ranks, None)))
+        code = dlio._guarded(command or (lambda: dlio._run(ranks, None, None)))
         return code, *capsys.readouterr()
 
     return call

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from saved_runs import STORED, figure, save
+from saved_runs import STORED, figure, save, timing
 from support import ROOT, TINY
 
 import trainmark
@@ -82,10 +82,14 @@ def test_markdown_gives_the_figures_and_keeps_names_as_text(cli_here):
 
 def test_markdown_keeps_the_largest_job_and_messages_of_each_collective(cli_here):
     metrics = [
-        figure("collectives", "bus_bandwidth", 2e9, unit="bytes/s", op=op, ranks=ranks, size_bytes=2**power)
+        each
         for ranks in (2, 4)
         for op in ("all_reduce", "gather")
-        for power in range(30)
+        for labels in ({"op": op, "ranks": ranks, "dtype": "fp32", "size_bytes": 2**n} for n in range(30))
+        for each in (
+            timing("collectives", "latency", [1.0, 2.0], **labels),
+            figure("collectives", "bus_bandwidth", 2e9, unit="bytes/s", **labels),
+        )
     ]
     text = cli_here("report", save("r", metrics=metrics), "--format", "markdown").out
     rows = [line for line in text.splitlines() if "| 2 GB/s |" in line]

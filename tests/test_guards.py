@@ -10,7 +10,7 @@ import pytest
 import workloads
 
 import trainmark
-from trainmark.report import html
+from trainmark.report.html import page
 
 
 def test_unmarked_here():
@@ -24,13 +24,13 @@ def test_unmarked_command(cli):
 
 @pytest.mark.ranks
 def test_lost_report_here(cli_here, monkeypatch):
-    monkeypatch.setattr(html, "render", None)
+    monkeypatch.setattr(page, "render", None)
     assert cli_here(*workloads.words(generate=True, workflow__train=False)).code == 0
 
 
 @pytest.mark.ranks
 def test_lost_report_command(start):
-    code = "from trainmark.report import html; html.render = None; "
+    code = "from trainmark.report.html import page; page.render = None; "
     code += "from trainmark.cli.main import main; main()"
     assert start("-c", code, *workloads.words(generate=True, workflow__train=False)).finish().code == 0
 """

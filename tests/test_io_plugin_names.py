@@ -16,7 +16,10 @@ import trainmark
 from trainmark import UsageError
 from trainmark.cli import dlio
 from trainmark.data.catalog import FORMATS, STORES
+from trainmark.declarations import Declarations
 from trainmark.report import repeat
+
+pytestmark = pytest.mark.ranks
 from trainmark.workload.built_ins import Entry
 from trainmark.workload.locations import at_checkpoints, store_name
 from trainmark.workload.reading import read_workload
@@ -80,7 +83,7 @@ def installed(install):
 def dlio_benchmark(monkeypatch, capsys):
     def call(*words):
         monkeypatch.setattr(sys, "argv", ["dlio_benchmark", *words])
-        assert dlio._guarded(lambda: dlio._run(1, None)) == 0
+        assert dlio._guarded(lambda: dlio._run(1, None, None)) == 0
         return capsys.readouterr().out
 
     return call
@@ -183,7 +186,7 @@ def test_the_entry_points_are_scanned_once_and_copies_keep_the_answer(installed,
 
 @pytest.mark.parametrize("given", [{}, {"dataset.format": "npz", "reader.data_loader": "trainmark:native"}])
 def test_the_command_that_repeats_a_run_means_the_same(installed, given):
-    line, _ = repeat.command(trainmark.io("default", plan=True, **given))
+    line, _ = repeat.command(Declarations(trainmark.io("default", plan=True, **given)))
     assert dict(word.split("=") for word in shlex.split(line) if "=" in word) == given
 
 

@@ -144,7 +144,7 @@ def test_fsdp_is_refused_when_the_ranks_cannot_each_build_the_model():
         device="emulated", strategy="fsdp", ranks=64, tensor_dims=[rows, 1024], tensor_count=1
     )
     with pytest.raises(UsageError, match="at 64 ranks"):
-        probe_model(JobExecutor(cuda=False, timeout_s=120), settings, ["memory"])
+        probe_model(JobExecutor(cuda=False, timeout_s=120), settings, settings.ranks)
 
 
 @pytest.mark.idle

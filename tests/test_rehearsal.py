@@ -73,8 +73,8 @@ def test_waiting_at_the_broadcast_of_buffers_is_not_compute():
     [({}, 4, 1.0), ({"accumulate": 3}, 12, 3.0), ({"mode": "strong"}, 4, 1.0), ({"batch_size": 2}, 2, 0.5)],
 )
 def test_a_step_computes_on_as_much_as_it_reads(given, read, compute_s):
-    settings = Settings(workload="default", ranks=2, device="emulated", **given)
-    rehearsed = read_rehearsed(settings, given, {})
+    settings = Settings(ranks=2, device="emulated", **given)
+    rehearsed = read_rehearsed(settings, "default", given, {})
     assert rehearsed.reading.workload.reader.batch_size == read
     assert rehearsed.training(settings).fixed_step_s(2) == pytest.approx(compute_s)
 

@@ -1,6 +1,7 @@
 """Save and load real tensors, held in a rank's memory, through torch.distributed.checkpoint."""
 
 import contextlib
+import enum
 import io
 import os
 import pickle
@@ -210,6 +211,16 @@ class _SafeReader(dcp.FileSystemReader):
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _METADATA_CLASSES.get(module, ()):
             raise ValueError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
         return super().find_class(module, name)
+
+
+def _enum_member(owner: object, name: str) -> enum.Enum:
+    """Python 3.11.2 pickles a member of an enum as a call of `getattr`, which must reach nothing else."""
+    if not (isinstance(owner, enum.EnumType) and name in owner.__members__):
+        raise ValueError(f"it names the attribute {name}, which is no part of a checkpoint's metadata")
+    member: enum.Enum = owner[name]
+    return member
