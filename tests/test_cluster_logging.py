@@ -24,6 +24,8 @@ from trainmark.cluster import spawner
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.worker import heartbeat
 
+pytestmark = pytest.mark.ranks
+
 launch = functools.partial(trainmark.launch, device="cpu")
 PLUG_IN = "trainmark.mine"
 
@@ -174,8 +176,6 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.launchers.agent import follow
 from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.cluster.launchers.launched import LaunchedCluster
-
-pytestmark = pytest.mark.ranks
 
 def work(worker):
     logging.getLogger("trainmark.mine").debug("it is %r", time.time())

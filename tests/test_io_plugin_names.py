@@ -18,11 +18,11 @@ from trainmark.cli import dlio
 from trainmark.data.catalog import FORMATS, STORES
 from trainmark.declarations import Declarations
 from trainmark.report import repeat
-
-pytestmark = pytest.mark.ranks
 from trainmark.workload.built_ins import Entry
 from trainmark.workload.locations import at_checkpoints, store_name
 from trainmark.workload.reading import read_workload
+
+pytestmark = pytest.mark.ranks
 
 # Each plug-in leaves a trace: the format writes hexadecimal text, and the others create a file.
 MODULE = """
