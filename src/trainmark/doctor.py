@@ -1,4 +1,4 @@
-"""Examining an installation and its host."""
+"""Examine an installation and its host."""
 
 import os
 import platform
@@ -51,9 +51,8 @@ def examine() -> Iterator[Diagnostic]:
             yield Diagnostic(f"extra {extra}", "ok", "installed")
         else:
             remedy = f"pip install '.[{extra}]' in trainmark's folder"
-            yield Diagnostic(
-                f"extra {extra}", "note", f"{library} is missing, and is needed for {use}", remedy
-            )
+            message = f"{library} is missing, and is needed for {use}"
+            yield Diagnostic(f"extra {extra}", "note", message, remedy)
     yield from _interfaces()
     yield from _limits()
     yield _shared_memory()
@@ -65,23 +64,17 @@ def _torch() -> Iterator[Diagnostic]:
         import torch
         import torch.distributed as dist
     except Exception as error:
-        yield Diagnostic(
-            "torch",
-            "problem",
-            f"it cannot be loaded: {error}",
-            "Install it again, and see to the limits below",
-        )
+        remedy = "Install it again, and see to the limits below"
+        yield Diagnostic("torch", "problem", f"it cannot be loaded: {error}", remedy)
         return
-    gpus = torch.cuda.device_count()
+    gpus, cores = torch.cuda.device_count(), plural(facts.cores(), "core")
     if gpus:
-        yield Diagnostic("devices", "ok", f"{plural(gpus, 'GPU')}, {plural(facts.cores(), 'core')}")
+        yield Diagnostic("devices", "ok", f"{plural(gpus, 'GPU')}, {cores}")
     elif Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         message = f"the host has NVIDIA's driver, and torch {torch.__version__} finds no GPU"
         yield Diagnostic("devices", "problem", message, "Install a build of torch for this driver's CUDA")
     else:
-        yield Diagnostic(
-            "devices", "note", f"no GPU, so compute is emulated; {plural(facts.cores(), 'core')}"
-        )
+        yield Diagnostic("devices", "note", f"no GPU, so compute is emulated; {cores}")
     needed = ("gloo", "nccl") if gpus else ("gloo",)
     if missing := [name for name in needed if not (dist.is_available() and dist.is_backend_available(name))]:
         message = f"torch {torch.__version__} lacks {' and '.join(missing)}"
@@ -94,11 +87,8 @@ def _torch() -> Iterator[Diagnostic]:
         remedy = "See to the limits below, and let the firewall pass loopback"
         yield Diagnostic("backends", "problem", first_line(error), remedy)
     else:
-        yield Diagnostic(
-            "backends",
-            "ok",
-            f"{plural(ranks, 'rank')} joined over {needed[-1]}, in torch {torch.__version__}",
-        )
+        message = f"{plural(ranks, 'rank')} joined over {needed[-1]}, in torch {torch.__version__}"
+        yield Diagnostic("backends", "ok", message)
 
 
 def _interfaces() -> Iterator[Diagnostic]:
@@ -110,9 +100,8 @@ def _interfaces() -> Iterator[Diagnostic]:
         and any(each.family in (socket.AF_INET, socket.AF_INET6) for each in addresses.get(name, ()))
     }
     if not {"lo", "lo0"} & usable.keys():
-        yield Diagnostic(
-            "interfaces", "problem", "loopback is down, and the ranks talk over it", "ip link set lo up"
-        )
+        message = "loopback is down, and the ranks talk over it"
+        yield Diagnostic("interfaces", "problem", message, "ip link set lo up")
         return
     described = (
         f"{name} ({state.speed:,} Mbit/s)" if state.speed else name for name, state in usable.items()
@@ -121,10 +110,9 @@ def _interfaces() -> Iterator[Diagnostic]:
 
 
 def _limits() -> Iterator[Diagnostic]:
-    files, threads, locked = (
-        resource.getrlimit(kind)[0]
-        for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK)
-    )
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    threads, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if 0 <= files < _AMPLE_FILES:
         message = f"the limit is {files:,}, and each rank, reader and link takes several"
         yield Diagnostic(
@@ -133,9 +121,8 @@ def _limits() -> Iterator[Diagnostic]:
     else:
         yield Diagnostic("open files", "ok", "no limit" if files < 0 else f"up to {files:,}")
     if 0 <= threads < _MIN_THREADS:
-        yield Diagnostic(
-            "processes", "problem", f"the limit is {threads:,}, and counts threads too", "ulimit -u 16384"
-        )
+        message = f"the limit is {threads:,}, and counts threads too"
+        yield Diagnostic("processes", "problem", message, "ulimit -u 16384")
     if locked >= 0 and any(Path("/sys/class/infiniband").glob("*")):
         message = f"the limit is {format_bytes(locked)}, and RDMA must lock its buffers"
         yield Diagnostic("locked memory", "problem", message, "ulimit -l unlimited")
@@ -146,15 +133,10 @@ def _shared_memory() -> Diagnostic:
     try:
         free_bytes = shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:
-        return Diagnostic(
-            "shared memory", "problem" if psutil.LINUX else "note", f"there is no {_SHARED_MEMORY}", remedy
-        )
+        message = f"there is no {_SHARED_MEMORY}"
+        return Diagnostic("shared memory", "problem" if psutil.LINUX else "note", message, remedy)
     message = f"{_SHARED_MEMORY} has {format_bytes(free_bytes)} free"
     if free_bytes < _MIN_SHARED_BYTES:
-        return Diagnostic(
-            "shared memory",
-            "problem",
-            f"{message}, and loaders' workers and NCCL pass data through it",
-            remedy,
-        )
+        message += ", and loaders' workers and NCCL pass data through it"
+        return Diagnostic("shared memory", "problem", message, remedy)
     return Diagnostic("shared memory", "ok", message)

@@ -1,4 +1,4 @@
-"""What `compare` does."""
+"""The `compare` command."""
 
 import json
 import sys

@@ -39,25 +39,18 @@ class _Parser(argparse.ArgumentParser):
         super().error(hide_assigned(message))
 
 
-def benchmark() -> NoReturn:
-    _exit_with(_under_any_launcher)
+def _program(command: Callable[[], int]) -> Callable[[], NoReturn]:
+    """Make an entry point of `command`. It shows any error, and exits with the command's code."""
 
+    def main() -> NoReturn:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
+        try:
+            sys.exit(_guarded(command))
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
 
-def query() -> NoReturn:
-    _exit_with(_query)
-
-
-def postprocessor() -> NoReturn:
-    _exit_with(_postprocess)
-
-
-def _exit_with(command: Callable[[], int]) -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
-    try:
-        sys.exit(_guarded(command))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    return main
 
 
 def _guarded(command: Callable[[], int]) -> int:
@@ -66,7 +59,7 @@ def _guarded(command: Callable[[], int]) -> int:
     except TrainmarkError as error:
         _show("ERROR", redact_text(hide_assigned(str(error)), secret_values(os.environ)))
         return _FAILED
-    except SystemExit as leaving:  # of argparse
+    except SystemExit as leaving:  # argparse raises this
         return int(leaving.code or 0)
 
 
@@ -77,13 +70,12 @@ def _show(level: str, message: str) -> None:
             sys.stderr.write(f"[{level}] {printable}\n")
 
 
-def _under_any_launcher() -> int:
+@_program
+def benchmark() -> int:
     from trainmark.runner.debug_log import debug_log
 
     with debug_log("--verbose" in sys.argv) as log:  # the log begins before the arguments are parsed
-        return run_on_first_process(
-            lambda cluster: _run((cluster and cluster.size) or 1, cluster, log), _guarded
-        )
+        return run_on_first_process(lambda cluster: _run(cluster, log), _guarded)
 
 
 def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]":
@@ -110,7 +102,8 @@ def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]
     return job, redact
 
 
-def _run(ranks: int, cluster: "Cluster | None", log: "DebugLog | None") -> int:
+def _run(cluster: "Cluster | None", log: "DebugLog | None") -> int:
+    ranks = cluster.size if cluster and cluster.size else 1
     job, redact = _read_job(ranks, "Run a DLIO workload.")
     from trainmark.benchmarks.storage.declaration import plan_workload
     from trainmark.cli.signals import interruptions
@@ -138,7 +131,8 @@ def _run(ranks: int, cluster: "Cluster | None", log: "DebugLog | None") -> int:
     return 0 if result and result.status == "complete" else _FAILED
 
 
-def _query() -> int:
+@_program
+def query() -> int:
     launch = find_launch_env(os.environ)
     if launch and launch.rank:
         return 0
@@ -153,7 +147,8 @@ def _query() -> int:
     return 0
 
 
-def _postprocess() -> int:
+@_program
+def postprocessor() -> int:
     parser = argparse.ArgumentParser(
         description="Write a text report on a run of trainmark's dlio_benchmark, or of DLIO's."
     )
@@ -163,11 +158,10 @@ def _postprocess() -> int:
     parser.add_argument(
         "-hf", "--hydra-folder", default=".hydra", metavar="DIR", help="inside the output folder"
     )
-    for names in (("-bs", "--batch-size"), ("-bse", "--batch-size-eval")):
-        parser.add_argument(
-            *names, type=int, default=1, metavar="N", help="unless the saved configuration has it"
-        )
-    parser.add_argument("-n", "--name", default="", help="unless the saved configuration has it")
+    fallback = "unless the saved configuration has it"
+    parser.add_argument("-bs", "--batch-size", type=int, default=1, metavar="N", help=fallback)
+    parser.add_argument("-bse", "--batch-size-eval", type=int, default=1, metavar="N", help=fallback)
+    parser.add_argument("-n", "--name", default="", help=fallback)
     for names in (
         ("-np", "--num-proc"),
         ("-e", "--epochs"),

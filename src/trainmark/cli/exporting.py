@@ -1,4 +1,4 @@
-"""What `report` does."""
+"""The `report` command."""
 
 import contextlib
 import itertools
@@ -50,8 +50,7 @@ def export(run: Path, kind: str, out: Path | None) -> None:
 
 
 def _trace(run: Path, result: Result) -> Iterator[str]:
-    """The samples are read twice, so that damage is found before anything is written."""
-
+    """Render the trace. The samples are read twice, to find any damage before anything is written."""
     whole, damage = 0, None
     try:
         for _ in samples_of(run):

@@ -1,4 +1,4 @@
-"""Running a command as one of several processes that a launcher started."""
+"""Run a command as one of several processes that a launcher started."""
 
 import contextlib
 import os
@@ -7,12 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from trainmark.cluster.launchers.environment import (
-    LaunchEnv,
-    find_launch_env,
-    private_folder,
-    refuse_misplaced,
-)
+from trainmark.cluster.launchers import environment
+from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.resume import RESTART, Restart, ResumeStore
 from trainmark.core.errors import TrainmarkError
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S
@@ -23,34 +19,32 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 128 + signal.SIGINT
 
-Command = Callable[[], int]
-Guard = Callable[[Command], int]
-"""Turns an error into a message and an exit code."""
+Guard = Callable[[Callable[[], int]], int]
+"""A function that runs a command, and turns its error into a message and an exit code."""
 
 
 def run_on_first_process(
     command: Callable[["Cluster | None"], int], guarded: Guard, timeout: Callable[[], object] = lambda: None
 ) -> int:
     """Run the command on the first process, and return its exit code on all. They join within `timeout`."""
-    if (launch := find_launch_env(os.environ)) is None:
+    if (launch := environment.find_launch_env(os.environ)) is None:
         return command(None)
-    refuse_misplaced(launch)
-    resume_store, timeout_s = ResumeStore(private_folder(launch), sys.argv[1:]), DEFAULT_TIMEOUT_S
+    environment.refuse_misplaced(launch)
+    resume_store, timeout_s = ResumeStore(environment.private_folder(launch), sys.argv[1:]), DEFAULT_TIMEOUT_S
     with contextlib.suppress(ValueError, TrainmarkError):  # the command refuses it
         timeout_s = min(max(1.0, parse_seconds(timeout() or timeout_s)), 86400.0)
     if (code := resume_store.ended_with()) is not None:
         if launch.rank == 0:
             sys.stderr.write(f"This run has ended with exit code {code}; a restart does not repeat it.\n")
-    elif launch.rank:
+        _close(resume_store, launch, code)
+        return code
+    if launch.rank:
         return guarded(lambda: _serve(launch, resume_store, timeout_s))
-    else:
-        return _supervise(launch, resume_store, timeout_s, command, guarded)
-    _close(resume_store, launch, code)
-    return code
+    return _supervise(launch, resume_store, timeout_s, command, guarded)
 
 
 def _serve(launch: LaunchEnv, resume_store: ResumeStore, timeout_s: float) -> int:
-    """Only rank 0 can say that the run has ended. If it was lost, a restart resumes the run."""
+    """Act as a node agent. Only rank 0 can end the run, so if it is lost, a restart resumes the run."""
     from trainmark.cluster.launchers.agent import follow
 
     code = RESTART
@@ -84,14 +78,14 @@ def _supervise(
                 sys.stderr.write(f"{what}. torchrun will report a failure, and restart the ranks.\n")
                 return RESTART
 
-        # All is said and saved before the others are let go: a launcher may end all once one has exited.
+        # Print and save everything before the others exit: a launcher may then kill this process too.
         cluster.exit_code = guarded(supervise)
         _close(resume_store, launch, cluster.exit_code)
     return cluster.exit_code
 
 
 def _close(resume_store: ResumeStore, launch: LaunchEnv, code: int) -> None:
-    """SIGTERM may be torchrun's own, before a restart, so the run is then left to resume."""
+    """Mark the run as ended, unless a restart is to resume it. torchrun sends SIGTERM before a restart."""
     if code in (0, _INTERRUPTED) or launch.restarts_left <= 0:
         resume_store.discard()
     elif code != RESTART and code < 128:

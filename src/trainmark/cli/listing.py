@@ -1,4 +1,4 @@
-"""What `trainmark list` prints."""
+"""Print the output of `trainmark list`."""
 
 import contextlib
 import sys
@@ -33,12 +33,10 @@ def print_list() -> None:
             table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
         else:
             table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
-            options += (
-                describe_settings(keys.fields(benchmark.options, f"{name}.")) if benchmark.options else []
-            )
-            options += describe_settings(
-                keys.fields(all_settings.limits_model(benchmark.targets), all_settings.TARGETS)
-            )
+            if benchmark.options:
+                options += describe_settings(keys.fields(benchmark.options, f"{name}."))
+            limits = all_settings.limits_model(benchmark.targets)
+            options += describe_settings(keys.fields(limits, all_settings.TARGETS))
     table.add_row(Text("Models", "bold"))
     for name, summary in (
         ("tensors", "Tensors of a given shape, with compute that takes step_time"),
@@ -59,9 +57,8 @@ def print_list() -> None:
     console = Console(highlight=False)
     console.print(table)
     if options:
-        console.print(
-            Text("Settings of plug-ins", "bold"), *(plain(f"  {line}") for line in options), sep="\n"
-        )
+        lines = [plain(f"  {line}") for line in options]
+        console.print(Text("Settings of plug-ins", "bold"), *lines, sep="\n")
 
 
 def _built_in(name: str, plug_ins: Collection[str]) -> Text:

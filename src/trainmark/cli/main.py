@@ -1,16 +1,18 @@
 """The commands. Each imports what it needs as it runs, so that help, refusals and plans are instant."""
 
 import contextlib
+import functools
 import io
+import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich.console import Console
-from typer.core import TyperCommand
+from rich.table import Column, Table
 
 from trainmark.cli import exit_codes, helptext
 from trainmark.cli.launched import run_on_first_process
@@ -18,11 +20,18 @@ from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, UsageError
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 from trainmark.core.version import VERSION
-from trainmark.report.console import error_line
+from trainmark.report.console import error_line, plain
 
 if TYPE_CHECKING:
     from trainmark.benchmarks.base import Plan
     from trainmark.cluster.base import Cluster
+
+_BENCHMARK_COMMANDS = {
+    "validate": "Run the scorecard: five benchmarks, four targets, one score.",
+    "run": "Run the named benchmarks; trainmark list shows them.",
+    "tune": "Search bucket size, compression and accumulation, and confirm the gain.",
+}
+_DIAGNOSTIC_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 app = typer.Typer(
     add_completion=False,
@@ -70,29 +79,23 @@ def _root(
     """Will this cluster train well, and if not, what is in the way?"""
 
 
-def _listing(settings: Callable[[], list[str]]) -> type[TyperCommand]:
-    """A command whose help ends in its settings."""
-
-    class Command(TyperCommand):
-        def format_help(self, *args: Any) -> None:
-            self.epilog = helptext.settings_epilog(settings())
-            super().format_help(*args)
-
-    return Command
-
-
 def _settings(words: list[str], **options: str | None) -> dict[str, object]:
-    return keys.parse_assignments(
-        [*words, *(f"{key}={text}" for key, text in options.items() if text is not None)]
-    )
+    assignments = [f"{key}={text}" for key, text in options.items() if text is not None]
+    return keys.parse_assignments([*words, *assignments])
+
+
+def _stated_timeout(option: str | None, words: list[str], config: Path | None) -> object:
+    # A pipe can be read only once, so it is left for the plan.
+    from_file = keys.read_config(config) if config and config.is_file() else {}
+    return (from_file | _settings(words, timeout=option)).get("timeout")
 
 
 def _measure(
     make_plan: Callable[["Cluster | None"], "Plan"],
+    stated_timeout: Callable[[], object],
     out: Path | None,
     overwrite: bool,
     verbose: bool,
-    stated_timeout: Callable[[], object],
     **output: bool,
 ) -> NoReturn:
     """Run a plan. Under a launcher only the first process does, and the others start its ranks."""
@@ -109,85 +112,51 @@ def _measure(
         raise typer.Exit(run_on_first_process(supervise, _guarded, stated_timeout))
 
 
-def _join_timeout(option: str | None, words: list[str], config: Path | None) -> Callable[[], object]:
-    def read() -> object:
-        stated = (
-            keys.read_config(config) if config and config.is_file() else {}
-        )  # a pipe can be read only once
-        return (stated | _settings(words, timeout=option)).get("timeout")
+def run_benchmarks(
+    context: typer.Context,
+    ranks: Ranks = None,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    config: Config = None,
+    timeout: Timeout = None,
+    quick: Quick = False,
+    as_json: Json = False,
+    no_report: NoReport = False,
+    exit_zero: ExitZero = False,
+    verbose: Verbose = False,
+) -> None:
+    """Serve `validate`, `run` and `tune`, which differ only in the benchmarks that they choose."""
+    names, words = None, context.args  # without names, the plan is the scorecard
+    if context.command.name == "run":
+        names = [word for word in context.args if "=" not in word]
+        words = [word for word in context.args if "=" in word]
+    elif context.command.name == "tune":
+        names = ["trainmark:tune"]
 
-    return read
+    def make_plan(_: object) -> "Plan":
+        from trainmark.runner.plan import plan_benchmarks
 
+        values = _settings(words, ranks=ranks, device=device, timeout=timeout)
+        return plan_benchmarks(names, values, config, quick=quick)
 
-def _measuring_command(*, scorecard: bool = False, only: str | None = None) -> Callable[..., None]:
-    def command(
-        context: typer.Context,
-        ranks: Ranks = None,
-        device: Device = None,
-        out: Out = None,
-        overwrite: Overwrite = False,
-        config: Config = None,
-        timeout: Timeout = None,
-        quick: Quick = False,
-        as_json: Json = False,
-        no_report: NoReport = False,
-        exit_zero: ExitZero = False,
-        verbose: Verbose = False,
-    ) -> None:
-        names = [] if scorecard or only else [word for word in context.args if "=" not in word]
-        words = [word for word in context.args if word not in names]
-
-        def make_plan(_: object) -> "Plan":
-            from trainmark.runner.plan import plan_benchmarks
-
-            values = _settings(words, ranks=ranks, device=device, timeout=timeout)
-            return plan_benchmarks(
-                None if scorecard else [only] if only else names, values, config, quick=quick
-            )
-
-        stated_timeout = _join_timeout(timeout, words, config)
-        _measure(
-            make_plan,
-            out,
-            overwrite,
-            verbose,
-            stated_timeout,
-            as_json=as_json,
-            exit_zero=exit_zero,
-            report=not no_report,
-        )
-
-    return command
+    stated_timeout = functools.partial(_stated_timeout, timeout, words, config)
+    output = {"as_json": as_json, "exit_zero": exit_zero, "report": not no_report}
+    _measure(make_plan, stated_timeout, out, overwrite, verbose, **output)
 
 
-for _name, _words, _summary, _command in (
-    (
-        "validate",
-        "",
-        "Run the scorecard: five benchmarks, four targets, one score.",
-        _measuring_command(scorecard=True),
-    ),
-    ("run", "BENCHMARK... ", "Run the named benchmarks; trainmark list shows them.", _measuring_command()),
-    (
-        "tune",
-        "",
-        "Search bucket size, compression and accumulation, and confirm the gain.",
-        _measuring_command(only="trainmark:tune"),
-    ),
-):
+for _name, _summary in _BENCHMARK_COMMANDS.items():
     app.command(
         _name,
         help=_summary,
-        cls=_listing(helptext.describe_training),
-        options_metavar=f"[OPTIONS] {_words}[KEY=VALUE]...",
+        cls=helptext.command_with_settings(helptext.describe_training),
+        options_metavar=f"[OPTIONS] {'BENCHMARK... ' if _name == 'run' else ''}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
-    )(_command)
+    )(run_benchmarks)
 
 
 @app.command(
-    "io",
-    cls=_listing(helptext.describe_workload),
-    options_metavar="[OPTIONS]",
+    "io", cls=helptext.command_with_settings(helptext.describe_workload), options_metavar="[OPTIONS]"
 )
 def run_workload(
     workload: Annotated[
@@ -217,10 +186,8 @@ def run_workload(
         from trainmark.benchmarks.storage.declaration import plan_workload
         from trainmark.workload.reading import read_workload
 
-        values, size = (
-            _settings(overrides or [], ranks=ranks, device=device, timeout=timeout),
-            cluster and cluster.size,
-        )
+        values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
+        size = cluster.size if cluster else None
         launched = {"ranks": size, "hosts": len(cluster.layout(size))} if cluster and size else {}
         request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
         if plan and find_max:
@@ -229,17 +196,9 @@ def run_workload(
             raise UsageError(f"the launcher has fixed the ranks at {size}; leave out -n")
         return plan_workload(request, only_plan=plan, searches=find_max)
 
-    stated_timeout = _join_timeout(timeout, overrides or [], config)
-    _measure(
-        make_plan,
-        out,
-        overwrite,
-        verbose,
-        stated_timeout,
-        as_json=as_json,
-        exit_zero=exit_zero,
-        report=not no_report,
-    )
+    stated_timeout = functools.partial(_stated_timeout, timeout, overrides or [], config)
+    output = {"as_json": as_json, "exit_zero": exit_zero, "report": not no_report}
+    _measure(make_plan, stated_timeout, out, overwrite, verbose, **output)
 
 
 @app.command()
@@ -284,9 +243,20 @@ def compare(
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Check this installation and this host. Exits with 1 if there is a problem."""
-    from trainmark.cli.doctor import print_examination
+    from trainmark.doctor import examine
 
-    raise typer.Exit(exit_codes.MET if print_examination(as_json) else exit_codes.MISSED)
+    found, console = list(examine()), Console(highlight=False)
+    if as_json:
+        console.out(json.dumps([each._asdict() for each in found], indent=1), highlight=False)
+    else:
+        columns = (Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"))
+        table = Table.grid(*columns, padding=(0, 2))
+        for subject, state, message, remedy in found:
+            text = f"{message}\nTry: {remedy}" if remedy else message
+            table.add_row(plain(state.upper(), _DIAGNOSTIC_STYLES[state]), subject, plain(text))
+        console.print(table)
+    if any(each.state == "problem" for each in found):
+        raise typer.Exit(exit_codes.MISSED)
 
 
 @app.command("list")

@@ -1,16 +1,18 @@
-"""What `validate`, `run` and `io` do: measure, print, and pick the exit code."""
+"""Run the plan of `validate`, `run`, `tune` or `io`, print its result, and pick the exit code."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from trainmark.benchmarks import base
 from trainmark.benchmarks.base import Plan
 from trainmark.cli.exit_codes import FAILED, MET, MISSED, UNDECIDED
-from trainmark.cli.progress import show_progress
 from trainmark.cli.signals import interruptions
 from trainmark.cluster.base import Cluster
 from trainmark.core.folder import RESULT, to_json
@@ -21,10 +23,12 @@ from trainmark.report.saving import save_report
 from trainmark.runner.execute import execute
 from trainmark.runner.recorder import Recorder
 
+_REDRAW_S = 0.5  # drawing takes CPU time from the ranks, so it is rare
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone, as after `| head`, must not change the exit code."""
+        """Drop further output, so that a closed pipe, as after `| head`, does not change the exit code."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -35,14 +39,14 @@ def measure(
     errors = _Console(stderr=True, highlight=False)
     with interruptions() as received, _stdout_to_stderr():
         try:
-            with show_progress(errors, list(plan.benchmarks)) as progress:
+            with _show_progress(errors, list(plan.benchmarks)) as progress:
                 execute(plan, cluster or Cluster(), recorder, progress)
         except BaseException:
             # An interrupt that lands in an import can come out as any error.
             if not received:
                 raise
     result = recorder.result
-    # A hang-up has taken the terminal away.
+    # After SIGHUP the terminal is gone.
     with contextlib.suppress(OSError) if received else contextlib.nullcontext():
         if result is None:
             errors.print("Interrupted before anything ran.")
@@ -85,7 +89,7 @@ def _say_saved(console: Console, path: Path) -> None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Standard output is for the result, whatever a plug-in or a library prints."""
+    """Keep standard output for the result, even if a plug-in or a library prints."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -95,3 +99,28 @@ def _stdout_to_stderr() -> Iterator[None]:
             sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextlib.contextmanager
+def _show_progress(console: Console, names: Sequence[str]) -> Iterator[base.Progress]:
+    """Show a live line on a terminal, and in a log one line for each benchmark."""
+    columns = (TimeElapsedColumn(), BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
+    display = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+    task = display.add_task("", total=1)
+    current, drawn_at = "", 0.0
+
+    def update(name: str, phase: str, done: float | None) -> None:
+        nonlocal current, drawn_at
+        title = f"[{names.index(name) + 1}/{len(names)}] {name}" if name in names else name
+        if not console.is_interactive:
+            if name != current:
+                console.print(plain(title))
+        elif name != current or time.monotonic() - drawn_at > _REDRAW_S:
+            description = plain(title if phase == name else f"{title}: {phase}").plain
+            display.update(task, description=description, completed=min(done or 0, 0.999))
+            display.refresh()
+            drawn_at = time.monotonic()
+        current = name
+
+    with display if console.is_interactive else contextlib.nullcontext():
+        yield update

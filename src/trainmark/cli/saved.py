@@ -1,4 +1,4 @@
-"""What `report` and `compare` share: finding a saved run's samples, and writing to standard output."""
+"""Find a saved run's samples, and write to standard output. `report` and `compare` both use this."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from trainmark.core.samples import read_samples
 
 
 def own_folder(run: Path) -> Path | None:
-    """A result that was copied under another name has no folder: the samples beside it are not its own."""
+    """Return the run's folder, or None for a renamed result, since the samples beside it are not its own."""
     return run if run.is_dir() else run.parent if run.name == RESULT else None
 
 

@@ -1,4 +1,4 @@
-"""Turning the signals that end a command into one KeyboardInterrupt."""
+"""Turn the signals that end a command into one KeyboardInterrupt."""
 
 import contextlib
 import signal
