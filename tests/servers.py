@@ -4,11 +4,13 @@ import contextlib
 import http.client
 import json
 import random
+import shutil
 import socket
 import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import botocore.session
 from botocore.config import Config
@@ -37,7 +39,7 @@ class Seaweed:
             "actions": ["Admin"],
         }
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        ports = free_ports(8)
+        ports = self._ports = free_ports(8)
         names = [
             f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
         ]
@@ -55,6 +57,8 @@ class Seaweed:
             "volume.minFreeSpace": "100MiB",
         }
         words = [program("weed"), "server", "-s3", *(f"-{key}={value}" for key, value in options.items())]
+        if shutil.which("setpriv"):  # the kernel then ends the server with us, even if the watchdog is gone
+            words = ["setpriv", "--pdeathsig", "KILL", *words]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
         self.port, self.url = ports[0], f"http://127.0.0.1:{ports[0]}"
@@ -93,6 +97,10 @@ class Seaweed:
     def stop(self):
         self.process.kill()
         self.process.wait()
+        for port in self._ports:  # the server puts these into /tmp, whatever TMPDIR says
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 class Proxy(ThreadingHTTPServer):

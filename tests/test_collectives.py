@@ -12,6 +12,8 @@ from trainmark.benchmarks.collectives.settings import Options
 from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 
+pytestmark = pytest.mark.ranks
+
 FEW = {"device": "cpu", "steps": 3, "warmup": 1}
 CALLS = {
     "all_reduce": "all_reduce",
