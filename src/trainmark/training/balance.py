@@ -20,14 +20,11 @@ _MEMORY_ROUNDS = 3
 
 class Balancer:
     def __init__(self, ranks: int) -> None:
-        self._weights: Sequence[float] = [1.0] * ranks
+        self.weights: Sequence[float] = [1.0] * ranks
         self._rates: list[list[float]] = []
 
     def sizes(self, total: int) -> list[int]:
-        return shares.split(total, self._weights)
-
-    def adopt(self, sizes: Sequence[int]) -> None:
-        self._weights = list(sizes)
+        return shares.split(total, self.weights)
 
     def follow_speed(self, sizes: Sequence[float], compute_s: Sequence[float]) -> None:
         """Record one step. After each window of steps, make the shares proportional to the median rates.
@@ -38,14 +35,14 @@ class Balancer:
         if len(self._rates) == WINDOW_STEPS:
             rates = [statistics.median(own) for own in zip(*self._rates, strict=True)]
             self._rates.clear()
-            if shares.speed_gain(self._weights, rates) >= _MIN_SPEED_GAIN:
-                self._weights = rates
+            if shares.speed_gain(self.weights, rates) >= _MIN_SPEED_GAIN:
+                self.weights = rates
 
     def level_memory(self, engine: Engine, sizes: Sequence[int]) -> None:
         """Measure the memory per sample in trial passes, then move samples while the highest peak falls."""
         rank = engine.peers.rank
         with probes.restoring_state(engine):
-            engine.run_passes()  # the first pass allocates lasting buffers, which are no cost of its samples
+            engine.run_passes()  # the first pass allocates lasting buffers, which are not a cost per sample
             best, peaks = list(sizes), probes.peak_memory(engine)
             if formulas.imbalance(peaks) < _MIN_IMBALANCE:
                 return
@@ -59,4 +56,4 @@ class Balancer:
                 if max(new_peaks) >= max(peaks):
                     break
                 best, peaks = proposed, new_peaks
-                self._weights = best
+                self.weights = best

@@ -76,12 +76,8 @@ class BenchmarkTrainer:
         """The time that this rank's step is meant to compute for, if the model has a fixed step time."""
         settings = self.settings
         samples = sum(count_samples(micro_batch.batch) for micro_batch in self.engine.micro_batches)
-        return (
-            settings.step_time
-            * samples
-            / settings.batch_size
-            * (1 + settings.inject.slowness(self.peers.rank))
-        )
+        slowdown = 1 + settings.inject.slowness(self.peers.rank)
+        return settings.step_time * samples / settings.batch_size * slowdown
 
     def compute_local_gradients(self) -> None:
         """Run the passes without any collective. A sharded model cannot do that."""
@@ -113,7 +109,7 @@ class BenchmarkTrainer:
 
     def adopt_shares(self, batch_sizes: Sequence[int]) -> None:
         """Use the shares that an earlier trainer of this job found."""
-        self._balancer.adopt(batch_sizes)
+        self._balancer.weights = list(batch_sizes)
         self._take_share()
 
     def _take_share(self) -> None:
@@ -122,6 +118,5 @@ class BenchmarkTrainer:
             self.batch_sizes = self._balancer.sizes(total)
             inputs = self.model.part(shares.spans(self.batch_sizes)[self.peers.rank])
             weight = self.batch_sizes[self.peers.rank] * self.peers.size / total
-        self.engine.micro_batches = [
-            MicroBatch(inputs, weight / self.settings.accumulate)
-        ] * self.settings.accumulate
+        accumulate = self.settings.accumulate
+        self.engine.micro_batches = [MicroBatch(inputs, weight / accumulate)] * accumulate

@@ -1,4 +1,4 @@
-"""Saving and restoring real training state. `Trainer`, `recovery` and `rehearsal` all go through here."""
+"""Save and restore real training state. `Trainer`, `recovery` and `rehearsal` all go through here."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Measuring a model as it trains, by trial passes over its latest batch that update nothing."""
+"""Measure a model as it trains, by trial passes over its latest batch that update nothing."""
 
 import contextlib
 import gc
@@ -35,7 +35,7 @@ def restoring_state(engine: Engine) -> Iterator[None]:
         with own_random_numbers(engine.peers.device), torch.enable_grad():
             yield
             engine.micro_batches = micro_batches
-            # DDP notes which parameters a pass used until the next synchronised one, which must not be real.
+            # DDP remembers the used parameters until a synchronised pass. Clear them before a real step.
             engine.run_passes()
     finally:
         engine.micro_batches = micro_batches
@@ -47,7 +47,7 @@ def restoring_state(engine: Engine) -> Iterator[None]:
 
 
 def time_passes(engine: Engine, strategy: Strategy | None, *, takes_part: bool = True) -> float:
-    """This rank's time for one step's passes, which all ranks begin together."""
+    """Return this rank's time for one step's passes, which all ranks begin together."""
     return engine.time_aligned(lambda: takes_part and engine.run_passes(strategy))
 
 
@@ -77,7 +77,7 @@ def time_pairs(
 
 
 def communication_overhead(engine: Engine, steps: int, update_s: float) -> float:
-    """Nothing may be updated here, so `update_s` stands for the update."""
+    """Time passes with and without communication. `update_s` stands for the update, which must not run."""
     if engine.shared is None or engine.peers.size == 1:
         return 0.0
     with restoring_state(engine):
@@ -95,9 +95,8 @@ def scaling_efficiency(engine: Engine, ranks: int, steps: int, update_s: float) 
     if ranks == 1:
         return 1.0
     peers = engine.peers
-    solo_s: dict[int, list[float]] = {
-        rank: [] for rank in range(0, ranks, math.ceil(ranks / _MAX_SOLO_RANKS))
-    }
+    solo_ranks = range(0, ranks, math.ceil(ranks / _MAX_SOLO_RANKS))
+    solo_s: dict[int, list[float]] = {rank: [] for rank in solo_ranks}
     together_s = []
     with restoring_state(engine), _first_ranks(engine, ranks) as wrappers:
         for _ in range(steps + 1):  # the first step only warms up
@@ -115,7 +114,7 @@ def scaling_efficiency(engine: Engine, ranks: int, steps: int, update_s: float) 
 
 
 def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
-    """Each rank's peak in a step's passes, with its micro-batches `scale` times as large."""
+    """Return each rank's peak memory in a step's passes, with its micro-batches `scale` times as large."""
     micro_batches = engine.micro_batches
     if scale != 1:
         sizes = [max(1, int(count_samples(micro_batch.batch) * scale + 0.5)) for micro_batch in micro_batches]

@@ -53,9 +53,6 @@ class Replicated:
         fixed_buckets: bool,
         unused: bool = False,
     ) -> None:
-        self._group = group
-        self._sent_dtype = DTYPES.get(settings.compression)
-        self._delay_s = settings.inject.sync_delay
         # DDP keeps its first bucket layout only while it searches for unused parameters.
         with _unused_parameter(module) if fixed_buckets else contextlib.nullcontext():
             self._wrapper = DistributedDataParallel(
@@ -65,9 +62,9 @@ class Replicated:
                 find_unused_parameters=fixed_buckets or unused,
                 gradient_as_bucket_view=True,
             )
-        self._hook = _AllReduceHook(group, self._sent_dtype, self._delay_s)
+        self._hook = _AllReduceHook(group, DTYPES.get(settings.compression), settings.inject.sync_delay)
         # A hook in Python costs time, so plain DDP runs without one.
-        self._hooked = bool(self._sent_dtype or self._delay_s)
+        self._hooked = bool(self._hook.sent_dtype or self._hook.delay_s)
         if self._hooked:
             self._wrapper.register_comm_hook(self._hook, _AllReduceHook.on_bucket)
 
@@ -77,19 +74,19 @@ class Replicated:
             yield self._wrapper
 
     def exchange(self) -> Exchange:
-        buffers = torchapi.bucket_buffers(self._wrapper)
+        hook, buffers = self._hook, torchapi.bucket_buffers(self._wrapper)
 
         def send() -> None:
             pending: list[Any] = [
-                self._hook.average(buffer, last=buffer is buffers[-1])
+                hook.average(buffer, last=buffer is buffers[-1])
                 if self._hooked
-                else dist.all_reduce(buffer, group=self._group, async_op=True)
+                else dist.all_reduce(buffer, group=hook.group, async_op=True)
                 for buffer in buffers
             ]
             for work in pending:
                 work.wait()
 
-        size_bytes = sum(buffer.numel() * (self._sent_dtype or buffer.dtype).itemsize for buffer in buffers)
+        size_bytes = sum(buffer.numel() * (hook.sent_dtype or buffer.dtype).itemsize for buffer in buffers)
         return Exchange(size_bytes, len(buffers), send)
 
 

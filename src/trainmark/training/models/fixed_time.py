@@ -74,24 +74,10 @@ def calibrate(device: torch.device) -> float:
     return products / statistics.median(burst_s[1:])
 
 
-class _PerSample:
-    """Multiplies each time, which is that of one sample, by the current batch size."""
-
-    def __init__(self, load: Load) -> None:
-        self.samples = 1
-        self._load = load
-
-    def begin(self) -> None:
-        self._load.begin()
-
-    def spend(self, seconds: float) -> None:
-        self._load.spend(seconds * self.samples)
-
-
 @dataclass(frozen=True)
 class _Timing:
     load: Load
-    seconds: float
+    sample_s: float
     begins_forward: bool
     begins_backward: bool
 
@@ -100,23 +86,25 @@ class _Stage(torch.autograd.Function):
     """Passes its input on, with the gradient of input + |weight|^2 / 2."""
 
     @staticmethod
-    def forward(ctx: Any, state: torch.Tensor, weight: torch.Tensor, timing: _Timing) -> torch.Tensor:
+    def forward(
+        ctx: Any, state: torch.Tensor, weight: torch.Tensor, timing: _Timing, samples: int
+    ) -> torch.Tensor:
         if timing.begins_forward:
             timing.load.begin()
         ctx.save_for_backward(weight)
-        ctx.timing = timing
+        ctx.timing, ctx.samples = timing, samples
         state = state.clone()
-        timing.load.spend(timing.seconds / 3)
+        timing.load.spend(timing.sample_s / 3 * samples)
         return state
 
     @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
         timing: _Timing = ctx.timing
         if timing.begins_backward:
             timing.load.begin()
         gradient = ctx.saved_tensors[0] * upstream[0]
-        timing.load.spend(timing.seconds * 2 / 3)
-        return upstream[0], gradient, None
+        timing.load.spend(timing.sample_s * 2 / 3 * ctx.samples)
+        return upstream[0], gradient, None, None
 
 
 class FixedTimeLayer(nn.Module):
@@ -128,10 +116,10 @@ class FixedTimeLayer(nn.Module):
         )
         self._timings = timings
 
-    def forward(self, state: torch.Tensor) -> torch.Tensor:
+    def forward(self, state: torch.Tensor, samples: int) -> torch.Tensor:
         trained = [weight for weight in self.weights if weight.requires_grad]
         for weight, timing in zip(trained, self._timings, strict=True):
-            state = _Stage.apply(state, weight, timing)  # type: ignore[no-untyped-call]
+            state = _Stage.apply(state, weight, timing, samples)  # type: ignore[no-untyped-call]
         return state
 
 
@@ -141,7 +129,6 @@ class FixedTimeModel(nn.Module):
     def __init__(self, weights: Sequence[Weight], load: Load, sample_s: float, *, gathers: bool) -> None:
         super().__init__()
         numels = [weight.numel for weight in weights if weight.trained]
-        self._load = load = _PerSample(load)
         element_s = sample_s / sum(numels)
         layers, begin = [], 0
         for _, group in itertools.groupby(weights, key=lambda weight: weight.unit):
@@ -152,9 +139,12 @@ class FixedTimeModel(nn.Module):
             layers.append(FixedTimeLayer(layer_weights, timings))
             begin = end
         self.units: list[nn.Module] = [layer for layer in layers if layer.is_unit]
-        self.layers = nn.Sequential(*layers)
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
         """Return the loss. Each sample is one number, and its loss is proportional to it."""
-        self._load.samples, scale = len(samples), samples.mean()
-        return torch.mul(self.layers(torch.ones_like(scale)), scale)
+        scale = samples.mean()
+        state = torch.ones_like(scale)
+        for layer in self.layers:
+            state = layer(state, len(samples))
+        return state * scale

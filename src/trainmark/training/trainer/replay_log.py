@@ -72,20 +72,18 @@ class ReplayLog:
         return StepMetrics(int(steps), loss, int(samples), step_s, compute_s, sync_s, update_s, int(memory))
 
     def end_step(self, metrics: StepMetrics | None) -> None:
-        """Without `metrics`, the step was replayed."""
+        """Count a step. `metrics` is None if the step was replayed."""
         self._record.extend(astuple(metrics) if metrics else ())
         self.steps, self.calls = self.steps + 1, 0
         if self._pending and not metrics and not self.replaying:
             self._compare_batch(self._pending.get("batch"))
 
     def _batch_checksum(self) -> float | None:
-        """The checksum of the latest global batch, which is None before the first step."""
-        micro_batches = self._engine.micro_batches
-        return (
-            sum(self._engine.peers.gather(sum(checksum(each.batch) for each in micro_batches))[0])
-            if micro_batches
-            else None
-        )
+        """Return the checksum of the latest global batch, or None before the first step."""
+        if not self._engine.micro_batches:
+            return None
+        own = sum(checksum(each.batch) for each in self._engine.micro_batches)
+        return sum(self._engine.peers.gather(own)[0])
 
     def _compare_batch(self, saved: float | None) -> None:
         found = self._batch_checksum()
@@ -97,7 +95,7 @@ class ReplayLog:
             )
 
     def count_call(self) -> bool:
-        """Note a call that saves. Returns whether it is a new one, as opposed to one that is replayed."""
+        """Count a call that saves. Return True if it is new, and False if it is replayed."""
         self.calls += 1
         if self._pending is None:
             return True
@@ -107,7 +105,7 @@ class ReplayLog:
         return here > saved
 
     def catch_up(self) -> None:
-        """Load the checkpoint, if that is still to do."""
+        """Load the checkpoint, unless that has been done."""
         if self.checkpointer and self._pending is not None:
             self.checkpointer.restore(self._pending)
             if self.replaying:

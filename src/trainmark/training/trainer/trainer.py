@@ -72,10 +72,9 @@ class Trainer:
         peers = find_peers(next(model.parameters()).device)
         shared = None
         if peers.group is not None:
-            with explain_out_of_memory(
-                peers.rank, peers.device, "its gradients do not fit; use a smaller model"
-            ):
-                # Fixed, so that a job that was restarted rounds as one that was not.
+            remedy = "its gradients do not fit; use a smaller model"
+            with explain_out_of_memory(peers.rank, peers.device, remedy):
+                # The buckets are fixed, so that a restart does not change the rounding.
                 shared = Replicated(model, settings, peers.group, fixed_buckets=True)
         scaler = torch.amp.GradScaler(peers.device.type, enabled=settings.precision == "fp16")
         remedy = f"lower the batch size, or raise accumulate from {settings.accumulate}"
@@ -87,11 +86,11 @@ class Trainer:
         if supervisor := SUPERVISOR.get():
             supervisor.report(Policy(resilience.on_failure))
         self._supervisor = None if resilience.on_failure == "stop" else supervisor
-        self._private = self._supervisor.next_folder() if self._supervisor else None
-        folder = self._private if checkpoints is None else Path(checkpoints)
+        self._private_folder = self._supervisor.next_folder() if self._supervisor else None
+        folder = self._private_folder if checkpoints is None else Path(checkpoints)
         self._log = ReplayLog(engine, Checkpointer(engine, folder, peers.rank, keep) if folder else None)
         self._saved_at = time.monotonic()
-        [indices] = self._peers.gather(self._peers.device.index if self._peers.device.type == "cuda" else -1)
+        [indices] = peers.gather(peers.device.index if peers.device.type == "cuda" else -1)
         self._devices = tuple(torch.device("cpu" if at < 0 else f"cuda:{at:.0f}") for at in indices)
 
     @property
@@ -133,7 +132,8 @@ class Trainer:
     def step(self, batch: Any) -> float:
         """Train on this rank's samples, and return the mean loss over all ranks' samples."""
         engine, log = self._engine, self._log
-        if not self._has_shared and (engine.settings.balance != "none" or self._shrinks):
+        sizes_change = engine.settings.balance != "none" or self._resilience.on_failure == "shrink"
+        if sizes_change and not self._has_shared:
             raise UsageError(
                 'with balance, or on_failure="shrink", the ranks\' batch sizes change: '
                 "call step(trainer.share(batch)) with the global batch"
@@ -141,17 +141,17 @@ class Trainer:
         if not (samples := count_samples(batch)):
             raise UsageError(f"rank {self.rank} was given a batch without samples")
         if log.replaying:
-            self._hold(batch, samples, 1.0)
+            self._set_micro_batches(batch, samples, 1.0)
             note_stepped(engine.optimizer)
             log.end_step(None)
             return self.metrics.loss
         log.catch_up()
         due = time.monotonic() - self._saved_at >= self._resilience.checkpoint_every
         sizes, dues = self._peers.gather(samples, due)
-        # Before the step and not after it, so that it holds what the program has done since the last.
+        # Save before the step, so that the checkpoint includes what the program did after the last one.
         if dues[0] and log.checkpointer and log.steps > log.saved_steps:
             self._save()
-        self._hold(batch, samples, self.world_size / sum(sizes))
+        self._set_micro_batches(batch, samples, self.world_size / sum(sizes))
         log.end_step(self._train(sizes))
         if engine.settings.balance == "memory" and self.world_size > 1 and not self._has_levelled:
             self._has_levelled = True
@@ -214,10 +214,10 @@ class Trainer:
 
     def simulate_failure(self, rank: int) -> float:
         """Save, have `rank` killed, and return the seconds until all ranks are back at this call."""
-        if not (self._supervisor and self._private):
+        if not (self._supervisor and self._private_folder):
             raise UsageError('simulate_failure needs trainmark.launch, and on_failure "replace" or "shrink"')
         log = self._log
-        mark = self._private / f"failure-{log.steps}-{log.calls}"
+        mark = self._private_folder / f"failure-{log.steps}-{log.calls}"
         if not mark.exists():
             if not isinstance(rank, int) or not 0 <= rank < self.world_size:
                 raise UsageError(f"there is no rank {rank!r} to lose; they are 0 to {self.world_size - 1}")
@@ -226,17 +226,13 @@ class Trainer:
         log.count_call()
         return self._supervisor.recovery_s(self._peers, mark)
 
-    @property
-    def _shrinks(self) -> bool:
-        return self._resilience.on_failure == "shrink"
-
-    def _hold(self, batch: Any, samples: int, sample_weight: float) -> None:
+    def _set_micro_batches(self, batch: Any, samples: int, sample_weight: float) -> None:
         engine, device = self._engine, self._peers.device
         with explain_out_of_memory(self.rank, device, "lower the batch size"):
             batch = map_parts(functools.partial(_moved, device), batch)
         # Batch norm cannot take a single sample.
-        most = max(1, samples // 2) if self._has_batch_norm else samples
-        sizes = shares.split(samples, [1] * min(most, engine.settings.accumulate))
+        max_parts = max(1, samples // 2) if self._has_batch_norm else samples
+        sizes = shares.split(samples, [1] * min(max_parts, engine.settings.accumulate))
         engine.micro_batches = [
             MicroBatch(take(batch, span) if len(sizes) > 1 else batch, size * sample_weight)
             for size, span in zip(sizes, shares.spans(sizes), strict=True)
@@ -254,10 +250,8 @@ class Trainer:
             watch.mark()
         engine.module.zero_grad()
         spans_s = watch.spans_s()
-        own = sum(
-            float(loss) * micro_batch.weight
-            for loss, micro_batch in zip(losses, engine.micro_batches, strict=True)
-        )
+        weights = [micro_batch.weight for micro_batch in engine.micro_batches]
+        own = sum(float(loss) * weight for loss, weight in zip(losses, weights, strict=True))
         loss, memory, step_s, compute_s, sync_s, update_s = self._peers.gather(
             own, held_bytes, sum(spans_s), *spans_s
         )
