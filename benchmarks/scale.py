@@ -62,9 +62,6 @@ class MadeUpCluster(Cluster):
     def prepare(self, libraries):
         pass
 
-    def agent_ranks(self, ranks):
-        return range(ranks)
-
     def ask(self, ranks, method, *args):
         answers = {NodeAgent.cpu_times: (0.0, [0.0]), NodeAgent.call: 1 << 40}
         return [

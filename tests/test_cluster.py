@@ -91,9 +91,9 @@ def slot(name, memory_gib, address):
 
 def test_uneven_hosts_add_up_and_one_is_filled_before_the_next():
     dealt = [slot("a", 64, "1"), slot("b", 128, "2"), slot("a", 64, "1")]
-    order = membership.rank_to_host(dealt)
+    order = membership.order_by_host(dealt)
     assert order == [0, 2, 1]
-    cluster = Seated(membership.settle([dealt[rank] for rank in order]))
+    cluster = Seated(membership.assign_addresses([dealt[rank] for rank in order]))
     assert [cluster.layout(ranks) for ranks in (1, 2, 3)] == [(1,), (2,), (2, 1)]
     system = describe_system(
         cluster, plan_benchmarks(["memory"], {"ranks": 3, "device": "emulated"}, None, quick=False), []
@@ -108,7 +108,7 @@ def test_uneven_hosts_add_up_and_one_is_filled_before_the_next():
 
 
 def test_hosts_of_one_name_are_told_apart():
-    slots = membership.settle([slot("pod", 1, "1"), slot("pod", 1, "2")])
+    slots = membership.assign_addresses([slot("pod", 1, "1"), slot("pod", 1, "2")])
     assert [each.host.name for each in slots] == ["pod@10.0.0.1", "pod@10.0.0.2"]
 
 
@@ -240,8 +240,7 @@ def fake_nvml():
 
 def test_a_throttled_gpu_is_named_and_a_capped_one_is_not(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", fake_nvml())
-    with Monitor(None, {"0", "1"}) as readings:
-        pass
+    readings = Monitor(None, {"0", "1"}).stop()
     observed = list(hosts.observations({"a": readings}, "sustained"))
     [finding] = (each for each in observed if isinstance(each, trainmark.Finding))
     assert "gpu1" in finding.message and "91 C" in finding.message and finding.hosts == ["a"]

@@ -171,7 +171,7 @@ if os.environ["RANK"] == "1":
 UNDER_A_LAUNCHER = """
 import logging, os, sys, time
 from trainmark.cluster.executor import JobExecutor
-from trainmark.cluster.launchers.agent import follow
+from trainmark.cluster.launchers.agent import serve_supervisor
 from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.cluster.launchers.launched import LaunchedCluster
 
@@ -179,7 +179,7 @@ def work(worker):
     logging.getLogger("trainmark.mine").debug("it is %r", time.time())
 
 if (env := find_launch_env(os.environ)).rank:
-    sys.exit(follow(env, 120))
+    sys.exit(serve_supervisor(env, 120))
 logging.basicConfig(format="%(created)f %(message)s")
 logging.getLogger("trainmark").setLevel(logging.DEBUG)
 with LaunchedCluster(env, 120) as cluster:

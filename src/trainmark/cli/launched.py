@@ -45,11 +45,11 @@ def run_on_first_process(
 
 def _serve(launch: LaunchEnv, resume_store: ResumeStore, timeout_s: float) -> int:
     """Act as a node agent. Only rank 0 can end the run, so if it is lost, a restart resumes the run."""
-    from trainmark.cluster.launchers.agent import follow
+    from trainmark.cluster.launchers.agent import serve_supervisor
 
     code = RESTART
     try:
-        return (code := follow(launch, timeout_s))
+        return (code := serve_supervisor(launch, timeout_s))
     finally:
         if launch.kind == "torchrun":  # else the folder is rank 0's, and may be its next command's by now
             _close(resume_store, launch, code)

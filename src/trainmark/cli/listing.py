@@ -1,4 +1,4 @@
-"""Print the output of `trainmark list`."""
+"""The `list` command."""
 
 import contextlib
 import sys

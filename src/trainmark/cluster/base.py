@@ -56,10 +56,6 @@ class Cluster:
         """Call a method on the node agents of these ranks. Raise RunError if one does not answer."""
         return [method(self.agent, *args) for _ in ranks]
 
-    def agent_ranks(self, ranks: int) -> range:
-        """Return those of the first `ranks` ranks that have a node agent of their own."""
-        return range(1)
-
     def layout(self, ranks: int) -> tuple[int, ...]:
         """Return the number of ranks on each host."""
         by_host = itertools.groupby(self.slots(ranks), key=lambda slot: slot.host_key)

@@ -27,7 +27,7 @@ def remove(cluster: Cluster, ranks: int, made: Sequence[Path]) -> None:
     cluster.ask_reachable(cluster.first_ranks(ranks), NodeAgent.call, _remove, {*made})
 
 
-def shelf(worker: Worker, made: Sequence[Path]) -> tuple[Path, int]:
+def of_rank(worker: Worker, made: Sequence[Path]) -> tuple[Path, int]:
     """Return a rank's folder, and its index among the ranks that write there."""
     folder = made[worker.host_index]
     return folder, worker.index if folder == made[0] else worker.local_index

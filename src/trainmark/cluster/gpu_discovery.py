@@ -25,7 +25,7 @@ def _find_own_gpu(_: Worker) -> _RankGpu | None:
     return (describe_gpu(own_gpu().index), count) if (count := torch.cuda.device_count()) else None
 
 
-def take(executor: JobExecutor, ranks: int, *, needed: bool) -> tuple[list[Gpu], list[str]]:
+def discover(executor: JobExecutor, ranks: int, *, needed: bool) -> tuple[list[Gpu], list[str]]:
     """Return a GPU for each rank (or none, if there are none and none is `needed`), and any warnings."""
     seen = replace(executor, cuda=False, group=False).run(_find_own_gpu, ranks=ranks)
     return judge(seen, [slot.host.name for slot in executor.cluster.slots(ranks)], needed=needed)

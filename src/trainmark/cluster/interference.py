@@ -8,7 +8,7 @@ from trainmark.cluster.node_agent import NodeAgent
 
 
 class LoadMeter:
-    """Read it between jobs: a rank's CPU time is known only once the rank is reaped."""
+    """Call `conditions` between jobs: a rank's CPU time is known only once the rank is reaped."""
 
     def __init__(self, cluster: Cluster, ranks: int, threads: int) -> None:
         self._cluster, self._ranks, self._threads = cluster, ranks, threads
@@ -33,7 +33,8 @@ class LoadMeter:
 
     def _other_cpu_s(self) -> dict[int, float]:
         """Return the CPU time of other work so far, for each machine whose node agents all answer."""
-        agent_ranks = self._cluster.agent_ranks(self._ranks)
+        # Under a launcher each rank has a node agent. Without one, rank 0's agent forks them all.
+        agent_ranks = range(self._ranks if self._cluster.launcher else 1)
         answers = self._cluster.ask_reachable(agent_ranks, NodeAgent.cpu_times)
         found = {}
         for number, machine in enumerate(self._machines):

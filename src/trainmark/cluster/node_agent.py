@@ -1,6 +1,5 @@
 """The node agent, which forks ranks for the supervisor and answers its questions about the host."""
 
-import contextlib
 import logging
 import os
 import time
@@ -55,8 +54,7 @@ class NodeAgent:
 
     def __init__(self) -> None:
         self._server: ForkServer | None = None
-        self._monitor = contextlib.ExitStack()
-        self._readings: Readings | None = None
+        self._monitor: Monitor | None = None
 
     @property
     def fork_server(self) -> ForkServer:
@@ -95,9 +93,9 @@ class NodeAgent:
         return time.process_time() + self.fork_server.cpu_s(), busy_s
 
     def start_monitor(self, disks: Sequence[str] | None, gpus: Collection[str]) -> None:
-        self._monitor.close()
-        self._readings = self._monitor.enter_context(Monitor(disks, gpus))
+        self.stop_monitor()
+        self._monitor = Monitor(disks, gpus)
 
     def stop_monitor(self) -> Readings | None:
-        self._monitor.close()
-        return self._readings
+        monitor, self._monitor = self._monitor, None
+        return monitor.stop() if monitor else None

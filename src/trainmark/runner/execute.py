@@ -127,7 +127,7 @@ class _Run:
         plan, gpus, notes = fit_sizes(plan, cluster, 0), list[Gpu](), list[str]()
         if device in ("auto", "cuda"):
             executor = self._executor(plan, _PREPARING)
-            gpus, notes = gpu_discovery.take(executor, plan.world_sizes[-1], needed=device == "cuda")
+            gpus, notes = gpu_discovery.discover(executor, plan.world_sizes[-1], needed=device == "cuda")
         return fit_device(plan, len(gpus)).warned(*notes), gpus
 
     def _prepare(self, name: str) -> bool:

@@ -91,7 +91,7 @@ def train(rank: Rank, spec: TrainingSpec, job: RecoveryJob) -> Trained:
     first_step = 0
     if job.resume:
         rank.progress("restoring the checkpoint")
-        checkpointer = Checkpointer(trainer.engine, *folders.shelf(rank, job.folders))
+        checkpointer = Checkpointer(trainer.engine, *folders.of_rank(rank, job.folders))
         checkpointer.restore(saved := checkpointer.read())
         first_step = saved["steps_done"]
         del saved
@@ -101,7 +101,7 @@ def train(rank: Rank, spec: TrainingSpec, job: RecoveryJob) -> Trained:
         midway = None
         if job.victims and step == _FAULT_STEP:
             rank.progress("saving the checkpoint")
-            Checkpointer(trainer.engine, *folders.shelf(rank, job.folders)).save(steps_done=step)
+            Checkpointer(trainer.engine, *folders.of_rank(rank, job.folders)).save(steps_done=step)
             midway = functools.partial(_inject_fault, rank, job.victims, spec.settings.fault)
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
         # Gradients differ by rank and by step, so a step that is lost, repeated or one rank short shows.

@@ -26,7 +26,7 @@ class PaddedCheckpoints:
         self, rank: Rank, trainer: BenchmarkTrainer, checkpoint_folders: Sequence[Path], least_bytes: int
     ) -> None:
         self._rank, self._trainer, self._least_bytes = rank, trainer, least_bytes
-        self._folder, self._number = folders.shelf(rank, checkpoint_folders)
+        self._folder, self._number = folders.of_rank(rank, checkpoint_folders)
         self._buffer = np.zeros(_CHUNK_BYTES // WORD.itemsize if least_bytes else 0, WORD)
 
     def save(self, count: int, steps_done: int) -> int:

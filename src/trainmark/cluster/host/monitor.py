@@ -16,7 +16,7 @@ _CPU_PARTS = ("user", "nice", "system", "iowait", "steal", "idle")
 
 
 class Monitor:
-    """Samples each second while it is entered, and once more at the end.
+    """Samples each second from its creation, and once more when it is stopped.
 
     `disks` names the disks to sample. An empty list means all that are in use, and None means none.
     """
@@ -32,13 +32,10 @@ class Monitor:
         self._gpus = nvml.Sensors(uuids) if uuids else None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self) -> Readings:
         self._start, self._last = time.monotonic(), self._read()
         self._thread.start()
-        return self._readings
 
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> Readings:
         self._stop.set()
         self._thread.join()
         if self._gpus:
@@ -46,6 +43,7 @@ class Monitor:
         series = self._readings.series
         used = {device for (_, _, device), values in series.items() if any(values)} | {*self._asked}
         self._readings.series = {key: values for key, values in series.items() if key[2] in used}
+        return self._readings
 
     def _run(self) -> None:
         while not self._stop.wait(_INTERVAL_S - (time.monotonic() - self._start) % _INTERVAL_S):

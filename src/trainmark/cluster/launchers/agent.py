@@ -25,7 +25,7 @@ from trainmark.core.units import format_seconds
 _Address = tuple[str, int, bytes]  # the supervisor's IP address, its port, and the job's key
 
 
-def follow(env: LaunchEnv, timeout_s: float) -> int:
+def serve_supervisor(env: LaunchEnv, timeout_s: float) -> int:
     """Connect to the supervisor, serve its requests until it has finished, and return its exit code."""
     agent = NodeAgent()
     channel, supervisor = _join(env, agent, timeout_s)

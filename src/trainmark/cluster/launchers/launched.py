@@ -83,9 +83,9 @@ class LaunchedCluster(Cluster):
         self.restarts_left = min(each["restarts_left"] for each in hellos)
         self._slots = self.ask(range(len(hellos)), NodeAgent.describe)
         slots = [self._slots[0], *map(self._measure_slot, range(1, len(hellos)))]
-        order = membership.rank_to_host(slots)
+        order = membership.order_by_host(slots)
         self._agents = {rank: self._agents[theirs] for rank, theirs in enumerate(order) if rank}
-        self._slots = membership.settle([slots[theirs] for theirs in order])
+        self._slots = membership.assign_addresses([slots[theirs] for theirs in order])
         for rank, slot in enumerate(self._slots):
             message = "rank %d (the launcher's %d) is on %s at %s, with a clock offset of %+.6f s"
             _LOG.debug(message, rank, order[rank], slot.host.name, slot.address, slot.clock_offset_s)
@@ -99,9 +99,6 @@ class LaunchedCluster(Cluster):
         if ranks > len(self._slots):
             raise RunError(f"a job needs {ranks} ranks, and the launcher has started {len(self._slots)}")
         return self._slots[:ranks]
-
-    def agent_ranks(self, ranks: int) -> range:
-        return range(ranks)
 
     def prepare(self, libraries: tuple[str, ...]) -> None:
         pids = self.ask(range(len(self._slots) or 1), NodeAgent.prepare, libraries)

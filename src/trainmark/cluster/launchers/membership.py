@@ -118,13 +118,13 @@ def refuse_differences(hellos: Sequence[Hello]) -> None:
             raise UsageError(f"{name} differs between {_name(others)} and {_name([first])}; copy it over")
 
 
-def rank_to_host(slots: Sequence[Slot]) -> list[int]:
+def order_by_host(slots: Sequence[Slot]) -> list[int]:
     """Return the launcher's ranks sorted by host, so that a smaller job fills one host before the next."""
     firsts: dict[object, int] = {}
     return sorted(range(len(slots)), key=lambda rank: firsts.setdefault(slots[rank].host_key, rank))
 
 
-def settle(slots: Sequence[Slot]) -> list[Slot]:
+def assign_addresses(slots: Sequence[Slot]) -> list[Slot]:
     """Give each host one address and a unique name. Rank 0's address is the one most hosts connected to."""
     first = {slot.host_key: slot for slot in reversed(slots)}
     used_addresses = collections.Counter(
@@ -135,15 +135,15 @@ def settle(slots: Sequence[Slot]) -> list[Slot]:
     address = used_addresses.most_common(1)[0][0]
     first[slots[0].host_key] = replace(slots[0], address=address, supervisor_address=address)
     name_counts = collections.Counter(slot.host.name for slot in first.values())
-    settled = []
+    assigned = []
     for slot in slots:
         own, record = first[slot.host_key], slot.host
         if name_counts[record.name] > 1:
             record = record.model_copy(update={"name": f"{record.name}@{own.address}"})
-        settled.append(
+        assigned.append(
             replace(slot, host=record, address=own.address, supervisor_address=own.supervisor_address)
         )
-    return settled
+    return assigned
 
 
 def notes_on(slots: Sequence[Slot], order: Sequence[int]) -> Iterator[str]:
