@@ -70,12 +70,13 @@ def _show(level: str, message: str) -> None:
             sys.stderr.write(f"[{level}] {printable}\n")
 
 
-@_program
-def benchmark() -> int:
+def _under_any_launcher() -> int:
     from trainmark.runner.debug_log import debug_log
 
     with debug_log("--verbose" in sys.argv) as log:  # the log begins before the arguments are parsed
-        return run_on_first_process(lambda cluster: _run(cluster, log), _guarded)
+        return run_on_first_process(
+            lambda cluster: _run((cluster and cluster.size) or 1, cluster, log), _guarded
+        )
 
 
 def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]":
@@ -102,8 +103,7 @@ def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]
     return job, redact
 
 
-def _run(cluster: "Cluster | None", log: "DebugLog | None") -> int:
-    ranks = cluster.size if cluster and cluster.size else 1
+def _run(ranks: int, cluster: "Cluster | None", log: "DebugLog | None") -> int:
     job, redact = _read_job(ranks, "Run a DLIO workload.")
     from trainmark.benchmarks.storage.declaration import plan_workload
     from trainmark.cli.signals import interruptions
@@ -131,8 +131,7 @@ def _run(cluster: "Cluster | None", log: "DebugLog | None") -> int:
     return 0 if result and result.status == "complete" else _FAILED
 
 
-@_program
-def query() -> int:
+def _query() -> int:
     launch = find_launch_env(os.environ)
     if launch and launch.rank:
         return 0
@@ -147,8 +146,7 @@ def query() -> int:
     return 0
 
 
-@_program
-def postprocessor() -> int:
+def _postprocess() -> int:
     parser = argparse.ArgumentParser(
         description="Write a text report on a run of trainmark's dlio_benchmark, or of DLIO's."
     )
@@ -183,3 +181,8 @@ def postprocessor() -> int:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     _show("OUTPUT", f"Wrote {path}")
     return 0
+
+
+benchmark = _program(_under_any_launcher)
+query = _program(_query)
+postprocessor = _program(_postprocess)
