@@ -39,25 +39,18 @@ class _Parser(argparse.ArgumentParser):
         super().error(hide_assigned(message))
 
 
-def benchmark() -> NoReturn:
-    _exit_with(_under_any_launcher)
+def _program(command: Callable[[], int]) -> Callable[[], NoReturn]:
+    """Make an entry point of `command`. It shows any error, and exits with the command's code."""
 
+    def main() -> NoReturn:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
+        try:
+            sys.exit(_guarded(command))
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
 
-def query() -> NoReturn:
-    _exit_with(_query)
-
-
-def postprocessor() -> NoReturn:
-    _exit_with(_postprocess)
-
-
-def _exit_with(command: Callable[[], int]) -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
-    try:
-        sys.exit(_guarded(command))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    return main
 
 
 def _guarded(command: Callable[[], int]) -> int:
@@ -66,7 +59,7 @@ def _guarded(command: Callable[[], int]) -> int:
     except TrainmarkError as error:
         _show("ERROR", redact_text(hide_assigned(str(error)), secret_values(os.environ)))
         return _FAILED
-    except SystemExit as leaving:  # of argparse
+    except SystemExit as leaving:  # argparse raises this
         return int(leaving.code or 0)
 
 
@@ -163,11 +156,10 @@ def _postprocess() -> int:
     parser.add_argument(
         "-hf", "--hydra-folder", default=".hydra", metavar="DIR", help="inside the output folder"
     )
-    for names in (("-bs", "--batch-size"), ("-bse", "--batch-size-eval")):
-        parser.add_argument(
-            *names, type=int, default=1, metavar="N", help="unless the saved configuration has it"
-        )
-    parser.add_argument("-n", "--name", default="", help="unless the saved configuration has it")
+    fallback = "unless the saved configuration has it"
+    parser.add_argument("-bs", "--batch-size", type=int, default=1, metavar="N", help=fallback)
+    parser.add_argument("-bse", "--batch-size-eval", type=int, default=1, metavar="N", help=fallback)
+    parser.add_argument("-n", "--name", default="", help=fallback)
     for names in (
         ("-np", "--num-proc"),
         ("-e", "--epochs"),
@@ -189,3 +181,8 @@ def _postprocess() -> int:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     _show("OUTPUT", f"Wrote {path}")
     return 0
+
+
+benchmark = _program(_under_any_launcher)
+query = _program(_query)
+postprocessor = _program(_postprocess)
