@@ -17,10 +17,10 @@ from trainmark.analysis.targets import Target
 from trainmark.benchmarks.base import Benchmark
 from trainmark.benchmarks.scorecard import ScorecardOptions
 from trainmark.core import keys
+from trainmark.core.keys import TIME_KEYS
 from trainmark.core.result import MetricDef, Result
 from trainmark.core.settings import ALWAYS_READ
 from trainmark.core.units import parse_bytes, parse_mean_bytes, parse_seconds
-from trainmark.workload.names import TIME_KEYS
 from trainmark.workload.schema import Workload
 
 DOCS = Path(__file__).parent

@@ -11,7 +11,7 @@ import trainmark
 import trainmark.plugin
 from trainmark import all_settings, registry
 from trainmark.core import keys
-from trainmark.workload.names import TIME_KEYS
+from trainmark.core.keys import TIME_KEYS
 from trainmark.workload.schema import Workload
 
 DOCS, SOURCE = ROOT / "docs", ROOT / "src" / "trainmark"

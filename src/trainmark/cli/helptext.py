@@ -53,15 +53,14 @@ def describe_training() -> list[str]:
 
 
 def describe_workload() -> list[str]:
-    from trainmark.workload.names import TIME_KEYS
     from trainmark.workload.schema import Workload
 
     lines = []
     for key, field in keys.fields(Workload):
         whole, _, part = key.rpartition(".")
-        if whole not in TIME_KEYS and field.description:
+        if whole not in keys.TIME_KEYS and field.description:
             lines += _describe(f"{key}={keys.show(field.default)}", field.description)
-        elif whole in TIME_KEYS and part == "type":
+        elif whole in keys.TIME_KEYS and part == "type":
             section, name = whole.split(".")
             meaning = Workload.model_fields[section].annotation.model_fields[name].description  # type: ignore[union-attr]
             text = f"{meaning}: a time, or a distribution such as {{mean: 1, stdev: 0.1}}"

@@ -31,6 +31,8 @@ _BENCHMARK_COMMANDS = {
     "run": "Run the named benchmarks; trainmark list shows them.",
     "tune": "Search bucket size, compression and accumulation, and confirm the gain.",
 }
+_FIXED_BENCHMARKS = {"validate": None, "tune": ["trainmark:tune"]}
+"""The benchmarks of the commands that take no names. None stands for the scorecard."""
 _DIAGNOSTIC_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 app = typer.Typer(
@@ -127,12 +129,10 @@ def run_benchmarks(
     verbose: Verbose = False,
 ) -> None:
     """Serve `validate`, `run` and `tune`, which differ only in the benchmarks that they choose."""
-    names, words = None, context.args  # without names, the plan is the scorecard
-    if context.command.name == "run":
+    names, words = _FIXED_BENCHMARKS.get(str(context.command.name)), context.args
+    if context.command.name not in _FIXED_BENCHMARKS:
         names = [word for word in context.args if "=" not in word]
         words = [word for word in context.args if "=" in word]
-    elif context.command.name == "tune":
-        names = ["trainmark:tune"]
 
     def make_plan(_: object) -> "Plan":
         from trainmark.runner.plan import plan_benchmarks

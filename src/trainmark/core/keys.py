@@ -14,7 +14,7 @@ from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
 
-DISTRIBUTION_KEYS = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
+TIME_KEYS = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
 """The keys of a workload whose value may be a mapping, such as `{mean: 1, stdev: 0.1}`."""
 _TIGHT_COLON = re.compile(r""""[^"]*"|'[^']*'|([{,]\s*[A-Za-z_][\w.]*:)""")
 _RANGES = {
@@ -69,7 +69,7 @@ def dotted(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     """Flatten a result's settings into the keys and values that a user would type."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, dict) and not (prefix + name).endswith(DISTRIBUTION_KEYS):
+        if isinstance(value, dict) and not (prefix + name).endswith(TIME_KEYS):
             flat |= dotted(value, f"{prefix}{name}.")
         elif name == "scenarios" and not prefix and isinstance(value, list):
             flat[name] = ",".join(map(_show_scenario, value))

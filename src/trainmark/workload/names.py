@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 from trainmark.core.errors import UsageError
 
-TIME_KEYS = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
-
 RENAMED = {
     "dataset.record_length": "dataset.record_length_bytes",
     "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
+from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import is_secret
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
 from trainmark.workload.built_ins import SETTINGS, BuiltInName, find_shadowed, stored_name
-from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_names
+from trainmark.workload.names import RENAMED, WITHOUT_EFFECT, current_names
 from trainmark.workload.schema import Workload
 
 _PRESETS = Path(__file__).parents[1] / "presets" / "workloads.yaml"

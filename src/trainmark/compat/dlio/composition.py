@@ -15,9 +15,10 @@ import yaml
 from trainmark.compat.dlio.overrides import Config, Override, merged
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
+from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.yamlfile import Tree, read_yaml
-from trainmark.workload.names import RENAMED, TIME_KEYS, WITHOUT_EFFECT, current_name, current_names
+from trainmark.workload.names import RENAMED, WITHOUT_EFFECT, current_name, current_names
 from trainmark.workload.reading import REFERENCE, WorkloadRequest, build_workload, keys_of, presets, resolve
 from trainmark.workload.schema import Workload
 
