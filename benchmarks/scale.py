@@ -101,12 +101,12 @@ def answer(rank, function, args):
         )
     if function is memory.measure:
         return 1 << 30, None, []
-    if function is sustained.endure:
-        return sustained.Endured(
+    if function is sustained.measure:
+        return sustained.Measured(
             [StepSeries(times(0.26, 4), 1.1 * each) for each in range(60)], 0, times(own_s, 5), []
         )
-    if function is link_timing.play:
-        others = [args[0].partner(rank, turn) for turn in args[0].turns] if rank % ON_A_HOST == 0 else []
+    if function is link_timing.time_rounds:
+        others = [args[0].partner(rank, each) for each in args[0].round_indexes]
         return {
             (rank, other): LinkTimes(
                 times(0.04 if SLOW_HOST * ON_A_HOST in (rank, other) else 0.01, 20), times(2e-5, 20)

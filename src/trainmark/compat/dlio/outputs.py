@@ -1,4 +1,4 @@
-"""A run's folder as DLIO leaves it: the saved configuration, the log, and the figures."""
+"""A run's folder as DLIO leaves it: the saved configuration, the log, and the statistics."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ _EARLIER = re.compile(
 
 
 class Outputs:
-    """Figures are written only if the run completes, so that no script takes a part for the whole."""
+    """The statistics are written only if the run completes, so that no script takes a part for the whole."""
 
     def __init__(self, job: DlioJob, show: Log, redact: Callable[[str], str]) -> None:
         self._job, self._show, self._redact = job, show, redact
@@ -106,9 +106,9 @@ class Outputs:
         for generated in result.select("generated_files"):
             self.log("OUTPUT", f"Generation done: {plural(generated.value, 'file')} written")
         if self._ranks:
-            self._save_figures(result)
+            self._save_statistics(result)
 
-    def _save_figures(self, result: Result) -> None:
+    def _save_statistics(self, result: Result) -> None:
         driver, workload = self._driver, self._workload
         metric = summary.loading_metrics(result, workload)
         if driver.checkpoints:
