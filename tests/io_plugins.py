@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainmark.data import pagecache
 from trainmark.plugin import Format, Loader, Store
 
 ENTRY_POINTS = """\
@@ -22,6 +23,7 @@ paced = io_plugins:Paced
 [trainmark.loaders]
 in_turn = io_plugins:InTurn
 lazy = io_plugins:Lazy
+straying = io_plugins:Straying
 """
 
 
@@ -82,6 +84,15 @@ class InTurn(Loader):
 class Lazy(InTurn):
     def batches(self, epoch):
         return self.feed.stream(epoch, 0)
+
+
+class Straying(InTurn):
+    """Also reads a file from the disk, as a process does when its own code has left the page cache."""
+
+    def batches(self, epoch):
+        pagecache.evict(Path("unrelated"), sync=True)
+        Path("unrelated").read_bytes()
+        yield from super().batches(epoch)
 
 
 class Unfinished(Format):

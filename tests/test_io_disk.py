@@ -160,6 +160,14 @@ def test_a_data_set_or_a_batch_beyond_any_machine_is_refused():
 
 
 @pytest.mark.root
+@pytest.mark.parametrize("kind", ["tmpfs", "ramfs"])
+def test_a_ram_disk_is_cached_whatever_else_the_rank_reads(mount, plug_ins, kind):
+    mount(kind)
+    Path("unrelated").write_bytes(bytes(1 << 20))
+    assert value(run(generate=True, loader="straying"), "cached_fraction") == 1
+
+
+@pytest.mark.root
 def test_o_direct_is_refused_where_there_is_none(mount):
     mount("ramfs")
     with pytest.raises(UsageError, match="has no O_DIRECT"):

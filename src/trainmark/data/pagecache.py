@@ -15,7 +15,7 @@ CAN_EVICT = hasattr(os, "posix_fadvise")
 
 _IN_MEMORY = {"tmpfs", "ramfs"}
 # On these file systems the kernel counts every read from storage against the process that caused it.
-_ACCOUNTED = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "nfs", "nfs4", "vfat", "exfat"} | _IN_MEMORY
+_ACCOUNTED = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "nfs", "nfs4", "vfat", "exfat"}
 _WINDOW_BYTES = 256 << 10
 _WINDOWS = 16
 
@@ -42,14 +42,17 @@ def keep_uncached(path: Path | None) -> Iterator[None]:
 
 def method_for(folder: Path | None) -> str | None:
     """Choose how to measure cache hits: `kernel` if the kernel's per-process I/O accounting covers this
-    folder's file system, and otherwise `residency`, which uses mincore."""
+    folder's file system, and otherwise `residency`, which uses mincore. `memory` uses mincore on a RAM
+    disk, where the accounting would count only unrelated reads, such as those of the program's own code."""
     if folder is None:
         return None
     real = folder.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
     innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    counted = innermost is not None and innermost.fstype in _ACCOUNTED and ReadCounter().available
-    return "kernel" if counted else "residency"
+    file_system = innermost.fstype if innermost else None
+    if file_system in _IN_MEMORY:
+        return "memory"
+    return "kernel" if file_system in _ACCOUNTED and ReadCounter().available else "residency"
 
 
 def resident_share(paths: Iterable[Path]) -> float | None:

@@ -292,7 +292,7 @@ def _paths(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[
 def _needs_residency(feed: Feed, method: str | None) -> bool:
     """Where files are read in part, read-ahead in some hides cache hits in others from the kernel's count."""
     if method != "kernel" or feed.workload.reader.odirect or feed.open_format().is_read_whole():
-        return method == "residency"
+        return method in ("residency", "memory")
     return feed.phase.samples < _NEARLY_ALL * feed.phase.files * feed.files.series.samples_per_file
 
 

@@ -116,7 +116,7 @@ class CheckpointWorker:
         for path in paths if pagecache.CAN_EVICT else ():
             with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
                 pagecache.evict(path, sync=True)
-        resident = pagecache.resident_share(paths) if self._job.cache_method == "residency" else None
+        resident = pagecache.resident_share(paths) if self._job.cache_method != "kernel" else None
         backend.prepare_load(source)
         backend.traffic = traffic = Traffic()
         worker.idle_barrier()

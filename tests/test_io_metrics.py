@@ -1,4 +1,4 @@
-"""The figures of `io` against the kernel's counts and planted effects."""
+"""The metrics of `io` against the kernel's counts and planted effects."""
 
 import os
 import re
