@@ -1,6 +1,7 @@
 """Merging, diagnosing, saving and reporting a run of 4,096 ranks on 512 hosts, from synthetic samples.
 
 Only the ranks' answers are made up. The benchmarks, the runner and the folder are the real ones.
+An argument gives another number of ranks.
 """
 
 import io
@@ -36,7 +37,8 @@ from trainmark.runner.recorder import Recorder
 from trainmark.training.audit import Audit
 from trainmark.training.models.spec import ModelProbe, TrainingSpec
 
-RANKS, ON_A_HOST, SLOW_RANK, SLOW_HOST = 4096, 8, 2345, 100
+RANKS, ON_A_HOST = int(sys.argv[1]) if sys.argv[1:] else 4096, 8
+SLOW_RANK, SLOW_HOST = RANKS * 4 // 7, RANKS // ON_A_HOST // 5
 MAX_S, MAX_BYTES = 60, 2 << 30
 generator = random.Random(0)
 making_s = 0.0
@@ -97,7 +99,7 @@ def answer(rank, function, args):
     if function is gradient_sync.measure:
         steps = [times(each, 100) for each in (0.26, own_s, 0.001, 0.02)]
         return gradient_sync.Measured(
-            PairedSteps(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=[]), []
+            PairedSteps(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=()), []
         )
     if function is memory.measure:
         return 1 << 30, None, []
@@ -114,7 +116,7 @@ def answer(rank, function, args):
             for other in others
             if other is not None
         }
-    return ModelProbe(TrainingSpec(args[0]), 1 << 50, [], {}, 1)
+    return ModelProbe(TrainingSpec(args[0]), 1 << 50, [], [], {}, 1)
 
 
 def watch_memory(peaks):
