@@ -15,6 +15,7 @@ from support import wait_for
 
 import trainmark
 from trainmark import RankError, UsageError
+from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 
 pytestmark = pytest.mark.ranks
@@ -197,6 +198,7 @@ def test_from_a_script_without_a_main_guard(start):
 
 SWEEP = """
 import os, pathlib, time, psutil
+from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.base import Cluster
 
@@ -282,3 +284,22 @@ def test_no_rank_leaves_the_step_barrier_before_the_last_has_come(ranks):
 
     for marks in zip(*JobExecutor(False, 60).run(step, ranks=ranks), strict=True):
         assert max(came for came, _ in marks) <= min(left for _, left in marks)
+
+
+def test_a_rank_whose_host_drops_the_connection_is_lost():
+    class TwoHosts(Cluster):
+        def layout(self, ranks):
+            return (1,) * ranks
+
+    def kill_the_fork_server(rank):
+        dist.barrier()
+        if rank.index == 1:
+            os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
+
+    executor = JobExecutor(False, 60, cluster=TwoHosts())
+    server = executor.cluster.agent.fork_server
+    with pytest.raises(RankError, match="its host has dropped the connection") as caught:
+        executor.run(kill_the_fork_server, ranks=2)
+    assert caught.value.lost
+    wait_for(lambda: not server.alive)  # so that the next test gets a new one

@@ -138,7 +138,7 @@ class Job:
                 self._selector.unregister(channel.socket)
                 if not from_rank and status.exit_code is None:
                     if status.host:
-                        raise status.error("its host has dropped the connection") from None
+                        raise status.error("its host has dropped the connection", lost=True) from None
                     raise RunError(_SERVER_LOST) from None
         if self._rank_just_finished:  # the idle ranks were waiting for it, so their timeout starts now
             for status in self._statuses:
