@@ -101,7 +101,7 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
         threshold=threshold,
         changes=changes,
         differences=list(differences(old, new)),
-        notes=list(_notes(old, new, lapsed)),
+        notes=list(_notes(baseline, run, lapsed)),
     )
 
 
@@ -260,7 +260,8 @@ def _unfinished(who: str, result: Result) -> str:
     return f"The {who} {'failed' if result.status == 'failed' else state}{cause}."
 
 
-def _notes(old: Result, new: Result, lapsed: Lapsed) -> Iterator[str]:
+def _notes(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
+    old, new = baseline.result, run.result
     if old.started and (old.started, old.elapsed_s) == (new.started, new.elapsed_s):
         yield "The baseline and the run are one and the same."
     elif old.started and new.started:
@@ -269,8 +270,10 @@ def _notes(old: Result, new: Result, lapsed: Lapsed) -> Iterator[str]:
     for before, after in lapsed:
         if before.value is not None and after and after.verdict == "fail":
             yield f"The target {before.name} was met in the baseline, and is now missed."
-    if old.system.device == new.system.device == "emulated":
+    if baseline.declarations.is_emulated and run.declarations.is_emulated:
         yield "Compute is EMULATED in both runs: no claim about GPUs or their links."
+    elif old.system.device == new.system.device == "emulated":
+        yield "Both runs were on CPUs: no claim about GPUs or their links."
     known = {(each.kind, *each.ranks) for each in old.findings}
     yield from (
         f"New in the run: {each.message}" for each in new.findings if (each.kind, *each.ranks) not in known
