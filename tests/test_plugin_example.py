@@ -65,7 +65,7 @@ def test_the_plug_in_meets_its_target_draws_its_chart_and_is_compared(installed,
         [change] = (each for each in json.loads(done.out)["changes"] if each["name"] == "barrier_time")
         return done.code, change["verdict"]
 
-    copy_slower("usual", "slower", 1000)
+    copy_slower("usual", "slower", 10**6)  # no stall of this host makes so much noise
     assert compare("usual", "slower") == (1, "regression")
     assert compare("slower", "usual") == (0, "improvement")
     shutil.rmtree(installed)  # the result has the declaration, so the plug-in is no longer needed
@@ -84,13 +84,16 @@ def test_the_plug_in_misses_a_stricter_limit(cli_here, monkeypatch):
 def test_a_built_in_needs_only_its_folder_and_a_line_in_the_registry(tmp_path, cli):
     package = tmp_path / "src" / "trainmark"
     shutil.copytree(ROOT / "src" / "trainmark", package)
-    (package / "benchmarks" / "matmul").mkdir()
+    (package / "benchmarks" / "matmul").mkdir(exist_ok=True)  # a reader may have followed the page
     for name, code in {"benchmarks/matmul/__init__.py": "", **example_files("contributing.md")}.items():
         (package / name).write_text(code)
     registry = package / "registry.py"
     registry.write_text(registry.read_text().replace("RUNNABLE = (", 'RUNNABLE = ("matmul",', 1))
-    words = ("run", "matmul", "-n", "2", "--device", "cpu", "targets.matmul_time=2s", "-o", "r")
-    done = cli(*words, env={"PYTHONPATH": str(package.parent)})
+    env = {"PYTHONPATH": str(package.parent)}
+    assert "matmul.side=256" in cli("run", "--help", env=env).out
+    assert "matmul.side" not in cli("validate", "--help", env=env).out  # which would refuse the key
+    words = ("run", "matmul", "-n", "2", "--device", "cpu", "matmul.side=32", "targets.matmul_time=2s")
+    done = cli(*words, "-o", "r", env=env)
     assert done.code == 0, done.out + done.err
     check = trainmark.load("r").check("matmul_time")
     assert (check.verdict, check.target) == ("pass", 2.0)

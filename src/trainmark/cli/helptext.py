@@ -42,11 +42,13 @@ def describe_settings(fields: Iterable[tuple[str, FieldInfo]]) -> list[str]:
     return lines
 
 
-def describe_training() -> list[str]:
+def describe_training(command: str) -> list[str]:
+    """A key of the form NAME.KEY is accepted, and so listed, only by a command that can run NAME."""
     from trainmark import all_settings, registry
+    from trainmark.benchmarks.scorecard import SCORECARD
 
     fields = all_settings.fields()
-    for name in registry.RUNNABLE:
+    for name in {"run": registry.RUNNABLE, "validate": SCORECARD}.get(command, [command]):
         if (benchmark := registry.built_in(name)).options and not benchmark.top_level_keys:
             fields |= keys.fields(benchmark.options, f"{name}.")
     return describe_settings(fields.items())

@@ -149,7 +149,7 @@ for _name, _summary in _BENCHMARK_COMMANDS.items():
     app.command(
         _name,
         help=_summary,
-        cls=helptext.command_with_settings(helptext.describe_training),
+        cls=helptext.command_with_settings(functools.partial(helptext.describe_training, _name)),
         options_metavar=f"[OPTIONS] {'BENCHMARK... ' if _name == 'run' else ''}[KEY=VALUE]...",
         context_settings={"allow_extra_args": True},
     )(run_benchmarks)

@@ -158,7 +158,7 @@ class Settings(Section):
     fault: Choice[Literal["kill", "hang"]] = "kill"
     """kill (SIGKILL) or hang (SIGSTOP)"""
     heartbeat_timeout: Timeout = 2.0
-    """Time without a heartbeat after which a training rank counts as hung"""
+    """Time without a heartbeat after which recovery and rehearsal count a rank as lost"""
     seed: Index = 0
     """Seeds weights and inputs"""
     inject: Inject = Field(default_factory=Inject)
