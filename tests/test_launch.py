@@ -198,7 +198,6 @@ def test_from_a_script_without_a_main_guard(start):
 
 SWEEP = """
 import os, pathlib, time, psutil
-from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.base import Cluster
 
