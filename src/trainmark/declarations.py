@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from trainmark import registry
+from trainmark.analysis.verdicts import RUN_CHECKS
 from trainmark.benchmarks.base import Benchmark, Needs
 from trainmark.core.errors import UsageError
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
@@ -83,7 +84,8 @@ class Declarations:
         return check.benchmark or next(declaring, "")
 
     def check(self, check: Check) -> CheckDef | None:
-        return self._check_of(self.owner(check), check)
+        of_run = (each for each in RUN_CHECKS if each.name == check.name and not check.benchmark)
+        return self._check_of(self.owner(check), check) or next(of_run, None)
 
     def has_limit(self, check: Check) -> bool:
         """Whether the check's target is a limit that its value must meet."""

@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainmark.core.result import Check, Status, Verdict
+from trainmark.core.result import Check, CheckDef, Status, Verdict
 from trainmark.core.settings import Settings
 from trainmark.core.units import plural
 
 NOTICEABLE_CORES = 0.25
+
+PEERS = CheckDef("peers", "Hosts, links and ranks", "None is slower than its peers by more than `tolerance`")
+SUSPENDED = CheckDef("not_suspended", "Not suspended", "The job was not suspended while it measured")
+TRANSPORT = CheckDef("nccl_transport", "NCCL transport", "NCCL does not use sockets beside idle RDMA ports")
+RUN_CHECKS = (PEERS, SUSPENDED, TRANSPORT)
+"""The checks of a run as a whole, which belong to no benchmark."""
 
 
 @dataclass(frozen=True)

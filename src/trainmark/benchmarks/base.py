@@ -24,6 +24,7 @@ from trainmark.core.result import (
     Rule,
     Samples,
     Status,
+    Unknown,
 )
 from trainmark.core.settings import Settings
 
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
-Observation = Metric | Samples | Check | Finding
-Summary = Metric | Check | Finding | Rule | str
+Observation = Metric | Samples | Check | Finding | Unknown
+Summary = Metric | Check | Finding | Rule | Unknown | str
 """What `Benchmark.summarize` yields. A string is a warning."""
 SampleReader = Callable[[str], Iterable[Samples]]
 """Gives a benchmark's raw samples of one name. There are none in the terminal, or if the file is lost."""
@@ -122,6 +123,8 @@ class Benchmark:
 
     summarize: Callable[["Context", Status], Iterable[Summary]] | None = None
     """Yields the totals so far, at each save, so that an interrupted run has them too."""
+    scope: Callable[[Result], Iterable[str]] | None = None
+    """Yields sentences on what its verdicts prove and what they leave out, for `Result.scope`."""
     fit: Callable[["Plan", str, "Cluster"], "Plan"] | None = None
     """Given its own name, changes the plan's world sizes or settings before the device is chosen."""
     diagnose: Callable[["Context"], Iterable[Finding]] | None = None

@@ -95,6 +95,9 @@ class RunFolder:
             file.write(redact_text(samples.model_dump_json(), secrets) + "\n")
             self._samples_bytes = file.tell()
 
+    def close(self) -> None:
+        """The run has ended."""
+
     def rewind(self) -> None:
         """Drop the samples that were added to the file after this object was pickled for a restart."""
         with self._writing():

@@ -84,6 +84,8 @@ class Check(Record):
     """What to try after a miss."""
     requested: bool = True
     """False when the user turned the check off."""
+    headline: str | None = None
+    """A fault of the cluster in a few words, such as a slow host's name. It leads the verdict."""
 
 
 class Finding(Record):
@@ -103,8 +105,18 @@ class Rule(Record):
     """Whether a run kept to a rule that others have set, such as MLPerf's. The verdict ignores it."""
 
     name: str
-    verdict: Literal["met", "broken"]
+    verdict: Literal["met", "broken", "unknown"]
     message: str
+
+
+class Unknown(Record):
+    """Something that could not be measured here. It has no metric, because no value would be true."""
+
+    benchmark: str = ""
+    name: str
+    """The name of the metric that is missing."""
+    message: str
+    """A sentence that says what is unknown, and why."""
 
 
 class Failure(Record):
@@ -144,6 +156,10 @@ class Host(Record):
     address: str | None = None
     interface: str | None = None
     """The network interface that Gloo uses between hosts. NCCL makes its own choice."""
+    rdma_ports: list[str] = []
+    """The InfiniBand, RoCE or EFA ports that are up, such as `mlx5_0:1`."""
+    nccl_transports: list[str] = []
+    """What NCCL chose for this host's ranks, such as `P2P` and `NET/IB`. It is empty if that is unknown."""
 
 
 class System(Record):
@@ -157,6 +173,8 @@ class System(Record):
     """The environment variables that configure torch, NCCL, Gloo and threading."""
     batch_scheduling: bool = False
     """Whether jobs with more ranks than cores ran under SCHED_BATCH."""
+    shared_gpus: bool = False
+    """Whether ranks shared a GPU and met over sockets. Such a run makes no claim about links."""
 
 
 @dataclass(frozen=True)
@@ -237,6 +255,8 @@ class Result(Record):
     status: Status
     verdict: Verdict
     """`skipped` when the run had nothing to judge."""
+    scope: list[str] = []
+    """Sentences that say what the verdict proves, and what the run did not cover."""
     score: float
     score_parts: list[ScorePart] = []
     benchmarks: list[str] = []
@@ -252,6 +272,7 @@ class Result(Record):
     checks: list[Check] = []
     findings: list[Finding] = []
     rules: list[Rule] = []
+    unknown: list[Unknown] = []
     warnings: list[str] = []
     errors: list[Failure] = []
     folder: Path | None = Field(default=None, exclude=True)

@@ -9,6 +9,7 @@ from trainmark.core.fields import (
     Choice,
     Count,
     Duration,
+    Fraction,
     Index,
     Many,
     Maybe,
@@ -28,6 +29,7 @@ READ_ON_REQUEST = (
     "duration",
     "fault",
     "heartbeat_timeout",
+    "tolerance",
     "inject.ballast_rank",
     "inject.ballast",
 )
@@ -159,6 +161,8 @@ class Settings(Section):
     """kill (SIGKILL) or hang (SIGSTOP)"""
     heartbeat_timeout: Timeout = 2.0
     """Time without a heartbeat after which recovery and rehearsal count a rank as lost"""
+    tolerance: Fraction = 0.1
+    """How far a host, link or rank may fall below its peers before it fails the run"""
     seed: Index = 0
     """Seeds weights and inputs"""
     inject: Inject = Field(default_factory=Inject)

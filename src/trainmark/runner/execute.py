@@ -41,6 +41,7 @@ def execute(plan: Plan, cluster: Cluster, recorder: Recorder, progress: Progress
     if not plan.starts_ranks:
         cluster = Cluster()  # it may describe more ranks than a launcher has started
     with contextlib.ExitStack() as resources:
+        resources.callback(recorder.close)
         return _Run(cluster, recorder, progress or (lambda *_: None), resources).run(plan)
 
 

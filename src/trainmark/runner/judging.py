@@ -7,7 +7,7 @@ from trainmark.analysis import targets
 from trainmark.analysis.targets import Evidence, Target
 from trainmark.analysis.verdicts import Conditions
 from trainmark.benchmarks.base import Plan
-from trainmark.core.result import Check, Finding, Metric, ScorePart
+from trainmark.core.result import Check, Finding, Metric, Result, ScorePart
 from trainmark.core.units import plural
 
 
@@ -34,6 +34,11 @@ class Judge:
             for name, benchmark in self.plan.scored.items()
             for target in benchmark.targets
         ]
+
+    def scope(self, result: Result) -> list[str]:
+        """What the verdict proves, and what the run did not cover."""
+        own = [text for each in self.plan.benchmarks.values() if each.scope for text in each.scope(result)]
+        return list(dict.fromkeys(own))
 
     def host_warnings(self) -> Iterator[str]:
         settings, ranks = self.plan.settings, self.plan.world_sizes[-1]

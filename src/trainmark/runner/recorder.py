@@ -17,11 +17,22 @@ from trainmark.core import keys, secrets
 from trainmark.core.errors import RankError, RunError, TrainmarkError, one_line
 from trainmark.core.folder import RunFolder, refuse_occupied
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
-from trainmark.core.result import Check, Failure, Finding, Metric, Result, Rule, Samples, Status, System
+from trainmark.core.result import (
+    Check,
+    Failure,
+    Finding,
+    Metric,
+    Result,
+    Rule,
+    Samples,
+    Status,
+    System,
+    Unknown,
+)
 from trainmark.runner.debug_log import DebugLog
 from trainmark.runner.judging import Judge
 
-Owned = TypeVar("Owned", Metric, Samples, Check)
+Owned = TypeVar("Owned", Metric, Samples, Check, Unknown)
 _LOG = logging.getLogger(__name__)
 
 
@@ -36,6 +47,7 @@ class RunState:
     metrics: list[Metric] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     findings: dict[object, Finding] = field(default_factory=dict)
+    unknown: list[Unknown] = field(default_factory=list)
     errors: list[Failure] = field(default_factory=list)
     conditions: dict[str, Conditions] = field(default_factory=dict)
     finished: set[str] = field(default_factory=set)
@@ -48,7 +60,7 @@ class Recorder:
         self.result: Result | None = None
         """The latest result. After an interrupt, it is the one that was saved last."""
         self.summarizers: dict[str, Callable[[Status], Iterable[Summary]]] = {}
-        self.has_unsaved = False
+        self.has_unsaved = self._has_begun = False
         self._out, self._overwrite, self._log = out, overwrite, log
 
     def refuse_occupied(self, plan: Plan) -> None:
@@ -67,6 +79,11 @@ class Recorder:
         if self._log:
             self._log.write_to(self.state.folder.path)
 
+    def close(self) -> None:
+        """Release what the run holds. Nothing is saved after this."""
+        if self._has_begun and self.state.folder:
+            self.state.folder.close()
+
     def resume(self, state: RunState) -> None:
         assert state.folder
         self._adopt(state)
@@ -84,6 +101,8 @@ class Recorder:
                 state.metrics.append(self._metric(name, observation))
             case Check():
                 state.checks.append(self._owned(name, observation))
+            case Unknown():
+                state.unknown.append(self._owned(name, observation))
             case Finding():  # several benchmarks may find the same rank slow, which is kept once
                 key = (observation.kind, observation.cause, *observation.ranks)
                 state.findings.setdefault(key if observation.cause else len(state.findings), observation)
@@ -119,6 +138,10 @@ class Recorder:
         checks = [*judge.checks(), *state.checks]
         checks += (self._owned(name, each) for name, each in totals if isinstance(each, Check))
         warnings = [*state.stored.warnings, *(each for _, each in totals if isinstance(each, str))]
+        unknown = [
+            *state.unknown,
+            *(self._owned(name, each) for name, each in totals if isinstance(each, Unknown)),
+        ]
         parts = judge.score_parts()
         result = Result(
             status=status,
@@ -134,16 +157,19 @@ class Recorder:
             checks=checks,
             findings=findings,
             rules=[each for _, each in totals if isinstance(each, Rule)],
+            unknown=list(dict.fromkeys(unknown)),
             warnings=list(dict.fromkeys([*warnings, *judge.host_warnings()])),
             errors=state.errors,
         )
         # The metrics are many, so each is redacted once, when it is recorded.
         result = Result.model_validate(secrets.redact(result.model_dump(mode="json"), self._secrets))
         plug_ins = {name: plan.benchmarks[name].declared for name in plan.plug_ins}
-        return result.model_copy(update={"metrics": metrics, "plug_ins": plug_ins})
+        result = result.model_copy(update={"metrics": metrics, "plug_ins": plug_ins})
+        scope = [secrets.redact_text(each, self._secrets) for each in judge.scope(result)]
+        return result.model_copy(update={"scope": scope})
 
     def _adopt(self, state: RunState) -> None:
-        self.state = state
+        self.state, self._has_begun = state, True
         self._secrets = secrets.secret_values(os.environ, keys.flatten(state.stored.settings))
         self._declared = {
             name: {m.name: m.unit for m in each.metrics} for name, each in state.plan.benchmarks.items()
