@@ -88,7 +88,7 @@ class LineChart:
     lines: Sequence[Line]
     x_title: str
     y_unit: str
-    """A metric's unit, or `link` for bytes a second in decimal units."""
+    """A metric's unit."""
     x_unit: str = ""
     """Without a unit, the axis has a tick at each point."""
     y_title: str = ""
@@ -135,7 +135,7 @@ class HeatMap:
     title: str
     names: Sequence[str]
     rows: Sequence[Sequence[float | None]]
-    unit: Literal["link", "seconds"]
+    unit: Literal["bytes/s", "seconds"]
 
 
 Chart = LineChart | BarChart | StackedBars | HeatMap

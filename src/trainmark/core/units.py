@@ -27,6 +27,8 @@ _BYTES = {"": Decimal(1), "b": Decimal(1)} | {
 WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
 """The size in bytes of one element of each data type."""
 TORCH_NAMES = {name: name.replace("fp", "float").replace("bf", "bfloat") for name in WIDTHS}
+RATE_UNITS = [(1000.0**power, f"{prefix}B/s") for power, prefix in enumerate(("", "k", "M", "G", "T"))]
+"""Every bandwidth is shown in decimal units, as networks and drives are rated. Sizes are binary."""
 _A_SIZE = "a size such as 4096, 4MB or 4MiB"
 _MAX_NAMED = 16
 
@@ -104,9 +106,17 @@ def format_bytes(size_bytes: float) -> str:
     return f"{format_number(size_bytes)} TiB"
 
 
-def format_link_rate(bytes_per_s: float) -> str:
-    """Format a bandwidth in decimal units, as networks are rated."""
-    return f"{bytes_per_s / 1e9:.3g} GB/s" if bytes_per_s >= 999.5e6 else f"{bytes_per_s / 1e6:.3g} MB/s"
+def rate_unit(bytes_per_s: float) -> tuple[float, str]:
+    """Return the largest of `RATE_UNITS` of which this rate, rounded to three digits, is at least one."""
+    return max((each for each in RATE_UNITS if abs(bytes_per_s) >= 0.9995 * each[0]), default=RATE_UNITS[0])
+
+
+def format_rate(bytes_per_s: float) -> str:
+    size, unit = rate_unit(bytes_per_s)
+    return f"{format_number(bytes_per_s / size)} {unit}"
+
+
+format_link_rate = format_rate
 
 
 def format_value(value: float, unit: str) -> str:
@@ -116,7 +126,7 @@ def format_value(value: float, unit: str) -> str:
         case "bytes":
             return format_bytes(value)
         case "bytes/s":
-            return f"{format_bytes(value)}/s"
+            return format_rate(value)
         case "fraction":
             return f"{value:.1%}"
         case "count":

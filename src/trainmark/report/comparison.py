@@ -10,7 +10,7 @@ from rich.text import Text
 from trainmark.comparison.verdict import Change, Comparison, Outcome
 from trainmark.core.units import format_number, format_value, plural
 from trainmark.report.console import labelled, plain
-from trainmark.report.wording import show_labels, show_value
+from trainmark.report.wording import show_labels
 
 _MAX_ROWS = 4
 """The most rows of one metric, not counting its regressions."""
@@ -80,7 +80,7 @@ def _urgency(change: Change) -> tuple[bool, float]:
 
 def _cells(change: Change) -> Iterator[Text]:
     for value in (change.baseline, change.run):
-        yield plain(show_value(value, change.unit, change.link_rate).replace(" samples/s", "/s"))
+        yield plain(format_value(value, change.unit).replace(" samples/s", "/s"))
     yield plain(_amount(change, change.change))
     if change.interval:
         yield plain(" to ".join(_amount(change, each) for each in change.interval))

@@ -9,7 +9,6 @@ from trainmark.core import keys
 from trainmark.core.blocks import Table
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_bytes, format_span, plural
-from trainmark.declarations import Declarations
 from trainmark.report import wording
 from trainmark.report.views import Views
 
@@ -67,7 +66,7 @@ def _blocks(result: Result) -> Iterator[str]:
         if not declarations.benchmarks[metric.benchmark].background:
             by_benchmark[metric.benchmark][metric.name].append(metric)
     for benchmark, by_name in by_benchmark.items():
-        rows = [row for metrics in by_name.values() for row in _rows(declarations, metrics)]
+        rows = [row for metrics in by_name.values() for row in _rows(metrics)]
         yield _table(benchmark, wording.METRIC_HEADINGS, rows)
     yield "## Settings"
     yield _text(", ".join(f"{key}={keys.show(value)}" for key, value in keys.dotted(result.settings).items()))
@@ -99,10 +98,10 @@ def _views(views: Views) -> Iterator[str]:
             yield from (_table("", block.rows[0], block.rows[1:]), _sentence(block.caption))
 
 
-def _rows(declarations: Declarations, metrics: list[Metric]) -> Iterator[list[str]]:
+def _rows(metrics: list[Metric]) -> Iterator[list[str]]:
     kept = sorted(sorted(enumerate(metrics), key=lambda entry: _order_of_keeping(entry[1]))[:_MAX_ROWS])
     for each in sorted((metric for _, metric in kept), key=lambda metric: len(metric.labels)):
-        yield wording.metric_row(declarations, each)
+        yield wording.metric_row(each)
     if len(metrics) > _MAX_ROWS:
         yield [metrics[0].name, f"{len(metrics) - _MAX_ROWS:,} more, in the CSV export", "", ""]
 

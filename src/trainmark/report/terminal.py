@@ -134,7 +134,7 @@ def _listed_metrics(views: Views) -> Iterator[Table]:
     for benchmark, metrics in views.listed.items():
         table = Table(Column(plain(benchmark)), "", Column(justify="right"), box=None, pad_edge=False)
         for metric in metrics:
-            table.add_row(*map(plain, wording.metric_row(views.declarations, metric)[:3]))
+            table.add_row(*map(plain, wording.metric_row(metric)[:3]))
         yield table
 
 

@@ -10,6 +10,7 @@ from trainmark.core import blocks
 from trainmark.core.blocks import Chart, Heading, Headline, Row, Setup, Table, Text
 from trainmark.core.errors import one_line
 from trainmark.core.result import Check, Metric, Result, Samples
+from trainmark.core.units import format_value
 from trainmark.declarations import Declarations
 from trainmark.report import wording
 
@@ -112,7 +113,7 @@ class Views:
             judged = filter(definition.is_judged, self.result.select(check.name, benchmark=owner))
             for each in sorted(judged, key=lambda each: each.value, reverse=definition.better == "higher"):
                 if isinstance(ranks := each.labels.get("ranks"), int):
-                    cells[ranks] = wording.show_metric(self.declarations, each)
+                    cells[ranks] = format_value(each.value, each.unit)
         return ScorecardRow(wording.check_title(self.declarations, check), cells, check)
 
 

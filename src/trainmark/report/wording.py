@@ -3,7 +3,7 @@
 import re
 
 from trainmark.core.result import Check, Failure, Interval, Labels, Metric, Result
-from trainmark.core.units import format_link_rate, format_value
+from trainmark.core.units import format_value
 from trainmark.declarations import Declarations
 
 METRIC_HEADINGS = ("Metric", "Labels", "Value", "95% interval")
@@ -61,19 +61,10 @@ def training_facts(declarations: Declarations) -> list[str]:
     return facts
 
 
-def show_value(value: float, unit: str, link_rate: bool) -> str:
-    return format_link_rate(value) if link_rate else format_value(value, unit)
-
-
-def show_metric(declarations: Declarations, metric: Metric) -> str:
-    definition = declarations.metric(metric.benchmark, metric.name)
-    return show_value(metric.value, metric.unit, definition is not None and definition.link_rate)
-
-
-def metric_row(declarations: Declarations, metric: Metric) -> list[str]:
+def metric_row(metric: Metric) -> list[str]:
     """Return the cells that stand under `METRIC_HEADINGS`."""
     interval = show_interval(metric.ci95, metric.unit)
-    return [metric.name, show_labels(metric.labels), show_metric(declarations, metric), interval]
+    return [metric.name, show_labels(metric.labels), format_value(metric.value, metric.unit), interval]
 
 
 def show_labels(labels: Labels) -> str:

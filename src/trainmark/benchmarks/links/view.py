@@ -8,7 +8,7 @@ from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.links.metrics import BANDWIDTH, LATENCY, MEDIAN_BANDWIDTH, MEDIAN_LATENCY
 from trainmark.core.blocks import Block, Heading, HeatMap, Table, Text
 from trainmark.core.result import Result
-from trainmark.core.units import format_link_rate, format_seconds, plural
+from trainmark.core.units import format_number, format_rate, format_seconds, plural, rate_unit
 
 _MAX_COLUMNS = 8
 
@@ -21,17 +21,17 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     names = list(ends.values())
     yield Heading("Links", "network")
     if rates := _matrix(result, samples, BANDWIDTH.name, list(ends)):
-        yield HeatMap("Bandwidth", names, rates, "link")
+        yield HeatMap("Bandwidth", names, rates, "bytes/s")
     if latencies_s := _matrix(result, samples, LATENCY.name, list(ends)):
         yield HeatMap("Latency", names, latencies_s, "seconds")
     if rates and len(ends) <= _MAX_COLUMNS:
-        unit, scale = ("GB/s", 1e9) if rate.max >= 1e9 else ("MB/s", 1e6)
-        cells = (["-" if each is None else f"{each / scale:.2f}" for each in row] for row in rates)
+        scale, unit = rate_unit(rate.min)  # so that the slowest link keeps its three digits
+        cells = (["-" if each is None else format_number(each / scale) for each in row] for row in rates)
         rows = ([name, *row] for name, row in zip(names, cells, strict=True))
         yield Table([[f"{unit} from \\ to", *names], *rows])
     spreads = [
         f"{show(each.median)} ({show(each.min)} to {show(each.max)})"
-        for each, show in ((rate, format_link_rate), (latency, format_seconds))
+        for each, show in ((rate, format_rate), (latency, format_seconds))
     ]
     yield Text(f"{plural(rate.count // 2, 'link')}: {spreads[0]}, latency {spreads[1]}.", kind="conclusion")
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from trainmark.core.units import format_value
+from trainmark.core.units import RATE_UNITS, format_value
 
 _BINARY = [(1024.0**power, name) for power, name in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))]
 _SHORTENED = [(0.0, 1.0, ""), (1e4, 1e3, "k"), (1e6, 1e6, "M"), (1e9, 1e9, "G")]
@@ -12,8 +12,7 @@ _SHORTENED = [(0.0, 1.0, ""), (1e4, 1e3, "k"), (1e6, 1e6, "M"), (1e9, 1e9, "G")]
 _MULTIPLES = {
     "seconds": [(1e-6, "µs"), (1e-3, "ms"), (1.0, "s")],
     "bytes": _BINARY,
-    "bytes/s": [(size, f"{name}/s") for size, name in _BINARY],
-    "link": [(1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s")],
+    "bytes/s": RATE_UNITS,
     "fraction": [(0.01, "%")],
 }
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from trainmark.core.blocks import HeatMap
-from trainmark.core.units import format_link_rate, format_seconds
+from trainmark.core.units import format_rate, format_seconds
 from trainmark.report.html import charts
 from trainmark.report.html.markup import Html, figure, tag
 
@@ -23,8 +23,8 @@ _SHADES = ("ffffff", "dbe7f3", "f5c26b", "e07b39", "a8322d", "3d0c11")
 
 
 def heat_map(chart: HeatMap) -> Html:
-    rows, rates = chart.rows, chart.unit == "link"
-    show = format_link_rate if rates else format_seconds
+    rows, rates = chart.rows, chart.unit != "seconds"
+    show = format_rate if rates else format_seconds
     median = statistics.median(value for row in rows for value in row if value is not None)
     group = math.ceil(len(rows) / _MAX_CELLS)
     cells = [bytearray(math.ceil(len(rows) / group)) for _ in range(0, len(rows), group)]

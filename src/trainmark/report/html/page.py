@@ -72,7 +72,7 @@ def _body(views: Views, lack: str) -> Iterator[Content]:
     yield section(wording.RULES_TITLE, verdict.rules(result))
     yield section("Scorecard", verdict.scorecard(views), flag=_flag(views, "compute"))
     for name, metrics in views.listed.items():
-        rows = (wording.metric_row(declarations, each) for each in metrics)
+        rows = map(wording.metric_row, metrics)
         title = f"Metrics of {name}" if name in views.sections else name
         yield section(title, table([wording.METRIC_HEADINGS, *rows]))
     yield from (content for benchmark, content in drawn if benchmark.background)
