@@ -1,0 +1,200 @@
+"""Keep runs from changing what another run is using, in a folder or in an object store.
+
+A run puts a small file there whose name says who it is and what it does, and then lists the files of the
+others. That needs only create, list and remove. `flock` would not do: object stores lack it, and some network
+file systems either lack it or grant it on each host separately.
+
+A holder that was killed leaves its file. On its own host that is seen at once, because the process is gone.
+Another host watches the file, which a living holder rewrites every few seconds. No clocks are compared.
+"""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import os
+import platform
+import random
+import re
+import threading
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Protocol
+
+import psutil
+
+from trainmark.core import owned, stalls
+
+Use = Literal["read", "add", "replace"]
+"""What a run does with the files. Many may read while one adds, but one that replaces must be alone."""
+
+RENEW_S = 5.0
+EXPIRY_S = 30.0
+
+_EXCLUDES = {"read": ("replace",), "add": ("add", "replace"), "replace": ("read", "add", "replace")}
+_ENTRY = re.compile(
+    r"\.trainmark-lock\.(?P<subject>\w+)\.(?P<use>read|add|replace)\.(?P<host>[\w-]*)\.(?P<pid>\d{1,9})"
+    r"\.(?P<machine>\w+)\.(?P<started>\d+)\.(?P<token>\w+)"
+)
+_ATTEMPTS = 6
+_WATCH_S = 0.5
+_LOG = logging.getLogger(__name__)
+
+
+class LockedError(OSError):
+    """Another run holds the lock, or has taken it over. `strerror` says which."""
+
+
+class Place(Protocol):
+    """Where the locks' files are kept. The methods raise OSError."""
+
+    def names(self) -> Iterable[str]: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+
+class InFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def names(self) -> Iterable[str]:
+        return (path.name for path in self._folder.iterdir())
+
+    def read(self, name: str) -> bytes:
+        return (self._folder / name).read_bytes()
+
+    def write(self, name: str, data: bytes) -> None:
+        with owned.replacing(self._folder / name, owned.any_file, sync=False) as file:
+            file.write(data)
+
+    def remove(self, name: str) -> None:
+        owned.remove(self._folder / name, owned.any_file)
+
+
+class Lock:
+    """One run's hold on a `subject` in a place, which may hold a result, data and checkpoints at once.
+
+    The methods touch the file system, so the supervisor calls them under a `stalls.Deadline`.
+    """
+
+    def __init__(self, place: Place, subject: str) -> None:
+        self._place, self._subject, self._token = place, subject, uuid.uuid4().hex[:12]
+        self._name: str | None = None
+        self._mutex, self._released = threading.Lock(), threading.Event()
+        self._renewed_at = 0.0
+        self._dead: set[str] = set()
+
+    def hold(self, use: Use) -> None:
+        """Take the lock, or change its use. If that raises LockedError, the earlier use still holds."""
+        host = re.sub(r"[^\w-]", "_", platform.node().partition(".")[0], flags=re.ASCII)[:63]
+        who = f"{host}.{os.getpid()}.{_machine()}.{_started(os.getpid())}.{self._token}"
+        name = f".trainmark-lock.{self._subject}.{use}.{who}"
+        self.check()
+        # Two runs that come at once see each other. Both step back, for different times.
+        for attempt in range(_ATTEMPTS):
+            if rival := self._living_rival(use):
+                break
+            try:
+                self._place.write(name, b"")
+            except OSError:
+                if use == "read":  # the data may be read-only for this user
+                    return self.release()
+                raise
+            try:
+                if not (rival := next(iter(self._rivals(use)), None)):
+                    return self._keep(name)
+            finally:
+                if self._name != name:
+                    self._place.remove(name)
+            time.sleep(random.SystemRandom().uniform(0, 0.05 * 2**attempt))
+        assert rival
+        doing = "reading" if rival["use"] == "read" else "writing"
+        raise LockedError(
+            errno.EBUSY, f"another run is {doing} there (process {rival['pid']} on {rival['host']})"
+        )
+
+    def check(self) -> None:
+        """Raise LockedError if the lock was lost, as it can be while this process is suspended."""
+        with self._mutex:
+            if self._name and time.monotonic() - self._renewed_at >= RENEW_S:
+                if self._name not in self._place.names():
+                    raise LockedError(errno.EBUSY, "this run's lock is gone, so another may have been there")
+                self._place.write(self._name, uuid.uuid4().hex.encode())
+                self._renewed_at = time.monotonic()
+
+    def release(self) -> None:
+        self._released.set()
+        with self._mutex:
+            name, self._name = self._name, None
+            if name:
+                with contextlib.suppress(OSError):  # it expires
+                    self._place.remove(name)
+
+    def _keep(self, name: str) -> None:
+        stalls.tick()  # a caller that has given up would never release the lock
+        self.release()
+        self._name, self._renewed_at, self._released = name, time.monotonic(), threading.Event()
+        threading.Thread(target=self._renew, args=(self._released,), daemon=True).start()
+
+    def _renew(self, released: threading.Event) -> None:
+        while not released.wait(RENEW_S):
+            with contextlib.suppress(OSError):
+                self.check()
+
+    def _rivals(self, use: Use) -> list[re.Match[str]]:
+        """Return the locks that exclude this use. Remove those of this host's processes that have ended."""
+        rivals, machine = [], _machine()
+        for entry in filter(None, map(_ENTRY.fullmatch, list(stalls.ticking(self._place.names())))):
+            if entry["machine"] == machine and _started(int(entry["pid"])) != int(entry["started"]):
+                self._remove_dead(entry[0])
+            elif entry["subject"] == self._subject and entry["token"] != self._token:
+                rivals += [entry] if entry["use"] in _EXCLUDES[use] else []
+        return [each for each in rivals if each[0] not in self._dead]
+
+    def _living_rival(self, use: Use) -> re.Match[str] | None:
+        first_seen: dict[str, tuple[bytes, float]] = {}
+        while rivals := self._rivals(use):
+            for rival in rivals:
+                name = rival[0]
+                try:
+                    data = self._place.read(name)
+                except FileNotFoundError:
+                    continue
+                if not first_seen and rival["machine"] != _machine():
+                    _LOG.warning("Waiting up to %d s to see if a run on %s is alive", EXPIRY_S, rival["host"])
+                before, since = first_seen.setdefault(name, (data, time.monotonic()))
+                if data != before or (rival["machine"] == _machine() and time.monotonic() > since + _WATCH_S):
+                    return rival
+                if time.monotonic() > since + EXPIRY_S:
+                    self._remove_dead(name)
+            time.sleep(_WATCH_S)
+        return None
+
+    def _remove_dead(self, name: str) -> None:
+        self._dead.add(name)
+        with contextlib.suppress(OSError):  # it may be another user's
+            self._place.remove(name)
+
+
+def _machine() -> str:
+    """Identify the processes whose ids this process can look up: one user's, in one boot of one container."""
+    parts = [platform.node(), os.getuid()]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/pid").readlink()]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def _started(pid: int) -> int | None:
+    """Return when a process started, which tells it from a later one with its id. None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        is_alive = process.status() != psutil.STATUS_ZOMBIE
+        return abs(round(100 * (process.create_time() - psutil.boot_time()))) if is_alive else None
+    except psutil.Error:
+        return None
