@@ -1,13 +1,16 @@
 """Stored and made-up results of every kind, for the tests of the HTML report."""
 
 import html
+import io
 import re
 from pathlib import Path
 
+from rich.console import Console
 from support import ROOT
 
 import trainmark
 from trainmark.core.result import Check, Failure, Finding, Host, Metric, Samples
+from trainmark.report import terminal
 
 DATA = ROOT / "tests" / "data"
 KINDS = ("validate", "network", "io", "find-max", "rehearsal", "tune")
@@ -21,6 +24,12 @@ def stored(kind):
 def text_of(page):
     """What a reader sees, with a space between the elements."""
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.partition("<body>")[2])).split())
+
+
+def terminal_text(result, width=100):
+    console = Console(file=io.StringIO(), width=width, highlight=False)
+    console.print(terminal.render(result, width))
+    return console.file.getvalue()
 
 
 def large(folder=Path("large")):

@@ -6,9 +6,7 @@ import pytest
 from support import MODELS, TINY_WORDS
 
 import trainmark
-from trainmark import all_settings
 from trainmark.benchmarks.scorecard import SCORECARD
-from trainmark.core import keys
 
 pytestmark = pytest.mark.ranks
 
@@ -20,16 +18,6 @@ def test_help_and_refusals_do_not_import_torch(start, words):
     done = start("-X", "importtime", "-m", "trainmark", *words).finish()
     imported = re.findall(r"\| +(\S+)$", done.err, re.MULTILINE)
     assert "trainmark.cli.helptext" in imported and "torch" not in imported
-
-
-@pytest.mark.parametrize("command", ["validate", "run"])
-def test_help_lists_every_setting_with_its_default(cli, command):
-    words = cli(command, "--help").out.split()
-    assert [
-        key
-        for key, field in all_settings.fields().items()
-        if f"{key}={keys.show(field.default)}" not in words
-    ] == []
 
 
 def test_list(cli):

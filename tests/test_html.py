@@ -77,7 +77,7 @@ def test_a_miss_comes_with_its_cause_and_a_pass_without_targets_says_so():
     check, text = stored("validate").check("communication_overhead"), text_of(render(stored("validate")))
     assert f"Communication overhead: {check.value:.1%} {check.reason} Cause: {check.cause}" in text
     assert "covers only" not in text
-    assert "covers only this: Resumed in place." in text_of(render(stored("rehearsal")))
+    assert "No metric had a target." in text_of(render(stored("rehearsal")))
 
 
 def test_the_scaling_curve_can_be_read_off_its_axis():

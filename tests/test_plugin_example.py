@@ -90,7 +90,7 @@ def test_a_built_in_needs_only_its_folder_and_a_line_in_the_registry(tmp_path, c
     registry = package / "registry.py"
     registry.write_text(registry.read_text().replace("RUNNABLE = (", 'RUNNABLE = ("matmul",', 1))
     env = {"PYTHONPATH": str(package.parent)}
-    assert "matmul.side=256" in cli("run", "--help", env=env).out
+    assert "matmul.side=256" in cli("run", "matmul", "--help", env=env).out
     assert "matmul.side" not in cli("validate", "--help", env=env).out  # which would refuse the key
     words = ("run", "matmul", "-n", "2", "--device", "cpu", "matmul.side=32", "targets.matmul_time=2s")
     done = cli(*words, "-o", "r", env=env)

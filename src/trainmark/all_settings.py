@@ -13,10 +13,20 @@ from trainmark.benchmarks.base import Benchmark
 from trainmark.benchmarks.scorecard import ScorecardOptions
 from trainmark.core import keys
 from trainmark.core.fields import Bytes, Duration, Fraction, Section
-from trainmark.core.settings import ALWAYS_READ, READ_ON_REQUEST, Settings, Targets
+from trainmark.core.settings import ALWAYS_READ, BUILT_IN_MODELS, READ_ON_REQUEST, Settings, Targets
 from trainmark.core.units import parse_number
 
 TARGETS = "targets."
+USUAL_MODEL_KEYS = ("model", "batch_size", "step_time", "strategy", "precision")
+USUAL_WORKLOAD_KEYS = (
+    *("workflow.generate_data", "workflow.train", "workflow.evaluation", "workflow.checkpoint"),
+    *("storage.storage_type", "storage.storage_root", "dataset.data_folder", "dataset.format"),
+    *("dataset.num_files_train", "dataset.num_samples_per_file", "dataset.record_length_bytes"),
+    *("reader.data_loader", "reader.batch_size", "reader.read_threads", "reader.cache"),
+    *("train.epochs", "train.computation_time", "checkpoint.checkpoint_folder", "metric.au"),
+)
+"""The help and the reports show the usual keys, and say where the others are."""
+_RARE_KEYS = ("balance", "heartbeat_timeout", "inject.")
 _LIMIT_TYPES = {"fraction": Fraction, "seconds": Duration, "bytes": Bytes}
 
 
@@ -60,16 +70,26 @@ def is_model_key(key: str) -> bool:
     return is_shared and key not in (*ALWAYS_READ, *READ_ON_REQUEST)
 
 
+def model_of(key: str) -> str | None:
+    """The built-in model whose shape this setting gives, if any."""
+    owner = "tensors" if key.startswith("tensor_") else key.partition(".")[0]
+    return owner if owner in BUILT_IN_MODELS else None
+
+
 def is_read(key: str, benchmark: Benchmark) -> bool:
-    own = (
-        [key for key, _ in keys.fields(benchmark.options)]
-        if benchmark.options and benchmark.top_level_keys
-        else []
-    )
-    own += [TARGETS + target.metric.name for target in benchmark.targets]
-    return key in (*ALWAYS_READ, *own, *(benchmark.reads or ())) or (
-        benchmark.needs.model and is_model_key(key)
-    )
+    return key in (*ALWAYS_READ, *_named_by(benchmark)) or (benchmark.needs.model and is_model_key(key))
+
+
+def is_usual(key: str, benchmark: Benchmark) -> bool:
+    """Whether a user of this benchmark is likely to set this key."""
+    is_named = key in _named_by(benchmark) and not key.startswith(_RARE_KEYS)
+    return is_named or (benchmark.needs.model and key in USUAL_MODEL_KEYS)
+
+
+def _named_by(benchmark: Benchmark) -> list[str]:
+    own = keys.fields(benchmark.options) if benchmark.options and benchmark.top_level_keys else ()
+    limits = (TARGETS + target.metric.name for target in benchmark.targets)
+    return [*dict(own), *limits, *(benchmark.reads or ())]
 
 
 def modules() -> list[str]:

@@ -13,7 +13,9 @@
     <testcase classname="trainmark.checks" name="max_accelerators">
       <system-out>4 or more</system-out>
     </testcase>
-    <system-out>EMULATED compute: no claim about GPUs or their links
+    <system-out>PASS  Feeds 4 accelerators or more
+EMULATED compute: no claim about GPUs or their links
+The verdict covers only the checks of io.
 No more were tried than -n allows.
 72 of the files were there before, and were kept.</system-out>
   </testsuite>

@@ -16,7 +16,9 @@
     <testcase classname="trainmark.checks" name="eval_accelerator_utilization">
       <system-out>96.1% over 3 epochs; target &gt;= 90%</system-out>
     </testcase>
-    <system-out>EMULATED compute: no claim about GPUs or their links
+    <system-out>PASS  Utilization 98.8% (needs 90%); Evaluation 96.1% (needs 90%)
+EMULATED compute: no claim about GPUs or their links
+The verdict covers only the checks of io.
 checkpoint.fsync is false, so the rate of saving may be that of the page cache.
 Most of the data came from memory in 3 of 3 epochs, which then did not measure the storage; reader.cache=drop evicts it first.</system-out>
   </testsuite>

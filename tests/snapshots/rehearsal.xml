@@ -13,7 +13,10 @@
     <testcase classname="trainmark.checks" name="resumed_in_place">
       <system-out>after 2 restarts</system-out>
     </testcase>
-    <system-out>EMULATED compute: no claim about GPUs or their links
+    <system-out>PASS  Resumed in place; Goodput 56.0% (no target)
+EMULATED compute: no claim about GPUs or their links
+The verdict covers only the checks of rehearsal.
+No metric had a target.
 The biggest loss, 20.4% of the time, is waiting for other ranks' gradients. Look for a slow rank, or run trainmark tune.
 With no workload, the data is a few small files, which say nothing about the storage.
 Other work used up to 1.0 of 2 cores during rehearsal, which may have spoiled the timings.</system-out>

@@ -30,6 +30,7 @@ Set step_time to your real job's; or compute more between syncs (accumulate=5).<
     <testcase classname="trainmark.checks" name="recovered_state">
       <system-out>bit-identical to an undisturbed run</system-out>
     </testcase>
-    <system-out>EMULATED compute: no claim about GPUs or their links</system-out>
+    <system-out>FAIL  Score 67.0 of 100
+EMULATED compute: no claim about GPUs or their links</system-out>
   </testsuite>
 </testsuites>

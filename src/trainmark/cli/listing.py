@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainmark import all_settings, registry
-from trainmark.cli.helptext import describe_settings
-from trainmark.core import keys
+from trainmark import registry
+from trainmark.cli.helptext import describe_plug_in
 from trainmark.core.errors import UsageError
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.data.catalog import FORMATS, LOADERS, STORES
@@ -33,10 +32,7 @@ def print_list() -> None:
             table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
         else:
             table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
-            if benchmark.options:
-                options += describe_settings(keys.fields(benchmark.options, f"{name}."))
-            limits = all_settings.limits_model(benchmark.targets)
-            options += describe_settings(keys.fields(limits, all_settings.TARGETS))
+            options += describe_plug_in(name, benchmark)
     table.add_row(Text("Models", "bold"))
     for name, summary in (
         ("tensors", "Tensors of a given shape, with compute that takes step_time"),

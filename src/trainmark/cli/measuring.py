@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 
 from rich.console import Console
@@ -24,6 +25,7 @@ from trainmark.runner.execute import execute
 from trainmark.runner.recorder import Recorder
 
 _REDRAW_S = 0.5  # drawing takes CPU time from the ranks, so it is rare
+_LOG_EVERY_S = 15.0
 
 
 class _Console(Console):
@@ -103,23 +105,28 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _show_progress(console: Console, names: Sequence[str]) -> Iterator[base.Progress]:
-    """Show a live line on a terminal, and in a log one line for each benchmark."""
+    """Show a live line on a terminal, and in a log a line for each benchmark and a few more a minute."""
     columns = (TimeElapsedColumn(), BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
     display = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
     task = display.add_task("", total=1)
-    current, drawn_at = "", 0.0
+    current, drawn_at, started_at = "", 0.0, time.monotonic()
 
     def update(name: str, phase: str, done: float | None) -> None:
         nonlocal current, drawn_at
         title = f"[{names.index(name) + 1}/{len(names)}] {name}" if name in names else name
-        if not console.is_interactive:
-            if name != current:
+        description = plain(title if phase == name else f"{title}: {phase}")
+        waited_s = time.monotonic() - drawn_at
+        if name != current or waited_s > (_REDRAW_S if console.is_interactive else _LOG_EVERY_S):
+            drawn_at += waited_s
+            if console.is_interactive:
+                display.update(task, description=description.plain, completed=min(done or 0, 0.999))
+                display.refresh()
+            elif name != current:
                 console.print(plain(title))
-        elif name != current or time.monotonic() - drawn_at > _REDRAW_S:
-            description = plain(title if phase == name else f"{title}: {phase}").plain
-            display.update(task, description=description, completed=min(done or 0, 0.999))
-            display.refresh()
-            drawn_at = time.monotonic()
+            else:
+                share = "" if done is None else f", {min(done, 0.99):.0%}"
+                elapsed = timedelta(seconds=round(drawn_at - started_at))
+                console.print(description + f"{share} ({elapsed})", soft_wrap=True)
         current = name
 
     with display if console.is_interactive else contextlib.nullcontext():

@@ -3,21 +3,25 @@
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from trainmark.core.result import Check, Result
-from trainmark.declarations import Declarations
+from trainmark.core.result import Result
 from trainmark.report import wording
+from trainmark.report.summary import Miss, Summary
+from trainmark.report.views import Views
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(result: Result) -> str:
+    views = Views(result)
+    declarations, summary = views.declarations, Summary(views)
     root = Element("testsuites")
-    suite = SubElement(root, "testsuite", name=f"trainmark ({result.system.device})")
+    device = "shared GPU" if result.system.shared_gpus else wording.device_kind(declarations)
+    suite = SubElement(root, "testsuite", name=f"trainmark ({device})")
     if result.started:
         suite.set("timestamp", f"{result.started:%Y-%m-%dT%H:%M:%S}")
     suite.set("time", f"{result.elapsed_s or 0:.3f}")
     properties = SubElement(suite, "properties")
-    facts = {"status": result.status, "verdict": result.verdict, "compute": wording.compute(result)}
+    facts = {"status": result.status, "verdict": result.verdict, "compute": wording.compute(declarations)}
     for name, value in (facts | result.system.versions).items():
         SubElement(properties, "property", name=name, value=value)
 
@@ -27,12 +31,19 @@ def render(result: Result) -> str:
     for error in result.errors:
         case = _case(suite, "run", error.benchmark or "saving")
         SubElement(case, "error", type="failed", message=error.message).text = error.traceback
-    declarations = Declarations(result)
+    for miss in summary.misses:
+        _add_miss(_case(suite, "checks", miss.check.name), miss, wording.show_check(declarations, miss.check))
     for check in result.checks:
-        _add_check(_case(suite, "checks", check.name), check, wording.show_check(declarations, check))
-    SubElement(suite, "system-out").text = "\n".join(
-        [wording.compute(result), *(each.message for each in result.findings), *result.warnings]
-    )
+        found = wording.show_check(declarations, check)
+        if check.verdict == "pass":
+            SubElement(_case(suite, "checks", check.name), "system-out").text = found
+        elif not check.requested:
+            SubElement(_case(suite, "checks", check.name), "skipped", message=found)
+    lines = [summary.first_line, facts["compute"], *summary.scope, wording.transports(result.system.hosts)]
+    lines += summary.found
+    lines += [f"Unknown: {each}" for each in summary.unknown]
+    lines += [f"Rule {each.verdict}: {each.message}" for each in result.rules]
+    SubElement(suite, "system-out").text = "\n".join(filter(None, [*lines, *result.warnings]))
 
     for element in (root, suite):
         element.set("tests", str(len(suite.findall("testcase"))))
@@ -47,13 +58,11 @@ def _case(suite: Element, group: str, name: str) -> Element:
     return SubElement(suite, "testcase", classname=f"trainmark.{group}", name=name)
 
 
-def _add_check(case: Element, check: Check, found: str) -> None:
+def _add_miss(case: Element, miss: Miss, found: str) -> None:
     """A target that could not be judged is an error, so the cases are green only if the exit code is 0."""
-    if check.verdict == "pass":
-        SubElement(case, "system-out").text = found
-    elif not check.requested:
-        SubElement(case, "skipped", message=found)
-    else:
-        tag = "failure" if check.verdict == "fail" else "error"
-        outcome = SubElement(case, tag, type=check.verdict, message=f"{check.verdict}: {found}")
-        outcome.text = "\n".join(filter(None, [check.cause, check.advice]))
+    check = miss.check
+    message = f"{check.verdict}: {'; '.join(filter(None, [check.headline, found]))}"
+    tag = "failure" if check.verdict == "fail" else "error"
+    SubElement(case, tag, type=check.verdict, message=message).text = "\n".join(
+        text for _, text in miss.lines
+    )

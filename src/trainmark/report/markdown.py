@@ -9,7 +9,10 @@ from trainmark.core import keys
 from trainmark.core.blocks import Table
 from trainmark.core.result import Metric, Result
 from trainmark.core.units import format_bytes, format_span, plural
+from trainmark.declarations import Declarations
 from trainmark.report import wording
+from trainmark.report.settings import FOOTNOTE, shown_settings
+from trainmark.report.summary import Summary
 from trainmark.report.views import Views
 
 _MAX_ROWS = 32
@@ -37,26 +40,25 @@ def _sentence(text: str) -> str:
 def _blocks(result: Result) -> Iterator[str]:
     views = Views(result)
     declarations, title = views.declarations, functools.partial(wording.check_title, views.declarations)
-    yield f"# trainmark: {wording.verdict(result)}"
-    yield _list(_facts(result))
+    summary = Summary(views)
+    yield f"# trainmark: {_text(summary.first_line)}"
+    yield _list(_facts(declarations))
+    yield _sentence(" ".join(summary.scope))
     yield _list(map(wording.show_failure, result.errors), "Errors")
+    checks = [each.check for each in summary.misses]
+    checks += [each for each in result.checks if each not in checks]
     yield _table(
         "Checks",
         ["Check", "Verdict", "Found"],
-        [
-            [title(each), each.verdict.upper(), wording.show_check(declarations, each)]
-            for each in result.checks
-        ],
+        [[title(each), each.verdict.upper(), wording.show_check(declarations, each)] for each in checks],
     )
-    causes = {check.cause for check in result.checks}
-    misses = [
-        " ".join(filter(None, [f"{title(each)}:", each.cause, each.advice]))
-        for each in result.checks
-        if each.cause or each.advice
-    ]
-    yield _list(
-        [*misses, *(each.message for each in result.findings if each.message not in causes)], "Findings"
+    explained = (
+        " ".join([f"{each.title}:", *(text for _, text in each.lines)])
+        for each in summary.misses
+        if each.lines
     )
+    yield _list([*explained, *summary.found], "Findings")
+    yield _list(summary.unknown, "Unknown")
     yield _list((f"{rule.verdict.capitalize()}: {rule.message}" for rule in result.rules), "MLPerf's rules")
     yield _list([*result.warnings, *views.faults], "Notes")
     if shown := list(_views(views)):
@@ -69,14 +71,14 @@ def _blocks(result: Result) -> Iterator[str]:
         rows = [row for metrics in by_name.values() for row in _rows(metrics)]
         yield _table(benchmark, wording.METRIC_HEADINGS, rows)
     yield "## Settings"
-    yield _text(", ".join(f"{key}={keys.show(value)}" for key, value in keys.dotted(result.settings).items()))
+    for group, values in shown_settings(declarations).items():
+        yield _text(f"{group}: {', '.join(f'{key}={keys.show(value)}' for key, value in values.items())}")
+    yield FOOTNOTE
 
 
-def _facts(result: Result) -> Iterator[str]:
-    system = result.system
-    yield f"{wording.compute(result)}."
-    if score := wording.score(result):
-        yield "".join(score) + "."
+def _facts(declarations: Declarations) -> Iterator[str]:
+    result, system = declarations.result, declarations.result.system
+    yield f"{wording.compute(declarations)}."
     when = f", started {result.started:%Y-%m-%d %H:%M %Z}" if result.started else ""
     took = f", took {format_span(result.elapsed_s)}" if result.elapsed_s else ""
     yield f"Benchmarks: {', '.join(result.benchmarks)}{when}{took}."
@@ -84,7 +86,7 @@ def _facts(result: Result) -> Iterator[str]:
     if memory_bytes := sum(each.memory_bytes or 0 for each in system.hosts):
         sizes.append(f"{format_bytes(memory_bytes)} of memory")
     versions = (f"{name} {version}" for name, version in system.versions.items())
-    yield f"System: {', '.join([*sizes, system.backend, *versions])}."
+    yield f"System: {', '.join([*sizes, wording.transports(system.hosts) or system.backend, *versions])}."
 
 
 def _views(views: Views) -> Iterator[str]:

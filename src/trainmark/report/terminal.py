@@ -1,4 +1,8 @@
-"""A result for the terminal: the scorecard, the benchmarks' tables, the verdict, and what was missed."""
+"""A result for the terminal: the scorecard, the benchmarks' tables, the verdict, and what was missed.
+
+A fault of the cluster leads the output. The verdict is also given after the tables, where a terminal or a
+job's log leaves the reader.
+"""
 
 from collections.abc import Iterator
 
@@ -8,26 +12,29 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainmark.core import blocks
-from trainmark.core.result import Check, Result
+from trainmark.core.result import Result
 from trainmark.core.units import format_bytes, name_all, plural
 from trainmark.report import wording
 from trainmark.report.console import error_line, labelled, plain
+from trainmark.report.summary import MAX_FINDINGS, Miss, Summary
 from trainmark.report.views import Views
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim"}
-_MAX_FINDINGS = 20
 
 
 def render(result: Result, width: int) -> RenderableType:
     views = Views(result)
+    summary = Summary(views)
     return Group(
+        *_faults(views, summary, width),
         _heading(views),
         *_hosts(result),
         *_scorecard(views, width),
         *_blocks(views),
         *_listed_metrics(views),
-        *_bottom_line(views),
-        *_notes(views),
+        *_verdict(views, summary, width),
+        *_rules(result),
+        *_notes(views, summary),
     )
 
 
@@ -41,16 +48,25 @@ def render_errors(result: Result) -> Iterator[Text]:
         shown.add(error.message)
 
 
+def _faults(views: Views, summary: Summary, width: int) -> Iterator[RenderableType]:
+    if summary.faults:
+        yield _verdict_line(views, summary, width)
+        yield from (line for miss in summary.misses if miss.check.headline for line in _miss(miss))
+        yield Text()
+
+
 def _heading(views: Views) -> Text:
     declarations = views.declarations
-    style = "bold yellow" if declarations.is_emulated and not declarations.measured_nothing else "bold"
+    is_stand_in = declarations.is_emulated or views.result.system.shared_gpus
+    style = "bold yellow" if is_stand_in and not declarations.measured_nothing else "bold"
     facts = [*wording.training_facts(declarations), *views.setup]
     return Text.assemble(plain(wording.device(declarations), style), plain(", ".join(["", *facts])))
 
 
 def _hosts(result: Result) -> Iterator[Text]:
-    if len(hosts := result.system.hosts) > 1:
-        facts = [
+    hosts, facts = result.system.hosts, []
+    if len(hosts) > 1:
+        facts += [
             plural(len(hosts), "host"),
             plural(sum(each.ranks for each in hosts), "rank"),
             f"{format_bytes(sum(each.memory_bytes or 0 for each in hosts))} of memory",
@@ -58,7 +74,8 @@ def _hosts(result: Result) -> Iterator[Text]:
         interfaces = sorted({each.interface for each in hosts if each.interface})
         if interfaces and result.system.backend == "gloo":
             facts.append(f"over {name_all(interfaces)}")
-        yield plain(", ".join(facts))
+    if line := ", ".join(filter(None, [*facts, wording.transports(hosts)])):
+        yield plain(line)
 
 
 def _scorecard(views: Views, width: int) -> Iterator[RenderableType]:
@@ -138,48 +155,47 @@ def _listed_metrics(views: Views) -> Iterator[Table]:
         yield table
 
 
-def _bottom_line(views: Views) -> Iterator[RenderableType]:
-    result, declarations = views.result, views.declarations
-    style = _STYLES[result.verdict if result.status == "complete" else "fail"]
-    line = Text.assemble((wording.verdict(result), style))
-    if score := wording.score(result):
-        points, lack = score
-        line.append(f"  {points}", "bold").append(lack)
-    for check in result.checks:
-        if check.value is not None and declarations.has_limit(check) and not views.has_row(check):
-            title, value = wording.check_title(declarations, check), wording.check_value(check)
-            line += plain(f"  {title} {value} (needs {wording.check_limit(check)})")
-    for headline in views.headlines:
-        line += plain(f"  {headline}", "bold")
-    if result.system.device != "cuda" and not declarations.has_model:
-        line.append("  Between CPUs: no claim about GPUs or their links.", "yellow")
-    elif declarations.is_emulated and not declarations.standalone:
-        line.append("  Emulated: no claim about GPUs or their links.", "yellow")
-    if not declarations.measured_nothing:
-        yield line
+def _verdict_line(views: Views, summary: Summary, width: int) -> Text:
+    line = Text.assemble((summary.word, _STYLES[summary.tone]))
+    if summary.headline:
+        line += plain(f"  {'; '.join(summary.headline)}", "bold")
+    # A benchmark with a command of its own always emulates compute, which its heading says.
+    if (caveat := wording.caveat(views.declarations)) and not views.declarations.standalone:
+        text = f"{caveat.label}: no claim about {caveat.no_claim}."
+        line.append("  " if len(line) + 2 + len(text) <= width else "\n").append(text, "yellow")
+    return line
+
+
+def _verdict(views: Views, summary: Summary, width: int) -> Iterator[Text]:
+    if not views.declarations.measured_nothing:
+        yield _verdict_line(views, summary, width)
+        if summary.scope:
+            yield plain(" ".join(summary.scope))
+
+
+def _rules(result: Result) -> Iterator[RenderableType]:
     if result.rules:
         yield Text(f"\n{wording.RULES_TITLE}", "bold")
         yield labelled((rule.verdict.capitalize(), rule.message) for rule in result.rules)
 
 
-def _notes(views: Views) -> Iterator[RenderableType]:
+def _notes(views: Views, summary: Summary) -> Iterator[RenderableType]:
     result = views.result
-    for check in result.checks:
-        if check.verdict != "pass" and check.requested:
-            yield from _miss(wording.check_title(views.declarations, check), check)
-    causes = {check.cause for check in result.checks if check.verdict != "pass"}
-    remarks = [("Found", finding.message) for finding in result.findings if finding.message not in causes]
-    if len(remarks) > _MAX_FINDINGS:
-        remarks[_MAX_FINDINGS:] = [("Found", f"{len(remarks) - _MAX_FINDINGS:,} more, in result.json.")]
+    yield from (line for miss in summary.misses if not miss.check.headline for line in _miss(miss))
+    remarks = [("Found", text) for text in summary.found]
+    if len(remarks) > MAX_FINDINGS:
+        remarks[MAX_FINDINGS:] = [("Found", f"{len(remarks) - MAX_FINDINGS:,} more, in result.json.")]
+    remarks += [("Unknown", text) for text in summary.unknown]
     remarks += [("Note", text) for text in (*result.warnings, *views.faults)]
     if remarks:
         yield from (Text(), labelled(remarks))
 
 
-def _miss(title: str, check: Check) -> Iterator[RenderableType]:
-    words = " ".join(filter(None, [f"{title}:", wording.check_value(check), check.reason]))
+def _miss(miss: Miss) -> Iterator[RenderableType]:
+    check = miss.check
+    words = " ".join(filter(None, [f"{miss.title}:", wording.check_value(check), check.reason]))
     if check.verdict != "skipped":
         yield Text()
     yield Text.assemble((check.verdict.upper(), _STYLES[check.verdict]), " ", plain(words))
-    if lines := [(label, text) for label, text in (("Cause", check.cause), ("Try", check.advice)) if text]:
-        yield Padding(labelled(lines), (0, 0, 0, 2), expand=False)
+    if miss.lines:
+        yield Padding(labelled(miss.lines), (0, 0, 0, 2), expand=False)

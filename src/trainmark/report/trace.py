@@ -30,7 +30,7 @@ def tracks(result: Result, samples: Iterable[Samples]) -> Iterator[tuple[int, Tr
 
 def render(result: Result, samples: Iterable[Samples]) -> Iterator[str]:
     """Yield the file in pieces, since a trace can be large."""
-    about = {"compute": wording.compute(result), "status": result.status}
+    about = {"compute": wording.compute(Declarations(result)), "status": result.status}
     yield f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":['
     for index, event in enumerate(_events(result, samples)):
         yield (",\n" if index else "\n") + json.dumps(event, separators=(",", ":"))
@@ -40,6 +40,8 @@ def render(result: Result, samples: Iterable[Samples]) -> Iterator[str]:
 def _events(result: Result, samples: Iterable[Samples]) -> Iterator[Event]:
     """Each job or epoch becomes a process, and each rank one of its threads."""
     marks = ", EMULATED" if result.system.device == "emulated" else ""
+    if result.system.shared_gpus:
+        marks += ", SHARED GPU"
     if result.status != "complete":
         marks += f", run {result.status}"
     hosts = [host.name for host in result.system.hosts for _ in range(host.ranks)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from trainmark.analysis.verdicts import RUN_CHECKS
 from trainmark.core import blocks
 from trainmark.core.blocks import Chart, Heading, Headline, Row, Setup, Table, Text
 from trainmark.core.errors import one_line
@@ -44,7 +45,8 @@ class Views:
     def __init__(self, result: Result, samples: SampleSource = lambda *_: (), strict: bool = False) -> None:
         self.result, self.declarations, self._strict = result, Declarations(result), strict
         self.setup: list[str] = []
-        self.headlines: list[str] = []
+        self.headlines: dict[str, str] = {}
+        """By the name of the benchmark."""
         self.rows: list[ScorecardRow] = []
         self.sections: dict[str, PageSection] = {}
         self.listed: dict[str, list[Metric]] = {}
@@ -57,7 +59,7 @@ class Views:
                 view = self.declarations.with_code(name).view
                 shown = list(map(_checked, view(own, functools.partial(samples, name)))) if view else []
             self._add(name, own, shown)
-        self.rows += map(self._row_of, filter(self._needs_row, result.checks))
+        self.rows += [self._row_of(each) for each in result.checks if self._needs_row(each)]
 
     @contextlib.contextmanager
     def forgiving(self, benchmark: str) -> Iterator[None]:
@@ -88,7 +90,7 @@ class Views:
                 case Setup():
                     self.setup += block.facts
                 case Headline():
-                    self.headlines.append(block.text)
+                    self.headlines[name] = block.text
                 case Row():
                     check = next((each for each in own.checks if each.name == block.check), None)
                     if block.cells or check:
@@ -100,6 +102,8 @@ class Views:
 
     def _needs_row(self, check: Check) -> bool:
         """A built-in's view decides where its checks go, but no target and no plug-in's check is left out."""
+        if self.declarations.check(check) in RUN_CHECKS:  # alone, they would only repeat the verdict
+            return bool(self.rows) and check.requested
         owner = self.declarations.owner(check)
         is_placed_by_view = self.declarations.built_in_name(owner) and any(
             each.name == check.name for each in self.declarations.benchmarks[owner].checks

@@ -1,9 +1,11 @@
 """The wording that the terminal, the page and the exports share."""
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from trainmark.core.result import Check, Failure, Interval, Labels, Metric, Result
-from trainmark.core.units import format_value
+from trainmark.core.result import Check, Failure, Host, Interval, Labels, Metric
+from trainmark.core.units import format_value, name_all
 from trainmark.declarations import Declarations
 
 METRIC_HEADINGS = ("Metric", "Labels", "Value", "95% interval")
@@ -16,27 +18,31 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
-def verdict(result: Result) -> str:
-    if result.status != "complete":
-        return f"RUN {result.status.upper()}"
-    return "DONE" if result.verdict == "skipped" else result.verdict.upper()
+class Caveat(NamedTuple):
+    """Why a run makes no claim about a real cluster. Every format gives it beside the verdict."""
+
+    label: str
+    no_claim: str
+    title: str
+    """The page has room for this longer label, and for the explanation."""
+    explanation: str = ""
 
 
-def score(result: Result) -> tuple[str, str] | None:
-    """Return the score and a remark on what it lacks, if the run was asked for all its parts."""
-    parts = result.score_parts
-    checks = {check.name for check in result.checks if check.benchmark not in result.plug_ins}
-    if not (parts and {part.name for part in parts} <= checks):
-        return None
-    unmeasured = sum(part.weight for part in parts if not part.measured)
-    return f"Score {result.score:.1f} of 100", f" ({unmeasured:g} not measured)" if unmeasured else ""
+def caveat(declarations: Declarations) -> Caveat | None:
+    system, gpus = declarations.result.system, "GPUs or their links"
+    if system.shared_gpus:
+        return Caveat("Shared GPU", "links", "Shared GPU", "Ranks shared a GPU, and met over sockets.")
+    if declarations.is_emulated:
+        return Caveat("Emulated", gpus, "Emulated compute", "Ranks slept in place of computing.")
+    if system.device != "cuda" and not declarations.has_model:
+        return Caveat("Between CPUs", gpus, "Between CPUs")
+    return None
 
 
-def compute(result: Result) -> str:
-    if result.system.device == "emulated":
-        return "EMULATED compute: no claim about GPUs or their links"
-    gpus = sorted({gpu.name for host in result.system.hosts for gpu in host.gpus})
-    return "Compute on " + (", ".join(gpus) or result.system.device.upper())
+def device_kind(declarations: Declarations) -> str:
+    """The result's device, except that a run without a model emulated nothing."""
+    device = declarations.result.system.device
+    return "cpu" if device == "emulated" and not declarations.is_emulated else device
 
 
 def device(declarations: Declarations) -> str:
@@ -45,8 +51,22 @@ def device(declarations: Declarations) -> str:
     if declarations.measured_nothing:
         return "PLAN"
     if system.device == "cuda":
-        return next((gpu.name for host in system.hosts for gpu in host.gpus), "CUDA")
+        names = ", ".join(sorted({gpu.name for host in system.hosts for gpu in host.gpus})) or "CUDA"
+        return f"SHARED {names}" if system.shared_gpus else names
     return "EMULATED compute" if declarations.is_emulated else "CPU"
+
+
+def compute(declarations: Declarations) -> str:
+    if found := caveat(declarations):
+        label = "EMULATED compute" if declarations.is_emulated else found.label
+        return f"{label}: no claim about {found.no_claim}"
+    return f"Compute on {device(declarations)}"
+
+
+def transports(hosts: Iterable[Host]) -> str:
+    """Say what NCCL chose on these hosts, if that is known."""
+    chosen = sorted({each for host in hosts for each in host.nccl_transports})
+    return f"NCCL over {name_all(chosen)}" if chosen else ""
 
 
 def training_facts(declarations: Declarations) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainmark import all_settings, registry
 from trainmark.benchmarks.base import Plan
 from trainmark.core import keys
-from trainmark.core.settings import BUILT_IN_MODELS, Settings
+from trainmark.core.settings import Settings
 
 
 def notes_on(plan: Plan) -> Iterator[str]:
@@ -21,8 +21,7 @@ def notes_on(plan: Plan) -> Iterator[str]:
 
 def _unused_by_model(key: str, settings: Settings) -> str | None:
     model = settings.model
-    owner = "tensors" if key.startswith("tensor_") else key.partition(".")[0]
-    if owner in BUILT_IN_MODELS and owner != model:
+    if (owner := all_settings.model_of(key)) and owner != model:
         return f"it is for model={owner}"
     if key == "step_time" and not settings.has_fixed_step:
         return f"on a real device, {model} takes as long as it takes"

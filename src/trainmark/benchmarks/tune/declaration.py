@@ -5,6 +5,8 @@ from trainmark.benchmarks.tune import metrics, view
 from trainmark.core.fields import Duration, Section
 from trainmark.core.result import Result
 
+_SEARCHED = ("bucket_size", "compression", "accumulate")
+
 
 class Options(Section):
     budget: Duration = 120.0
@@ -12,8 +14,7 @@ class Options(Section):
 
 
 def _note_held_settings(context: Context) -> None:
-    searched = ("bucket_size", "compression", "accumulate")
-    context.stored.held += [key for key in searched if key in context.plan.given]
+    context.stored.held += [key for key in _SEARCHED if key in context.plan.given]
 
 
 def _repeat(result: Result, command: Command) -> None:
@@ -26,7 +27,7 @@ benchmark = Benchmark(
     run=Lazy(f"{__package__}.measure"),
     options=Options,
     top_level_keys=True,
-    reads=("steps", "balance", "targets.communication_overhead"),
+    reads=(*_SEARCHED, "steps", "balance", "targets.communication_overhead"),
     needs=Needs(
         ranks=2, why_ranks="1 rank sends no gradients, so there is nothing to tune", unsharded_copy=True
     ),

@@ -10,6 +10,7 @@ from trainmark.core.samples import SampleIndex
 from trainmark.report import wording
 from trainmark.report.html import blocks, charts, record, verdict
 from trainmark.report.html.markup import Content, Html, note, section, table, tag
+from trainmark.report.summary import Summary
 from trainmark.report.views import PageSection, Views
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -25,8 +26,11 @@ def write(result: Result, path: Path) -> None:
 def render(result: Result) -> str:
     samples = _SavedSamples(result.folder)
     views = Views(result, samples.select, strict=True)
-    mark = " (emulated)" if views.declarations.is_emulated else ""
-    title = f"{verdict.word(result)}{mark}: trainmark {', '.join(result.benchmarks)}"
+    summary = Summary(views)
+    is_emulated, is_shared = views.declarations.is_emulated, result.system.shared_gpus
+    mark = " (emulated)" if is_emulated else " (shared GPU)" if is_shared else ""
+    verdict_words = f"{summary.word} {'; '.join(summary.faults)}".rstrip()
+    title = f"{verdict_words}{mark}: trainmark {', '.join(result.benchmarks)}"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -36,7 +40,7 @@ def render(result: Result) -> str:
         tag("link", rel="icon", href="data:,"),  # or the browser asks the server for one
         tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
     )
-    body = tag("body", charts.patterns(), tag("main", _body(views, samples.lack)))
+    body = tag("body", charts.patterns(), tag("main", _body(views, summary, samples.lack)))
     return f"{REPORT_START}{tag('html', head, body, lang='en').source}\n"
 
 
@@ -57,15 +61,15 @@ class _SavedSamples:
         return ()
 
 
-def _body(views: Views, lack: str) -> Iterator[Content]:
+def _body(views: Views, summary: Summary, lack: str) -> Iterator[Content]:
     result, declarations = views.result, views.declarations
     # The sections are drawn first, since the notes above them tell of those that failed.
     drawn = [
         (declarations.benchmarks[each.benchmark], _section(views, each)) for each in views.sections.values()
     ]
-    yield verdict.banner(views)
+    yield verdict.banner(views, summary)
     yield verdict.tiles(declarations)
-    yield from verdict.obstacles(views)
+    yield from verdict.obstacles(views, summary)
     if lack:
         yield note(f"{SAMPLES} is {lack}, so the charts that need it are left out.")
     yield from (content for benchmark, content in drawn if not benchmark.background)
@@ -76,8 +80,8 @@ def _body(views: Views, lack: str) -> Iterator[Content]:
         title = f"Metrics of {name}" if name in views.sections else name
         yield section(title, table([wording.METRIC_HEADINGS, *rows]))
     yield from (content for benchmark, content in drawn if benchmark.background)
-    yield section("Settings", record.settings(result))
-    yield section("System", record.system(result))
+    yield section("Settings", record.settings(declarations))
+    yield section("System", record.system(declarations))
     yield section("Repeat this run", record.command(declarations))
 
 
@@ -91,6 +95,8 @@ def _section(views: Views, part: PageSection) -> Html | None:
 
 def _flag(views: Views, measures: str | None) -> Html | None:
     """Each section that a caveat applies to repeats it, since people pass on single charts."""
+    if measures and views.result.system.shared_gpus:
+        return tag("span.flag", "shared GPU")
     if measures == "compute" and views.declarations.is_emulated:
         return tag("span.flag", "emulated compute")
     if measures == "network" and views.result.system.device != "cuda":

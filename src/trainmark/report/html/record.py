@@ -2,21 +2,24 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 
-from trainmark.core import keys
-from trainmark.core.result import Host, Result
+from trainmark.core.result import Host
 from trainmark.core.units import format_bytes, name_all, plural
 from trainmark.declarations import Declarations
-from trainmark.report import repeat
+from trainmark.report import repeat, wording
 from trainmark.report.html.markup import Content, folded, note, table, tag
+from trainmark.report.settings import FOOTNOTE, shown_settings
 
 
-def settings(result: Result) -> Content:
-    pairs = (
-        tag("li", tag("span", key), " ", tag("b", _breakable(repeat.typed(value))))
-        for key, value in keys.dotted(result.settings).items()
-    )
-    return [note("Times are in seconds, and sizes in bytes."), tag("ul.settings", pairs)]
+def settings(declarations: Declarations) -> Iterator[Content]:
+    for title, values in shown_settings(declarations).items():
+        pairs = (
+            tag("li", tag("span", key), " ", tag("b", _breakable(repeat.typed(value))))
+            for key, value in values.items()
+        )
+        yield [tag("h3", title), tag("ul.settings", pairs)]
+    yield note(FOOTNOTE)
 
 
 def _breakable(text: str) -> Content:
@@ -24,11 +27,11 @@ def _breakable(text: str) -> Content:
     return [[part, tag("wbr")] for part in re.split("(?<=,)", text)] if "," in text else text
 
 
-def system(result: Result) -> Content:
-    found, alike = result.system, defaultdict(list)
+def system(declarations: Declarations) -> Content:
+    found, alike = declarations.result.system, defaultdict(list)
     for host in found.hosts:
         alike[_describe(host)].append(host.name)
-    rows = [["Device", f"{found.device}, over {found.backend}"]]
+    rows = [["Device", f"{wording.device(declarations)}, over {found.backend}"]]
     if found.launcher:
         rows.append(["Launcher", found.launcher])
     rows += [[plural(len(names), "host"), f"{name_all(names)}: {text}"] for text, names in alike.items()]
@@ -46,6 +49,8 @@ def _describe(host: Host) -> str:
         host.cpu,
         f"{format_bytes(host.memory_bytes)} of memory" if host.memory_bytes else None,
         host.interface,
+        f"RDMA on {name_all(host.rdma_ports)}" if host.rdma_ports else None,
+        wording.transports([host]),
         host.platform,
     ]
     return ", ".join(filter(None, facts))
