@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -30,6 +30,14 @@ _RANGES = {
     "string_too_short": "must not be empty",
     "string_type": "must be text",
 }
+
+
+class Null(str):
+    """`null` on a command line. It undoes what a file says of the key, or of the whole section."""
+
+
+def is_null(value: object) -> bool:
+    return value is None or isinstance(value, Null)
 
 
 def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -94,8 +102,17 @@ def parse_assignments(words: Iterable[str]) -> dict[str, object]:
             raise UsageError(f"{word!r} is not KEY=VALUE; write a setting as in steps=20, without spaces")
         if not text:
             raise UsageError(f"{key}= has no value; give one, or leave the key out")
-        values |= flatten({key: parse_value(text, key)})
+        parsed = flatten({key: None if text.lower() == "null" else parse_value(text, key)})
+        values = overlay(
+            values, {key: Null("null") if each is None else each for key, each in parsed.items()}
+        )
     return values
+
+
+def overlay(earlier: Mapping[str, object], later: Mapping[str, object]) -> dict[str, object]:
+    """Merge two layers of dotted keys. The later one wins, and its `Null` also empties a section."""
+    emptied = tuple(f"{key}." for key, value in later.items() if isinstance(value, Null))
+    return {key: value for key, value in earlier.items() if not key.startswith(emptied)} | dict(later)
 
 
 def parse_value(text: str, key: str) -> Tree:
@@ -118,7 +135,7 @@ def refuse_unknown(values: Mapping[str, object], known: Iterable[str]) -> None:
         if key in names:
             continue
         if inside := [name for name in names if name.startswith(key + ".")]:
-            if value is None:  # a section whose keys are all commented out
+            if is_null(value):  # as when a section's keys are all commented out
                 continue
             raise UsageError(f"{key} is a section; set one of its keys, such as {inside[0]}")
         guess = nearest(key, names)
@@ -126,9 +143,20 @@ def refuse_unknown(values: Mapping[str, object], known: Iterable[str]) -> None:
         raise UsageError(f"unknown setting {key!r}; {hint}")
 
 
+def without_nulls(values: Mapping[str, object], known: Mapping[str, FieldInfo]) -> dict[str, object]:
+    """Turn `Null` into None where a key may be None. Leave out any other, so that it gets its default."""
+    return {
+        key: None if isinstance(value, Null) else value
+        for key, value in values.items()
+        if not isinstance(value, Null) or (key in known and type(None) in get_args(known[key].annotation))
+    }
+
+
 def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
     """Build `model` from those of `values` that belong to it. Its keys begin with `prefix`."""
-    own = {key.removeprefix(prefix): values[key] for key, _ in fields(model, prefix) if key in values}
+    known = dict(fields(model, prefix))
+    stated = without_nulls(values, known)
+    own = {key.removeprefix(prefix): stated[key] for key in known if key in stated}
     try:
         return model.model_validate(nested(own))
     except ValidationError as error:

@@ -90,7 +90,8 @@ class Reader:
         self, store: Store, transfer_bytes: int | None = None, memory: memoryview | None = None
     ) -> None:
         self.store = store
-        self.transfer_bytes = transfer_bytes
+        self.transfer_bytes = transfer_bytes and transfer_bytes + -transfer_bytes % store.alignment
+        """The most that one read asks for, if there is a limit."""
         self.cost = ReadStats()
         self._buffer = memory or memoryview(b"")
 
@@ -109,8 +110,9 @@ class Reader:
             size, got = source.size, 0
             span = size + -size % self.store.alignment
             view = self._buffer if span <= len(self._buffer) else self.buffer(span)
+            most = self.transfer_bytes or span
             while got < size:
-                if not (more := source.read_into(got, view[got:span])):
+                if not (more := source.read_into(got, view[got : min(span, got + most)])):
                     raise cut_short(got, size)
                 got += more
         finally:
@@ -156,9 +158,9 @@ class File:
         """Fill `view`, or stop at the end of the file. Both arguments must be aligned."""
         start = perf_counter()
         wanted = min(len(view), self.size - offset)
-        got = more = self._source.read_into(offset, view) if wanted > 0 else 0
-        while more and got < wanted:
-            got += (more := self._source.read_into(offset + got, view[got:]))
+        got, most = 0, self.reader.transfer_bytes or len(view)
+        while got < wanted and (more := self._source.read_into(offset + got, view[got : got + most])):
+            got += more
         self._count(offset, got, perf_counter() - start)
         return got
 
@@ -220,7 +222,7 @@ class Scan:
         file, end = self._file, self.position + length
         if end > file.size:
             raise cut_short(file.size, end)
-        transfer = self._aligned(file.reader.transfer_bytes or 0)
+        transfer = file.reader.transfer_bytes
         missing, scan_bytes = end - self._next, file.reader.store.scan_bytes
         ahead = missing + -missing % transfer if transfer else max(missing, scan_bytes)
         size = self._aligned(max(missing, min(ahead, self._likely_end - self._next)))

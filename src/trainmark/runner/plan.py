@@ -36,7 +36,7 @@ def plan_benchmarks(
         name: each.options for name, each in benchmarks.items() if each.options and not each.top_level_keys
     }
     limits = _limits_of(plug_ins)
-    typed = (keys.read_config(config) if config else {}) | dict(values)
+    typed = keys.overlay(keys.read_config(config) if config else {}, values)
     given, for_plug_ins = _sort_keys(typed, benchmarks, plug_ins, models, limits)
     settings = all_settings.build((QUICK if quick else {}) | given)
     turned_off = dict(settings)["skip"] if names is None else ()
@@ -100,7 +100,7 @@ def _sort_keys(
     given = {key.removeprefix(BUILT_IN_PREFIX): value for key, value in typed.items() if not is_taken(key)}
     checked = {spelled(key): value for key, value in given.items() if not _is_open(key, benchmarks)}
     keys.refuse_unknown(checked | for_plug_ins, [*map(spelled, built_in_keys), *plug_in_keys])
-    return given, for_plug_ins
+    return keys.without_nulls(given, all_settings.fields()), for_plug_ins
 
 
 def _is_open(key: str, benchmarks: Mapping[str, Benchmark]) -> bool:

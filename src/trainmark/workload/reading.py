@@ -15,7 +15,13 @@ from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import is_secret
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
 from trainmark.workload.built_ins import SETTINGS, BuiltInName, find_shadowed, stored_name
-from trainmark.workload.names import RENAMED, WITHOUT_EFFECT, current_names
+from trainmark.workload.names import (
+    RENAMED,
+    WITHOUT_EFFECT,
+    as_in_release_2,
+    current_names,
+    without_class_keys,
+)
 from trainmark.workload.schema import Workload
 
 _PRESETS = Path(__file__).parents[1] / "presets" / "workloads.yaml"
@@ -34,6 +40,10 @@ class WorkloadRequest:
     """The command line that generates its data."""
     drop_in: bool = False
     """Whether the run replaces one of DLIO's, and so may overwrite the checkpoints that DLIO left."""
+    ignored: tuple[str, ...] = ()
+    """The unknown keys of a DLIO command line that may have been meant to change the workload."""
+    refusal: str | None = None
+    """Why the workload must not be run, although its keys may be queried."""
 
 
 def presets() -> dict[str, dict[str, object]]:
@@ -56,7 +66,9 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
     """Build a workload from layers of dotted keys. A later layer overrides an earlier one."""
     given: dict[str, object] = {}
     for layer in map(current_names, layers):
-        given = {key: value for key, value in given.items() if not _is_replaced(key, layer)} | layer
+        given = keys.overlay({key: given[key] for key in given if not _is_replaced(key, layer)}, layer)
+    given = {key: None if keys.is_null(value) else value for key, value in given.items()}
+    given = as_in_release_2(without_class_keys(given), [key for layer in layers for key in layer], notes)
     numbers = [key for key in TIME_KEYS if given.get(key) is not None]
     for key in TIME_KEYS:
         for short, part in ((key, "mean"), (f"{key}_stdev", "stdev")):
@@ -82,16 +94,21 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
     """Whether a later layer resets this part of a time. A number or a type does; one parameter does not."""
+    if key.removesuffix("_stdev") in TIME_KEYS and key.endswith("_stdev"):
+        whole = key.removesuffix("_stdev")
+        return any(keys.is_null(later[each]) for each in (whole, f"{whole}.stdev") if each in later)
     whole, _, part = key.rpartition(".")
+    if whole in TIME_KEYS and part == "stdev" and f"{whole}_stdev" in later:
+        return True
     return whole in TIME_KEYS and (whole in later or (f"{whole}.type" in later and part != "mean"))
 
 
 def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], workload: Workload) -> str:
     typed = {key: value for layer in overrides for key, value in current_names(layer).items()}
     words = [
-        f"{key}={keys.show(value)}"
+        f"{key}={'null' if value is None else keys.show(value)}"
         for key, value in typed.items()
-        if key.startswith(("dataset.", "storage.", "train.seed"))
+        if f"{key}.".startswith(("dataset.", "storage.", "train.seed"))
         and key != "dataset.keep_files"
         and not is_secret(key)
     ]

@@ -59,6 +59,8 @@ class Storage(Section):
     """local_fs, parallel_fs (the same), s3, aistore, or a plug-in"""
     storage_root: PathText = "./"
     """Goes in front of a relative data_folder; for an object store, the bucket"""
+    flush_command: Maybe[PathText] = None
+    """A command that empties the file system's own cache; it runs on each host before each epoch and load"""
     storage_options: StorageOptions = Field(default_factory=StorageOptions)
 
 
@@ -140,7 +142,7 @@ class Reader(Section):
     prefetch_size: Index = 2
     """Batches that a rank's readers may prefetch"""
     transfer_size: Maybe[Annotated[Bytes, Field(le=2**30)]] = None
-    """Size of a read from a TFRecord file"""
+    """The largest single read from a file"""
     file_shuffle: Shuffle = "off"
     """off, seed or random"""
     sample_shuffle: Shuffle = "off"
@@ -237,6 +239,8 @@ class Workload(Section):
     device: Choice[Literal["auto", "emulated", "cpu"]] = "emulated"
     timeout: Timeout = DEFAULT_TIMEOUT_S
     """How long a rank may be silent, or wait for a batch; the same as --timeout"""
+    tolerance: Fraction = 0.1
+    """How far a host or rank may fall below its peers before it fails the run"""
     hosts: Count = 1
     """For --plan: the hosts that will read"""
     host_memory: Maybe[Annotated[Bytes, Field(ge=1)]] = None

@@ -26,7 +26,7 @@ benchmark = Benchmark(
     prepare=Lazy(f"{__package__}.measure", "prepare"),
     summarize=Lazy(f"{__package__}.measure", "summarize"),
     metrics=[*metrics_in(metrics), *metrics.PROFILING],
-    checks=[*metrics.PHASE_CHECKS.values(), metrics.FED],
+    checks=[*metrics.PHASE_CHECKS.values(), metrics.FED, metrics.UNDERSTOOD],
     view=view.view,
     series=samples.job_steps,
     track=samples.track,
@@ -67,7 +67,9 @@ def plan_workload(
     return Plan(
         name,
         {name: chosen},
-        Settings.model_construct(ranks=(workload.ranks,), device="emulated", timeout=workload.timeout),
+        Settings.model_construct(
+            ranks=(workload.ranks,), device="emulated", timeout=workload.timeout, tolerance=workload.tolerance
+        ),
         stored_settings={"workload": request.source} | workload.model_dump(mode="json"),
         options={name: request},
         out=workload.output.folder,

@@ -19,6 +19,7 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
+from trainmark.core.errors import UsageError
 from trainmark.core.result import Finding, Labels, Metric, Samples
 from trainmark.data import pagecache
 from trainmark.data.catalog import LOADERS
@@ -42,6 +43,8 @@ class Driver:
         on_record: OnRecord | None = None,
     ) -> None:
         self.cluster, self._warn, self._on_record = cluster, warn, on_record
+        if request.refusal:
+            raise UsageError(request.refusal)
         self.workload = workload = request.workload
         self._phases = phases = phases_of(workload)
         schedule = schedule_of(workload, phases[0].steps if phases else 0)

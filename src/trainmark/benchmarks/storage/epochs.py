@@ -87,8 +87,13 @@ def generate(worker: Worker, generation: Generation) -> Written:
 def use_scratch(scratch: Path) -> None:
     """Loaders' libraries leave files behind when they are killed. This folder goes with the job."""
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     # So do their semaphores, which the supervisor then finds by this name.
-    multiprocessing.current_process()._config["semprefix"] = f"/{scratch.name}"  # type: ignore[attr-defined]
+    config["semprefix"] = f"/{scratch.name}"
+    # Workers connect through sockets in this folder. A socket's path has at most 107 bytes however long
+    # TMPDIR is, so on Linux the folder is reached through a descriptor that this rank keeps open.
+    if (descriptors := Path("/proc/self/fd")).is_dir():
+        config["tempdir"] = str(descriptors.resolve() / str(os.open(scratch, os.O_RDONLY)))
 
 
 def evict(worker: Worker, feed: Feed, *, sync: bool) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Protocol
 
 from trainmark.benchmarks.base import Context, Observation, Summary
-from trainmark.benchmarks.storage import mlperf
+from trainmark.benchmarks.storage import metrics, mlperf
 from trainmark.benchmarks.storage.driver import Driver, Record
-from trainmark.core.result import Metric, Rule, Status
+from trainmark.core.result import Check, Metric, Rule, Status
+from trainmark.core.units import name_all
 from trainmark.workload.reading import WorkloadRequest, read_workload
 
 
@@ -51,6 +52,14 @@ def summarize(context: Context, status: Status) -> Iterator[Summary]:
         yield from driver.checkpoints.collector.findings()
         yield from driver.checkpoints.collector.warnings()
     yield from totals
+    if ignored := context.options.ignored:
+        yield Check(
+            name=metrics.UNDERSTOOD.name,
+            verdict="inconclusive",
+            reason=f"ignored: {name_all(ignored)}",
+            cause="The command line has an unknown key, so this may not be the workload that was meant.",
+            advice="Correct the key, or leave it out.",
+        )
     if status == "complete":
         yield from _mlperf_rules(driver, context.options.source, totals)
 

@@ -109,4 +109,7 @@ PHASE_CHECKS = {
         "eval_accelerator_utilization", "Evaluation", "Utilization in evaluation reaches `metric.au`", ">="
     ),
 }
+UNDERSTOOD = CheckDef(
+    "workload_keys", "Workload keys", "`dlio_benchmark` ignored no key that might change the workload"
+)
 FED = CheckDef("max_accelerators", "Accelerators fed", "The search reached the storage's limit, or `-n`")

@@ -30,7 +30,10 @@ _FOR_CHECKPOINTS = {
     "model.parallelism.data",
 }
 # These say how the run is started or reaches its store, and the rules ask for a new seed in each run.
-_FREE = ("workflow.", "storage.storage_options.", "ranks", "timeout", "host", "output.folder", "train.seed")
+_FREE = (
+    *("workflow.", "storage.storage_options.", "storage.flush_command", "output.folder", "train.seed"),
+    *("ranks", "timeout", "tolerance", "host"),
+)
 _CHECKPOINTS, _SUBSET_RANKS, _MIN_RANKS_ON_A_HOST = 10, 8, 4
 _CLEARED = 0.05
 

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from trainmark.benchmarks.storage.unused_keys import unused_keys
 from trainmark.cluster import folders
 from trainmark.cluster.base import Cluster
 from trainmark.core.errors import UsageError
@@ -159,6 +160,7 @@ def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule, ho
     yield from _notes_on_checkpoints(workload, schedule, hosts)
     dataset, reader, workflow = workload.dataset, workload.reader, workload.workflow
     format_type = layout_of(workload.format_key)
+    yield from unused_keys(workload, phases, schedule)
     if dataset.compression != "none" and not format_type.compressions:
         yield f"dataset.compression has no effect on {dataset.format}."
     if dataset.record_element_type != "uint8" and workload.format_key in ("png", "jpeg"):

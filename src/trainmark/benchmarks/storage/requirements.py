@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.storage import plan_metrics as planned
-from trainmark.benchmarks.storage import preflight
+from trainmark.benchmarks.storage import planned_reads, preflight
 from trainmark.cluster.host import facts
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Labels, Metric
@@ -59,18 +59,17 @@ def _of_data(workload: Workload, phases: Sequence[Phase]) -> Iterator[Metric]:
         if files:
             yield planned.FILES.metric(files, {"phase": name})
             yield planned.DATASET_BYTES.metric(round(files * file_bytes), {"phase": name})
-    reads = format_type.access != "none" and workload.loader_key != "synthetic"
-    sample_bytes = file_bytes / series.samples_per_file if reads else 0
     for phase in phases:
         labels: Labels = {"phase": phase.name}
         yield planned.EPOCHS.metric(len(phase.epochs), labels)
         yield planned.STEPS.metric(phase.steps, labels)
         yield planned.SAMPLES.metric(phase.samples, labels)
         yield planned.DROPPED_SAMPLES.metric(phase.dropped, labels)
-        yield planned.BYTES_READ.metric(round(phase.samples * sample_bytes), labels)
+        read_bytes = planned_reads.epoch_bytes(workload, phase, series)
+        yield planned.BYTES_READ.metric(round(read_bytes), labels)
         yield planned.EXPECTED_TIME.metric(len(phase.epochs) * phase.steps * phase.compute.expected_s, labels)
         if phase.compute.expected_s:
-            full_rate = phase.ranks * phase.batch_size * sample_bytes / phase.compute.expected_s
+            full_rate = read_bytes / (phase.steps * phase.compute.expected_s)
             yield planned.REQUIRED_BANDWIDTH.metric(full_rate * workload.metric.au, labels)
     memory_bytes = workload.hosts * (workload.host_memory or facts.memory_bytes())
     least = least_files(workload, ruled_bytes(series), memory_bytes)

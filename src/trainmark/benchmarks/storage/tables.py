@@ -6,7 +6,7 @@ from typing import Any
 from trainmark.benchmarks.common.views import show_value as _value
 from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.core.result import Metric, Result
-from trainmark.core.units import format_bytes, format_number, format_seconds, plural
+from trainmark.core.units import format_bytes, format_number, format_rate, format_seconds, plural
 
 Rows = list[list[str]]
 """The cells of a table. The first row holds the headings."""
@@ -168,7 +168,7 @@ def sentences(result: Result) -> Iterator[str]:
     if "generate_bandwidth" in values:
         yield (
             f"Generated {plural(int(values['generated_files']), 'file')}, "
-            f"{format_bytes(values['generated_bytes'])}, at {format_bytes(values['generate_bandwidth'])}/s."
+            f"{format_bytes(values['generated_bytes'])}, at {format_rate(values['generate_bandwidth'])}."
         )
     if "checkpoint_time" in values:
         yield f"The checkpoints are in {result.settings['checkpoint_location']}."

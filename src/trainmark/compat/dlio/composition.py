@@ -18,13 +18,25 @@ from trainmark.core.errors import UsageError, nearest
 from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.yamlfile import Tree, read_yaml
-from trainmark.workload.names import RENAMED, WITHOUT_EFFECT, current_name, current_names
+from trainmark.workload.names import CLASS_KEYS, RENAMED, WITHOUT_EFFECT, current_name, current_names
 from trainmark.workload.reading import REFERENCE, WorkloadRequest, build_workload, keys_of, presets, resolve
 from trainmark.workload.schema import Workload
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
 _OWN_KEYS = ("workflow.query", "output.log_file")
 """The keys that these commands handle themselves, and that are no part of a Workload."""
+_SHAPING = (
+    "framework",
+    "workflow",
+    "storage",
+    "dataset",
+    "reader",
+    "train",
+    "evaluation",
+    "checkpoint",
+    "model",
+)
+"""The parts of a workload that decide what is read and written."""
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
 
 
@@ -61,6 +73,8 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
     config: Config = {"hydra": {"run": {"dir": _RUN_FOLDER}, "output_subdir": ".hydra"}}
     for layer in layers:
         config = cast(Config, merged(config, layer))
+    in_files = config.get("workload")
+    filed = set(current_names(keys_of(in_files, []))) if isinstance(in_files, dict) else set()
     misspelt = []
     for override in overrides:
         key = override.key.removeprefix("workload.")
@@ -68,17 +82,20 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
         if override.key.startswith(("hydra.", "hydra/")):  # Hydra has many keys that are not listed here
             Override("++", override.key, override.text).apply(config)
         elif override.sign.startswith("+") and is_time_part and key not in _known_keys():
-            misspelt.append(_ignored(key))  # applying it would erase the time
+            misspelt.append(key)  # applying it would erase the time
         elif override not in groups:
             override.apply(config)
     if not isinstance(tree := config.get("workload"), dict) or not tree:
         raise UsageError("the configuration has no workload; choose one with workload=NAME")
     overridden = {each.key.removeprefix("workload.") for each in overrides}
     command = _generating_command(overrides, folders, config_name)
-    request, given, unknown = _request(tree, source, overridden, ranks, command)
+    request, given, ignored = _request(tree, source, overridden, ranks, command)
+    ignored += misspelt
     outside = [key for key in config if key not in ("workload", "hydra")]
-    unknown += [f"{key} is outside 'workload' and is ignored." for key in outside] + misspelt
-    request = replace(request, notes=(*unknown, *request.notes))
+    unknown = [*map(_ignored, ignored), *(f"{key} is outside 'workload' and is ignored." for key in outside)]
+    shaping = tuple(filter(_may_shape_workload, ignored))
+    refusal = next((_refusal(key) for key in shaping if key in filed), None)
+    request = replace(request, notes=(*unknown, *request.notes), ignored=shaping, refusal=refusal)
     hydra = keys.flatten({"hydra": config["hydra"]})
     run_folder = Path(_expand_references(str(hydra.get("hydra.run.dir") or "."), request.workload))
     if (log_name := str(given.get("output.log_file") or "dlio.log")).endswith((".json", ".jsonl")):
@@ -129,15 +146,18 @@ def to_yaml(tree: Any, redact: Callable[[str], str]) -> str:
 def _request(
     tree: Config, source: str, overridden: set[str], ranks: int, command: str
 ) -> tuple[WorkloadRequest, dict[str, object], list[str]]:
+    """Return the request, the keys under their current names, and the keys that are unknown."""
     notes: list[str] = []
-    typed = keys_of(tree, notes)
     # An override wins over the file also where the two use different names for a key.
-    given = current_names(dict(sorted(typed.items(), key=lambda item: item[0] in overridden)))
+    typed = dict(sorted(keys_of(tree, notes).items(), key=lambda item: item[0] in overridden))
+    given = current_names(typed)
     time_keys = {*TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS)}
-    accepted = {*_known_keys(), *WITHOUT_EFFECT, *_OWN_KEYS, *time_keys}
-    unknown = [_ignored(key) for key in list(given) if key not in accepted and given.pop(key) is not None]
-    settings = {key: value for key, value in given.items() if key not in _OWN_KEYS}
-    workload = build_workload([settings, {"ranks": ranks}], notes)
+    accepted = {*_known_keys(), *WITHOUT_EFFECT, *CLASS_KEYS, *time_keys}
+    unknown = [key for key in given if key not in {*accepted, *_OWN_KEYS} and given[key] is not None]
+    settings = {key: value for key, value in typed.items() if current_names({key: value}).keys() <= accepted}
+    nulls = {key: None for key, value in settings.items() if value is None and key in overridden}
+    nulls = {key: None for key in current_names(nulls) if given[key] is None}
+    workload = build_workload([settings, nulls, {"ranks": ranks}], notes)
     return WorkloadRequest(workload, source, tuple(notes), command, drop_in=True), given, unknown
 
 
@@ -149,6 +169,20 @@ def _ignored(key: str) -> str:
     """Return the warning for an unknown key."""
     guess = nearest(key, _known_keys())
     return f"workload.{key} is unknown, and is IGNORED" + (f"; did you mean {guess}?" if guess else ".")
+
+
+def _may_shape_workload(key: str) -> bool:
+    """Whether an unknown key is in a section that decides what is measured, or in a misspelling of one."""
+    return nearest(key.partition(".")[0], [*_SHAPING, "output", "metric", "profiling"]) in _SHAPING
+
+
+def _refusal(key: str) -> str:
+    guess = nearest(key, _known_keys())
+    remedy = f"did you mean {guess}? To" if guess else "to"
+    return (
+        f"the workload file sets {key}, which is unknown, so a run might measure another workload than the "
+        f"file describes; {remedy} run without it, add ++workload.{key}=null"
+    )
 
 
 def _top_level(folders: Sequence[Path], name: str | None) -> tuple[str | None, Config, bool]:

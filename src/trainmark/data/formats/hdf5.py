@@ -76,7 +76,7 @@ class Hdf5(layouts.Hdf5):
         if file.name not in self._extents:
             with _records(file) as datasets:
                 if any(dataset.id.get_offset() is None for dataset in datasets):
-                    yield from _read_chunked(datasets, items, decode)
+                    yield from _read_chunked(file, datasets, items, decode)
                     return
                 if len(self._extents) >= _MAX_CACHED_FILES:
                     self._extents.clear()
@@ -120,7 +120,9 @@ def _records(file: File) -> Iterator[list[h5py.Dataset]]:
         yield datasets
 
 
-def _read_chunked(datasets: list[h5py.Dataset], items: Sequence[int], decode: bool) -> Iterator[Array | None]:
+def _read_chunked(
+    file: File, datasets: list[h5py.Dataset], items: Sequence[int], decode: bool
+) -> Iterator[Array | None]:
     fetched: dict[int, int] = {}
     for item in items:
         if item >= (count := min(map(len, datasets))):
@@ -135,7 +137,9 @@ def _read_chunked(datasets: list[h5py.Dataset], items: Sequence[int], decode: bo
                 fetched[index] = row
                 starts = map(range, itertools.repeat(0), dataset.shape[1:], dataset.chunks[1:])
                 for corner in itertools.product(*starts):
-                    dataset.id.read_direct_chunk((row, *corner))
+                    # Not `read_direct_chunk`, which fails when several threads call it at once.
+                    if (chunk := dataset.id.get_chunk_info_by_coord((row, *corner))).size:
+                        file.read(chunk.byte_offset, chunk.size)
         yield None
 
 

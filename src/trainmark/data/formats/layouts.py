@@ -13,6 +13,11 @@ from trainmark.data.formats.example import framed_bytes
 from trainmark.data.series import Series
 from trainmark.workload.values import ITEM_BYTES
 
+ROW_GROUP_BYTES = 8 << 20
+"""The most that a row group of a generated parquet file holds, unless one sample is larger."""
+TF_BUFFER_BYTES = 256 << 10
+"""The buffer through which tf.data reads TFRecord files whose records are smaller than that."""
+
 _MAX_JPEG_SIDE = 65500
 _MAX_PARQUET_VALUE_BYTES = 2**31 - 2**20
 _CSV_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zip": ".zip"}

@@ -14,7 +14,6 @@ from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.random_bytes import Array
 
 _MAGIC = b"PAR1"
-_ROW_GROUP_BYTES = 8 << 20
 
 
 class Parquet(layouts.Parquet):
@@ -32,7 +31,7 @@ class Parquet(layouts.Parquet):
             write_statistics=False,
             store_schema=False,
         ) as writer:
-            for block in content.blocks(_ROW_GROUP_BYTES):
+            for block in content.blocks(layouts.ROW_GROUP_BYTES):
                 offsets = np.arange(len(block) + 1, dtype=np.int32) * np.int32(content.sample_bytes)
                 buffers = [None, pa.py_buffer(offsets), pa.py_buffer(block)]
                 images = pa.Array.from_buffers(pa.binary(), len(block), buffers)

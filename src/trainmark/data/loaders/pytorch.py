@@ -31,7 +31,7 @@ class _Streams(IterableDataset[_Item]):
     def __iter__(self) -> Iterator[_Item]:
         worker = get_worker_info()
         index = worker.id if worker else 0
-        if self.epoch.value == _NO_EPOCH or index >= self.feed.streams:
+        if self.epoch.value == _NO_EPOCH:
             return
         buffers = self.feed.workload.reader_depth + 2 if worker else 1
         tensors: dict[int, torch.Tensor] = {}
@@ -62,7 +62,7 @@ class Pytorch(Loader):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
         reader = feed.workload.reader
-        workers = reader.read_threads
+        workers = feed.streams if reader.read_threads else 0
         self._streams = _Streams(feed, pins := reader.pin_memory and torch.cuda.is_available())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores

@@ -19,10 +19,9 @@ from trainmark.data import pagecache
 from trainmark.data.feed import Batch, Feed, Preprocessor
 from trainmark.data.files import Reader, ReadStats, reading_from
 from trainmark.data.formats import example, tfrecord
+from trainmark.data.formats.layouts import TF_BUFFER_BYTES
 from trainmark.data.loaders.base import Loader
 from trainmark.data.sampler import Run
-
-_BUFFER_BYTES = 256 << 10
 
 
 class Tensorflow(Loader):
@@ -103,7 +102,7 @@ class _Records:
             np.array([len(items) for _, items in self._runs], np.int64),
         )
         records = tf.data.Dataset.from_tensor_slices(table).interleave(
-            _no_autograph(self._file), cycle_length=workload.readers, num_parallel_calls=workload.readers
+            _no_autograph(self._file), cycle_length=feed.streams, num_parallel_calls=feed.streams
         )
         if (seed := feed.order(epoch).sample_seed) is not None and workload.reader.shuffle_size > 1:
             records = records.shuffle(workload.reader.shuffle_size, seed=(seed + feed.rank) % 2**31)
@@ -144,11 +143,11 @@ class _Records:
             yield batch
 
     def _file(self, path: Any, offset: Any, first: Any, count: Any) -> Any:
-        small = self._feed.files.sample_bytes < _BUFFER_BYTES  # a buffer would only copy larger records
+        small = self._feed.files.sample_bytes < TF_BUFFER_BYTES  # a buffer would only copy larger records
         variant = tf.raw_ops.TFRecordDatasetV2(
             filenames=path,
             compression_type="",
-            buffer_size=self._feed.workload.reader.transfer_size or (_BUFFER_BYTES if small else 0),
+            buffer_size=self._feed.workload.reader.transfer_size or (TF_BUFFER_BYTES if small else 0),
             byte_offsets=offset,
         )
         records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string)).take(count)
