@@ -1,4 +1,4 @@
-"""What follows from a launcher's variables and the hosts' readings, without starting any."""
+"""What follows from a launcher's ranks and the hosts' readings, without starting any."""
 
 import itertools
 import random
@@ -24,7 +24,7 @@ from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.host.monitor import Monitor
 from trainmark.cluster.host.network import Interface
-from trainmark.cluster.launchers import environment, membership
+from trainmark.cluster.launchers import membership
 from trainmark.core import keys
 from trainmark.core.result import Gpu, Host
 from trainmark.core.settings import Settings
@@ -32,30 +32,6 @@ from trainmark.report import terminal
 from trainmark.runner.fit import fit_sizes
 from trainmark.runner.plan import plan_benchmarks
 from trainmark.runner.system import describe_system
-
-SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
-TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
-
-
-def test_the_innermost_launcher_counts():
-    place = environment.find_launch_env(SLURM | TORCHRUN | {"GROUP_WORLD_SIZE": "2"})
-    assert (place.kind, place.rank, place.size, place.on_one_host) == ("torchrun", 5, 8, False)
-    environment.refuse_misplaced(place)
-    assert environment.find_launch_env(SLURM | {"PMI_RANK": "1", "PMI_SIZE": "2"}).kind == "Slurm"
-    assert environment.find_launch_env({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
-
-
-def test_a_torchrun_of_its_own_on_each_node_is_a_split():
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "GROUP_WORLD_SIZE": "1"}
-    with pytest.raises(UsageError, match=r"split: torchrun was started 2 times.*--nnodes 2"):
-        environment.refuse_misplaced(environment.find_launch_env(SLURM | TORCHRUN | alone))
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],cpu1", "gpu07"), ("r[2,4]n[1-3].x,b", "r2n1.x")]
-)
-def test_the_first_of_slurms_nodes(nodes, first):
-    assert environment.first_node(nodes) == first
 
 
 def fitted(*words, restarts=2, kind="torchrun"):

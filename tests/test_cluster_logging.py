@@ -174,7 +174,7 @@ UNDER_A_LAUNCHER = """
 import logging, os, sys, time
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.launchers.agent import serve_supervisor
-from trainmark.cluster.launchers.environment import find_launch_env
+from trainmark.core.launch_env import find_launch_env
 from trainmark.cluster.launchers.launched import LaunchedCluster
 
 def work(worker):

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trainmark.cluster.launchers import environment
-from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.resume import RESTART, Restart, ResumeStore
 from trainmark.core.errors import TrainmarkError
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S
+from trainmark.core.launch_env import LaunchEnv, find_launch_env
 from trainmark.core.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -27,9 +27,8 @@ def run_on_first_process(
     command: Callable[["Cluster | None"], int], guarded: Guard, timeout: Callable[[], object] = lambda: None
 ) -> int:
     """Run the command on the first process, and return its exit code on all. They join within `timeout`."""
-    if (launch := environment.find_launch_env(os.environ)) is None:
+    if (launch := find_launch_env(os.environ)) is None:
         return command(None)
-    environment.refuse_misplaced(launch)
     resume_store, timeout_s = ResumeStore(environment.private_folder(launch), sys.argv[1:]), DEFAULT_TIMEOUT_S
     with contextlib.suppress(ValueError, TrainmarkError):  # the command refuses it
         timeout_s = min(max(1.0, parse_seconds(timeout() or timeout_s)), 86400.0)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from trainmark.cluster.host import facts, network
 from trainmark.cluster.node_agent import NodeAgent, Slot
 from trainmark.cluster.resume import ResumeStore
 from trainmark.cluster.task import Placement, ProcessState, Task
+from trainmark.core.launch_env import why_alone
 from trainmark.core.result import Host
 
 T = TypeVar("T")
@@ -36,10 +38,14 @@ class Cluster:
     """The world size that a launcher has fixed, or None without a launcher."""
     restarts_left = 0
     resume_store: ResumeStore | None = None
-    warnings: Sequence[str] = ()
 
     def __init__(self, agent: NodeAgent | None = None) -> None:
         self.agent = agent or NodeAgent()
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know about how the command was launched."""
+        return [note] if (note := why_alone(os.environ)) else []
 
     def slots(self, ranks: int) -> list[Slot]:
         return [self._own_slot] * ranks

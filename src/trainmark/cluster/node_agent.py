@@ -18,8 +18,12 @@ from trainmark.core.result import Host
 T = TypeVar("T")
 
 _LOG = logging.getLogger(__name__)
-# The variables that configure torch, NCCL, Gloo and threading begin with these.
-_TUNING_PREFIXES = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_")
+# The variables that configure torch, its communication libraries and threading begin with these.
+_TUNING_PREFIXES = (
+    *("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "OMP_", "MKL_"),
+    *("FI_", "OFI_", "UCX_"),  # libfabric, NCCL's plug-in for it, and UCX
+    *("RCCL_", "HSA_", "HIP_", "ROCR_"),  # ROCm
+)
 
 
 @dataclass(frozen=True)

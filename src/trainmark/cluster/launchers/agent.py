@@ -14,12 +14,12 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Channel
 from trainmark.cluster.launchers import membership
 from trainmark.cluster.launchers.auth import connect
-from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.launchers.launched import Call, Fork
 from trainmark.cluster.launchers.rendezvous import choose_backend
 from trainmark.cluster.node_agent import NodeAgent
 from trainmark.core.errors import RunError
 from trainmark.core.jobs import ENDING_SIGNALS
+from trainmark.core.launch_env import LaunchEnv
 from trainmark.core.units import format_seconds
 
 _Address = tuple[str, int, bytes]  # the supervisor's IP address, its port, and the job's key

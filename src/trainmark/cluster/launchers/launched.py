@@ -14,10 +14,10 @@ from trainmark.cluster.channel import Channel, RankChannels
 from trainmark.cluster.host import facts
 from trainmark.cluster.launchers import membership
 from trainmark.cluster.launchers.auth import AuthListener
-from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.launchers.rendezvous import choose_backend
 from trainmark.cluster.node_agent import NodeAgent, Slot
 from trainmark.core.errors import RunError
+from trainmark.core.launch_env import LaunchEnv
 from trainmark.core.units import format_seconds, name_ranks
 
 T = TypeVar("T")
@@ -60,6 +60,11 @@ class LaunchedCluster(Cluster):
         self._slots: list[Slot] = []
         self._listener: AuthListener | None = None
         self._request_id = 0
+        self._notes: list[str] = []
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._notes
 
     def __enter__(self) -> "LaunchedCluster":
         return self
@@ -89,7 +94,7 @@ class LaunchedCluster(Cluster):
         for rank, slot in enumerate(self._slots):
             message = "rank %d (the launcher's %d) is on %s at %s, with a clock offset of %+.6f s"
             _LOG.debug(message, rank, order[rank], slot.host.name, slot.address, slot.clock_offset_s)
-        self.warnings = list(membership.notes_on(self._slots, order))
+        self._notes = list(membership.notes_on(self._slots, order))
         if hasattr(os, "sched_setaffinity"):  # the supervisor must not crowd rank 0 off its one core
             first_host = self.slots(self.layout(len(slots))[0])
             with contextlib.suppress(OSError):

@@ -12,15 +12,21 @@ from pathlib import Path
 from typing import TypedDict
 
 from trainmark.cluster.host import facts
-from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.node_agent import Slot
 from trainmark.core.errors import UsageError
+from trainmark.core.launch_env import LaunchEnv
 from trainmark.core.secrets import hide_assigned
 from trainmark.core.units import name_all, name_ranks
 
 _MAX_FILE_BYTES = 1 << 20
 # These are expected to differ between slots.
-_PER_SLOT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_PER_SLOT_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+)
 
 
 class Hello(TypedDict):

@@ -25,11 +25,11 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import network
 from trainmark.cluster.launchers import environment
-from trainmark.cluster.launchers.environment import LaunchEnv
 from trainmark.cluster.private_files import read_privately, write_privately
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.errors import RankError, RunError, UsageError
+from trainmark.core.launch_env import LaunchEnv, first_slurm_node
 from trainmark.core.units import format_seconds
 
 _NAME = "trainmark"
@@ -123,7 +123,7 @@ def _until(deadline: float) -> Iterator[None]:
 
 def _first_slurm_node() -> str:
     """Return the first node's name, or its address from scontrol if the name does not resolve."""
-    name = environment.first_node(os.environ.get("SLURM_STEP_NODELIST", ""))
+    name = first_slurm_node(os.environ)
     try:
         socket.gethostbyname(name)
     except OSError:
