@@ -47,14 +47,16 @@ def test_bad_input_exits_2_with_one_line(cli, words, message):
 def test_the_scorecard(cli):
     done = cli("validate", *TINY_WORDS, "duration=300ms", "inject.ballast_rank=1", "inject.ballast=64MiB")
     assert done.code == 1, done.err
-    assert done.err.splitlines() == ["preparing", *(f"[{n}/5] {name}" for n, name in enumerate(SCORECARD, 1))]
+    stages = [line for line in done.err.splitlines() if ":" not in line]  # a slow stage logs its progress too
+    assert stages == ["preparing", *(f"[{n}/5] {name}" for n, name in enumerate(SCORECARD, 1))]
     card = done.out.partition("\n\n")[0].splitlines()
-    assert len(card) <= 24 and max(map(len, card)) <= 80
+    [verdict] = [index for index, line in enumerate(card) if line.startswith("FAIL")]
+    assert verdict < 24 and max(map(len, card)) <= 80
     assert card[0].startswith("EMULATED") and re.search("1 rank +2 ranks +4 ranks +8 ranks", card[1])
     assert re.search(r"Memory imbalance .* < 10% +FAIL", done.out)
     assert re.search(r"Cause: Rank 1 holds 6\d(\.\d)? MiB more.*\n +Try: ", done.out)
     [folder] = Path("runs").iterdir()
-    assert f"Score {trainmark.load(folder).score:.1f} of 100" in card[-1]
+    assert f"Score {trainmark.load(folder).score:.1f} of 100" in card[verdict]
     assert f"Saved {folder}/result.json\nSaved {folder}/report.html" in done.out
 
 

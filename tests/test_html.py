@@ -13,6 +13,7 @@ from PIL import Image
 from reports import stored, text_of
 
 import trainmark
+from trainmark.core.units import short_names
 from trainmark.report.html import axes
 from trainmark.report.html.page import render, write
 from trainmark.runner.recorder import Recorder
@@ -45,7 +46,7 @@ def with_metrics(result, change):
     ("kind", "sections"),
     [
         ("validate", ["What is in the way", "Scaling and load", "Ranks", "Recovery", "Scorecard"]),
-        ("network", ["Collectives", "Links"]),
+        ("network", ["Collectives", "Links", "Collectives in full"]),
         ("io", ["Ranks", "Storage", "Disks"]),
         ("find-max", ["What was found", "Storage"]),
         ("rehearsal", ["What was found", "Rehearsal", "Scorecard"]),
@@ -207,3 +208,54 @@ def test_a_report_that_cannot_be_written_costs_no_result(caplog):
     assert workloads.generate(out="r", overwrite=True) == trainmark.load("r")
     assert "could not be written: Is a directory" in caplog.text
     assert {each.name for each in Path("r").iterdir()} == {"report.html", "result.json", "samples.jsonl"}
+
+
+def labels(picture):
+    return re.findall("<text[^>]*>([^<]*)</text>", picture)
+
+
+@pytest.mark.parametrize("title", ["Step time by rank", "Peak memory by rank"])
+def test_bars_by_rank_have_their_hosts_names(title):
+    result = with_metrics(
+        reports.on_hosts(stored("validate"), ["d", "c", "b", "a"]),
+        lambda m: {"value": 2 * m.value} if m.labels.get("rank") == 5 else {},
+    )
+    picture = figure(render(result), title)
+    assert labels(picture)[-5:-1] == ["d", "c", "b", "a"] and "Rank 5 is on b." in picture
+
+
+def test_among_512_hosts_the_slow_ones_are_named():
+    page = render(reports.large())
+    assert f"node{reports.SLOW_RANK // 8}" in labels(figure(page, "Step time by rank"))
+    assert re.search(r"slowest has 1 GB/s, from node300\S+ to node17\.", figure(page, "Bandwidth"))
+
+
+def test_one_slow_host_of_four_does_not_set_what_is_usual():
+    picture = figure(render(reports.slow_host(rate=1e9, slow_rate=0.75e9)), "Bandwidth")
+    assert "usual link has 1 GB/s" in picture and "..node03" in labels(picture)
+
+
+@pytest.mark.parametrize(
+    ("names", "short"),
+    [
+        (["a.example", "b.example"], ["a.example", "b.example"]),
+        (["node1.rack.example", "node2.rack.example"], ["node1", "node2"]),
+        (["192.168.100.201", "192.168.100.202"], ["..201", "..202"]),
+        (["training-worker-9", "training-worker-10"], ["..9", "..10"]),
+        (["rack1-gpu-node-01", "rack2-gpu-node-01"], ["rack1…ode-01", "rack2…ode-01"]),
+    ],
+)
+def test_long_names_keep_the_part_in_which_they_differ(names, short):
+    assert short_names(names, 12) == short
+
+
+@pytest.mark.parametrize(
+    ("result", "headline"),
+    [
+        (lambda: stored("tune"), "No certain gain over the default"),
+        (reports.tuned, "Throughput +12.0% with the same training, +35.0% with changed training"),
+        (lambda: reports.tuned(over_exact=(-0.1, 0.5)), "Throughput +12.0% with the same training"),
+    ],
+)
+def test_the_banner_of_tune_gives_the_gain_that_it_recommends(result, headline):
+    assert text_of("<body>" + re.search("<h1>.*</h1>", render(result()))[0]) == f"DONE {headline}"

@@ -10,7 +10,7 @@
       <property name="torch" value="2.13.0+cpu" />
     </properties>
     <testcase classname="trainmark.run" name="finished" />
-    <system-out>DONE
+    <system-out>DONE  No certain gain over the default
 EMULATED compute: no claim about GPUs or their links
 Emulated compute took 24.9 ms a step at 2 ranks, not 20 ms: the CPU could not write the gradients in time. Raise step_time.
 The budget was too short to confirm bucket_size=8388608 compression=none accumulate=8. Raise budget.

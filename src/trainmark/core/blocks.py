@@ -65,7 +65,7 @@ class Table:
     only: Literal["page", "text"] | None = None
     """Shows it only on the page, or only where there are no charts."""
     title: str = ""
-    """A table with a title is a long listing, which the page folds and Markdown leaves out."""
+    """A table with a title is a long listing. The page puts it after the charts; Markdown leaves it out."""
     caption: str = ""
 
 
@@ -102,7 +102,10 @@ class LineChart:
 
 @dataclass(frozen=True)
 class BarChart:
-    """A bar for each point. The x of a point is a whole number, such as a rank or an index into `names`."""
+    """A bar for each point. The x of a point is a whole number, such as a rank or an index into `names`.
+
+    If `x_title` is "rank", the page names the ranks' hosts.
+    """
 
     title: str
     lines: Sequence[Line]
@@ -130,7 +133,7 @@ class StackedBars:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """A rate or a time from each of `names` to each, shaded by how much slower it is than the median."""
+    """A rate or a time from each of `names` to each, shaded by how much slower it is than is usual."""
 
     title: str
     names: Sequence[str]

@@ -1,5 +1,6 @@
 """Parse the counts, sizes and times that users type, and format them for display."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -150,3 +151,16 @@ def name_all(things: Sequence[object]) -> str:
 def name_ranks(ranks: Sequence[object]) -> str:
     """Return `rank 1`, or `ranks 2 and 5`."""
     return f"{'ranks' if len(ranks) > 1 else 'rank'} {name_all(ranks)}"
+
+
+def short_names(names: Sequence[str], longest: int) -> list[str]:
+    """Shorten hosts' names for an axis or a heading, and keep the part in which they differ."""
+    unqualified = [name.partition(".")[0] for name in names]
+    if max(map(len, names)) > longest and len(set(unqualified)) == len(set(names)):
+        names = unqualified
+    if max(map(len, names)) <= longest:
+        return list(names)
+    shared_words = re.sub(r"[^-_.]*$", "", os.path.commonprefix(names))  # noqa: RUF071 (these are no paths)
+    rests = [f"..{name.removeprefix(shared_words)}" if shared_words else name for name in names]
+    half = (longest - 1) // 2
+    return [each if len(each) <= longest else f"{each[:half]}…{each[half + 1 - longest :]}" for each in rests]

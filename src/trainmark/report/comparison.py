@@ -1,4 +1,4 @@
-"""A comparison for the terminal: the changes, what makes it unfair, and last the verdict."""
+"""A comparison for the terminal: the verdict and what regressed first, and what was not judged last."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from trainmark.report.wording import show_labels
 _MAX_ROWS = 4
 """The most rows of one metric, not counting its regressions."""
 _MAX_LINES = 20
+_WIDEST = 1.0
+"""An interval of fractions that is wider than this tells nothing about the change, and is not shown."""
 _WORDS: dict[Outcome, tuple[str, str]] = {
     "regression": ("WORSE", "bold red"),
     "unsure": ("unsure", "yellow"),
@@ -31,19 +33,32 @@ _VERDICTS = {
 
 
 def render(comparison: Comparison) -> RenderableType:
-    parts: list[RenderableType] = []
-    # What matters most comes last, where a terminal and a job's log leave the reader.
-    for title, judged in (("Changed, not judged", False), ("Judged", True)):
-        changes = [each for each in comparison.changes if bool(each.better) == judged]
-        if (table := _table(title, changes, _MAX_ROWS if judged else 1)).row_count:
-            parts += [table, Text()]
-    return Group(*parts, *_remarks(comparison), *_bottom_lines(comparison))
+    changes = comparison.changes
+    worse = [each for each in changes if each.verdict == "regression"]
+    judged = [each for each in changes if each.better and each.verdict != "regression"]
+    unjudged = [each for each in changes if not each.better and _is_notable(each, comparison.threshold)]
+    parts: list[list[RenderableType]] = [
+        [_verdict(comparison), *map(plain, comparison.reasons)],
+        _table("Regressed", worse, _MAX_LINES),
+        _remarks(comparison),
+        _table("Also judged" if worse else "Judged", judged, _MAX_ROWS),
+        _table("Changed, not judged", unjudged, 1),
+        [*_counts(comparison), _verdict(comparison)],  # a terminal and a job's log leave the reader here
+    ]
+    return Group(*[each for part in parts if part for each in (Text(), *part)][1:])
 
 
-def _table(title: str, changes: list[Change], most: int) -> Table:
-    numbers = (
-        Column(each, justify="right", no_wrap=True) for each in ("Baseline", "Run", "Change", "Interval")
-    )
+def _is_notable(change: Change, threshold: float) -> bool:
+    """A change has no ratio if its baseline is 0, and is then notable whatever its size."""
+    return abs(change.change) > (threshold if change.relative or change.unit == "fraction" else 0)
+
+
+def _table(title: str, changes: list[Change], most: int) -> list[RenderableType]:
+    """Give `most` rows of each metric, with its worst changes."""
+    if not changes:
+        return []
+    headings = ("Baseline", "Run", "Change", "Interval" if changes[0].better else "")
+    numbers = (Column(each, justify="right", no_wrap=True) for each in headings)
     table = Table(
         Column(title, overflow="fold"),
         *numbers,
@@ -57,11 +72,7 @@ def _table(title: str, changes: list[Change], most: int) -> Table:
     for each in changes:
         by_metric[each.benchmark, each.name].append(each)
     for (benchmark, name), own in by_metric.items():
-        if not any(each.better or each.change for each in own):
-            continue
-        worse = sum(each.verdict == "regression" for each in own)
-        ranked = sorted(range(len(own)), key=lambda index: _urgency(own[index]))
-        shown = sorted(ranked[: max(most, min(worse, _MAX_LINES))])
+        shown = sorted(sorted(range(len(own)), key=lambda index: -_worse_by(own[index]))[:most])
         part = f" ({len(shown)} of {len(own):,})" if len(shown) < len(own) else ""
         heading = plain(f"{benchmark} {name}{part}", "bold")
         if len(own) == 1 and len(own[0].labels) <= 1:
@@ -70,23 +81,30 @@ def _table(title: str, changes: list[Change], most: int) -> Table:
         table.add_row(heading)
         for index in shown:
             table.add_row(plain(f"  {show_labels(own[index].labels)}"), *_cells(own[index]))
-    return table
+    return [table]
 
 
-def _urgency(change: Change) -> tuple[bool, float]:
-    worse_by = {"lower": change.change, "higher": -change.change, None: abs(change.change)}[change.better]
-    return change.verdict != "regression", -worse_by
+def _worse_by(change: Change) -> float:
+    return {"lower": change.change, "higher": -change.change, None: abs(change.change)}[change.better]
 
 
 def _cells(change: Change) -> Iterator[Text]:
     for value in (change.baseline, change.run):
         yield plain(format_value(value, change.unit).replace(" samples/s", "/s"))
     yield plain(_amount(change, change.change))
-    if change.interval:
-        yield plain(" to ".join(_amount(change, each) for each in change.interval))
-    else:
-        yield plain("noise unknown" if change.verdict == "unsure" else "none", "dim")
+    yield _interval(change) if change.better else Text()
     yield plain(*_WORDS[change.verdict])
+
+
+def _interval(change: Change) -> Text:
+    if not change.interval:
+        return plain("noise unknown" if change.verdict == "unsure" else "none", "dim")
+    low, high = change.interval
+    if high - low <= _WIDEST or not (change.relative or change.unit == "fraction"):
+        return plain(f"{_amount(change, low)} to {_amount(change, high)}")
+    if low > 0 or high < 0:  # only the end that is nearer to no change says anything
+        return plain(f"at least {_amount(change, min(low, high, key=abs))}")
+    return plain("too noisy", "dim")
 
 
 def _amount(change: Change, value: float) -> str:
@@ -97,7 +115,7 @@ def _amount(change: Change, value: float) -> str:
     return ("+" if value >= 0 else "") + format_value(value, change.unit)
 
 
-def _remarks(comparison: Comparison) -> Iterator[RenderableType]:
+def _remarks(comparison: Comparison) -> list[RenderableType]:
     lines = [
         (
             "Changed" if each.kind == "software" else "UNFAIR",
@@ -110,11 +128,10 @@ def _remarks(comparison: Comparison) -> Iterator[RenderableType]:
         shown += group[:_MAX_LINES]
         if len(group) > _MAX_LINES:
             shown.append(("", f"{len(group) - _MAX_LINES:,} more, which --json gives."))
-    if shown:
-        yield from (labelled(shown), Text())
+    return [labelled(shown)] if shown else []
 
 
-def _bottom_lines(comparison: Comparison) -> Iterator[Text]:
+def _counts(comparison: Comparison) -> Iterator[Text]:
     counts = Counter(each.verdict for each in comparison.changes)
     told = [f"{counts[key]:,} {word.lower()}" for key, (word, _) in _WORDS.items() if word and counts[key]]
     if counts["not_judged"]:
@@ -126,8 +143,10 @@ def _bottom_lines(comparison: Comparison) -> Iterator[Text]:
         )
     if counts["unsure"]:
         yield plain("Unsure: the noise is unknown, or could hide a change beyond the threshold.", "dim")
+
+
+def _verdict(comparison: Comparison) -> Text:
     line = plain(*_VERDICTS[comparison.verdict])
     if unfair := sum(each.kind != "software" for each in comparison.differences):
         line.append(f"  Unfair: {plural(unfair, 'difference')} in settings or hardware.", "not bold yellow")
-    yield line
-    yield from map(plain, comparison.reasons)
+    return line

@@ -8,9 +8,10 @@ from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.links.metrics import BANDWIDTH, LATENCY, MEDIAN_BANDWIDTH, MEDIAN_LATENCY
 from trainmark.core.blocks import Block, Heading, HeatMap, Table, Text
 from trainmark.core.result import Result
-from trainmark.core.units import format_number, format_rate, format_seconds, plural, rate_unit
+from trainmark.core.units import format_number, format_rate, format_seconds, plural, rate_unit, short_names
 
 _MAX_COLUMNS = 8
+_LONGEST_HEADING = 10
 
 
 def view(result: Result, samples: SampleReader) -> Iterator[Block]:
@@ -27,8 +28,10 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     if rates and len(ends) <= _MAX_COLUMNS:
         scale, unit = rate_unit(rate.min)  # so that the slowest link keeps its three digits
         cells = (["-" if each is None else format_number(each / scale) for each in row] for row in rates)
-        rows = ([name, *row] for name, row in zip(names, cells, strict=True))
-        yield Table([[f"{unit} from \\ to", *names], *rows])
+        rows = (
+            [name, *row] for name, row in zip(short_names(names, 2 * _LONGEST_HEADING), cells, strict=True)
+        )
+        yield Table([[f"{unit} from \\ to", *short_names(names, _LONGEST_HEADING)], *rows])
     spreads = [
         f"{show(each.median)} ({show(each.min)} to {show(each.max)})"
         for each, show in ((rate, format_rate), (latency, format_seconds))

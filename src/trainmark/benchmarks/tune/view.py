@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common.views import INTERVALS, show_margin
-from trainmark.core.blocks import BarChart, Block, Heading, Line, Point, Table, Text
+from trainmark.core.blocks import BarChart, Block, Heading, Headline, Line, Point, Table, Text
 from trainmark.core.result import Labels, Metric, Result
 from trainmark.core.units import format_bytes, format_number, format_seconds, plural
 
@@ -25,6 +25,22 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Table([row for row in zip(*columns, strict=True) if any(row[1:])])
     if result.status in ("complete", "failed"):  # a confirmation that was cut short is no ground for advice
         yield from (Text(sentence, code, "conclusion") for sentence, code in advice(result))
+        if result.select("confirming_rounds"):
+            yield Headline(_headline(result))
+
+
+def _headline(result: Result) -> str:
+    how = {"exact": "with the same training", "changed": "with changed training"}
+    gains = [f"{gain.value:+.1%} {how[role]}" for role, gain in _sure_gains(result).items()]
+    return f"Throughput {', '.join(gains)}" if gains else "No certain gain over the default"
+
+
+def _sure_gains(result: Result) -> dict[str, Metric]:
+    """The gains to recommend, by choice. To change the training, it must surely be faster than keeping it."""
+    sure = {str(each.labels["choice"]): each for each in result.select("throughput_gain") if _is_sure(each)}
+    if "exact" in sure and "changed" in sure and not _is_sure(result.metric("gain_over_exact")):
+        del sure["changed"]
+    return sure
 
 
 def advice(result: Result) -> Iterator[tuple[str, list[str]]]:
@@ -38,18 +54,14 @@ def advice(result: Result) -> Iterator[tuple[str, list[str]]]:
         f"from {rounds[0].value:g} later rounds on new ranks, with 95% intervals.",
         [],
     )
-    gains = result.select("throughput_gain")
-    sure = {str(gain.labels["choice"]): gain for gain in gains if _is_sure(gain)}
+    gains, sure = result.select("throughput_gain"), _sure_gains(result)
     if not sure and any(gain.value >= _WORTH_ANOTHER_RUN for gain in gains):
         yield "No gain is certain: the rounds differ too much. To narrow the interval, raise budget.", []
     elif not sure:
         why = "No choice was surely faster than the default" if gains else "No trial beat the default"
         yield f"No gain. {why}; keep your settings.", []
-    if "exact" in sure and "changed" in sure:
-        further = result.metric("gain_over_exact")
-        if not _is_sure(further):
-            del sure["changed"]
-            yield "Changing the training is not surely faster than keeping it.", []
+    if sum(map(_is_sure, gains)) > len(sure):
+        yield "Changing the training is not surely faster than keeping it.", []
     for role, gain in sure.items():
         assert gain.ci95
         overhead = result.metric("communication_overhead", choice=role)

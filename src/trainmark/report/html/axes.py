@@ -1,11 +1,13 @@
 """Where a value lies on an axis, and the round numbers that mark it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmark.core.units import RATE_UNITS, format_value
 
+_MAX_NAMES = 16
 _BINARY = [(1024.0**power, name) for power, name in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))]
 _SHORTENED = [(0.0, 1.0, ""), (1e4, 1e3, "k"), (1e6, 1e6, "M"), (1e9, 1e9, "G")]
 """Each entry gives the value from which an axis uses a multiple, that multiple, and its letter."""
@@ -24,6 +26,8 @@ class Axis:
     high: float
     ticks: Sequence[tuple[float, str]]
     logarithmic: bool = False
+    upright: bool = False
+    """The ticks' texts are turned, since they would not fit side by side on a phone."""
 
     def share(self, value: float) -> float:
         """Return a value's position: 0 at the low end, and 1 at the high end."""
@@ -68,9 +72,22 @@ def counting(first: int, last: int, title: str) -> Axis:
     return Axis(title, first - 0.5, last + 0.5, ticks)
 
 
+def named(axis: Axis, names: Sequence[tuple[float, str]], keeping: int = 0) -> Axis:
+    """Mark an axis with as many of these names as have room. The one at index `keeping` is among them."""
+    step = math.ceil(len(names) / _MAX_NAMES)
+    ticks = names[keeping % step :: step]
+    gaps = [axis.share(b) - axis.share(a) for (a, _), (b, _) in itertools.pairwise(ticks)]
+    return replace(axis, ticks=ticks, upright=min(gaps, default=1) < _room(text for _, text in ticks))
+
+
+def _room(texts: Iterable[str]) -> float:
+    """The share of an axis on a phone that the longest of these texts needs."""
+    return max(map(len, texts)) / 38 + 0.03
+
+
 def _marked(axis: Axis, values: Sequence[float], show: Callable[[float], str]) -> Axis:
     """Mark as many of the values as have room on a phone, starting from the largest."""
-    room = max(len(show(each)) for each in values) / 38 + 0.03
+    room = _room(map(show, values))
     kept: list[float] = []
     for value in reversed(values):
         if not kept or axis.share(kept[-1]) - axis.share(value) >= room:

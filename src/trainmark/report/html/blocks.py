@@ -1,7 +1,10 @@
 """Render a section's blocks for the page."""
 
 import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainmark.core.blocks import (
     MAX_LINES,
@@ -15,20 +18,21 @@ from trainmark.core.blocks import (
     Table,
     Text,
 )
+from trainmark.core.result import Host
+from trainmark.core.units import short_names
 from trainmark.report.html import axes, charts
 from trainmark.report.html.axes import Axis
 from trainmark.report.html.heatmap import heat_map
-from trainmark.report.html.markup import Content, figure, folded, left_out, note, side_by_side, table, tag
+from trainmark.report.html.markup import Content, figure, left_out, note, side_by_side, table, tag
 
 _MAX_SENTENCES = 12
-_MAX_NAMES = 12
 
 
-def render(blocks: Sequence[Text | Table | Chart]) -> Iterator[Content]:
+def render(blocks: Sequence[Text | Table | Chart], hosts: Sequence[Host]) -> Iterator[Content]:
     """Conclusions come first. Neighbouring charts share a grid, and neighbouring tables a row."""
     ordered = sorted(blocks, key=lambda each: _layout(each) != "conclusion")
     for layout, group in itertools.groupby(ordered, _layout):
-        parts = list(filter(None, map(_block, group)))
+        parts = list(filter(None, (_block(each, hosts) for each in group)))
         if layout == "grid":
             yield side_by_side(parts)
         elif layout == "row" and len(parts) > 1:
@@ -43,11 +47,11 @@ def _layout(block: Text | Table | Chart) -> str:
     if isinstance(block, Text):
         return block.kind
     if isinstance(block, Table):
-        return "whole width" if block.title or block.caption else "row"
+        return "whole width" if block.caption and not block.title else "row"
     return "whole width" if isinstance(block, StackedBars) else "grid"
 
 
-def _block(block: Text | Table | Chart) -> Content:
+def _block(block: Text | Table | Chart, hosts: Sequence[Host]) -> Content:
     match block:
         case Text(kind="page_note"):
             return note(block.text)
@@ -61,21 +65,28 @@ def _block(block: Text | Table | Chart) -> Content:
             return _stacked_bars(block) if block.bars else None
     if not any(line.points for line in block.lines):
         return None
-    return _line_chart(block) if isinstance(block, LineChart) else _bar_chart(block)
+    return _line_chart(block) if isinstance(block, LineChart) else _bar_chart(block, hosts)
 
 
 def _table(block: Table) -> Content:
     headings = [" ".join(each.split()) for each in block.rows[0]]
     body = table([headings, *(list(map(_cell, row)) for row in block.rows[1:])])
     if block.title:
-        return folded(f"{block.title}. {block.caption}", body)
+        return tag(
+            "div.listing", tag("h3", block.title), note(block.caption) if block.caption else None, body
+        )
     return [body, note(block.caption) if block.caption else None]
 
 
 def _cell(text: str) -> Content:
-    """A second line is set in small print."""
+    """A second line is set in small print. On a phone, a margin goes below its value."""
     first, _, second = text.partition("\n")
-    return [first, tag("div.note", second) if second else None]
+    value, sign, margin = first.partition(" ±")
+    return [
+        value,
+        tag("span.margin", sign, margin) if sign else None,
+        tag("div.note", second) if second else None,
+    ]
 
 
 def _line_chart(chart: LineChart) -> Content:
@@ -97,16 +108,35 @@ def _x_axis(chart: LineChart, values: list[float]) -> Axis:
     return axes.linear(values, chart.x_unit, chart.x_title)
 
 
-def _bar_chart(chart: BarChart) -> Content:
+def _bar_chart(chart: BarChart, hosts: Sequence[Host]) -> Content:
+    points, caption = [point for line in chart.lines for point in line.points], chart.caption
     if chart.names:
-        ticks = [(float(index), name) for index, name in enumerate(chart.names)]
-        x = Axis(chart.x_title, -0.5, len(ticks) - 0.5, ticks[:: 1 + len(ticks) // _MAX_NAMES])
+        x = axes.named(axes.counting(0, len(chart.names) - 1, chart.x_title), list(enumerate(chart.names)))
     else:
-        places = [int(point.x) for line in chart.lines for point in line.points]
-        x = axes.counting(min(places), max(places), chart.x_title)
+        x = axes.counting(
+            int(min(each.x for each in points)), int(max(each.x for each in points)), chart.x_title
+        )
+        if chart.x_title == "rank" and 0 < x.high < sum(each.ranks for each in hosts):
+            x, remark = _by_host(x, points, hosts)
+            caption = f"{caption} {remark}".strip()
     guides = _levels(chart, x)
     y = axes.linear([chart.y_reaches, *charts.heights([*chart.lines, *guides])], chart.y_unit)
-    return figure(chart.title, charts.columns(x, y, chart.lines, guides), chart.caption)
+    return figure(chart.title, charts.columns(x, y, chart.lines, guides), caption)
+
+
+def _by_host(x: Axis, points: Sequence[Point], hosts: Sequence[Host]) -> tuple[Axis, str]:
+    """Name the hosts under their ranks' bars, and say which has the highest bar."""
+    host_of = [host.name for host in hosts for _ in range(host.ranks)]
+    ranks_of: dict[str, list[float]] = defaultdict(list)
+    for each in sorted(points, key=lambda each: each.x):
+        ranks_of[host_of[int(each.x)]].append(each.x)
+    names, highest = list(ranks_of), int(max(points, key=lambda each: each.y).x)
+    if len(names) == 1:
+        return x, f"All are on {names[0]}."
+    middles = map(statistics.fmean, ranks_of.values())
+    ticks = list(zip(middles, short_names(names, charts.LONGEST_NAME), strict=True))
+    x = axes.named(replace(x, title="ranks, by host"), ticks, keeping=names.index(host_of[highest]))
+    return x, f"Rank {highest} is on {host_of[highest]}."
 
 
 def _stacked_bars(chart: StackedBars) -> Content:

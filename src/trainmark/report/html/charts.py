@@ -7,7 +7,7 @@ keeps its size. Series differ in shape or pattern as well as in colour.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainmark.core.blocks import Line, Point
 from trainmark.report.html.axes import Axis
@@ -16,7 +16,11 @@ from trainmark.report.html.markup import Content, Html, tag
 Key = tuple[Content, str]
 """An entry of a legend: a sample of the mark, and its name."""
 
+LONGEST_NAME = 15
+"""The most characters of a host's name on an axis, which is enough for an IPv4 address."""
+
 _HEIGHT = 170
+_CHARACTER_WIDTH = 8
 _MAX_MARKERS = 40
 _MAX_BARS = 64
 _BAR_WIDTH = 0.72
@@ -115,6 +119,11 @@ def legend(keys: Sequence[Key]) -> Html | None:
     return tag("ul.legend", items) if items else None
 
 
+def name_room(names: Iterable[str]) -> int:
+    """The pixels that the longest of these names needs beside an axis."""
+    return 10 + _CHARACTER_WIDTH * max(map(len, names))
+
+
 def _frame(x: Axis, y: Axis, marks: Content, keys: Sequence[Key]) -> Html:
     grid = [
         [
@@ -123,7 +132,7 @@ def _frame(x: Axis, y: Axis, marks: Content, keys: Sequence[Key]) -> Html:
         ]
         for value, text in y.ticks
     ]
-    svg = tag("svg", grid, _x_axis(x, _HEIGHT), marks, width="100%", height=_HEIGHT + 40)
+    svg = tag("svg", grid, _x_axis(x, _HEIGHT), marks, width="100%", height=_HEIGHT + 23 + _tick_height(x))
     plot = tag("div.chart", svg, role="img", aria_label=f"{y.title} by {x.title}")
     return tag("div", tag("p.unit", y.title), plot, legend(keys))
 
@@ -132,8 +141,16 @@ def _x_axis(x: Axis, top: int) -> Iterator[Html]:
     yield tag("line.axis", x1=0, x2="100%", y1=top, y2=top)
     for value, text in x.ticks:
         yield tag("line.axis", x1=_left(x, value), x2=_left(x, value), y1=top, y2=top + 4)
-        yield tag("text", text, x=_left(x, value), y=top + 17, text_anchor="middle")
-    yield tag("text", x.title, x="50%", y=top + 34, text_anchor="middle")
+        if x.upright:
+            label = tag("text", text, x=-7, dy=4, text_anchor="end", transform="rotate(-90)")
+            yield tag("svg", label, x=_left(x, value), y=top)
+        else:
+            yield tag("text", text, x=_left(x, value), y=top + 17, text_anchor="middle")
+    yield tag("text", x.title, x="50%", y=top + 17 + _tick_height(x), text_anchor="middle")
+
+
+def _tick_height(x: Axis) -> int:
+    return name_room(text for _, text in x.ticks) if x.upright else 17
 
 
 def _path(x: Axis, y: Axis, points: Sequence[Point], classes: str) -> Html:

@@ -3,21 +3,19 @@
 import base64
 import bisect
 import math
-import statistics
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 
 from trainmark.core.blocks import HeatMap
-from trainmark.core.units import format_rate, format_seconds
+from trainmark.core.units import format_rate, format_seconds, short_names
 from trainmark.report.html import charts
 from trainmark.report.html.markup import Html, figure, tag
 
 _MAX_CELLS = 64
 _MAX_NAMES = 16
-_LONGEST_NAME = 12
-_SLOWER = (1.15, 1.4, 2.0, 4.0)
-"""The limits of the shades, as multiples of the median. They are fixed, so that an even network is pale."""
+_SLOWER = (1.1, 1.4, 2.0, 4.0)
+"""The limits of the shades, as multiples of the usual. They are fixed, so that an even network is pale."""
 _SHADES = ("ffffff", "dbe7f3", "f5c26b", "e07b39", "a8322d", "3d0c11")
 """The first is for what was not measured. They darken in turn, and so keep their order in grey."""
 
@@ -25,40 +23,53 @@ _SHADES = ("ffffff", "dbe7f3", "f5c26b", "e07b39", "a8322d", "3d0c11")
 def heat_map(chart: HeatMap) -> Html:
     rows, rates = chart.rows, chart.unit != "seconds"
     show = format_rate if rates else format_seconds
-    median = statistics.median(value for row in rows for value in row if value is not None)
+    usual = _usual(chart)
     group = math.ceil(len(rows) / _MAX_CELLS)
     cells = [bytearray(math.ceil(len(rows) / group)) for _ in range(0, len(rows), group)]
     for source, row in enumerate(rows):
         line = cells[source // group]
         for target, value in enumerate(row):
             if value is not None:
-                shade = 1 + bisect.bisect(_SLOWER, median / value if rates else value / median)
+                shade = 1 + bisect.bisect(_SLOWER, usual / value if rates else value / usual)
                 line[target // group] = max(line[target // group], shade)
-    limits = [show(median / each if rates else median * each) for each in _SLOWER]
+    limits = [show(usual / each if rates else usual * each) for each in _SLOWER]
     better, worse = ("over", "under") if rates else ("under", "over")
     words = [f"{better} {limits[0]}", *(f"{worse} {each}" for each in limits)]
     keys = [
         (tag("rect.bar", width=24, height=12, fill=f"#{shade}"), text)
         for shade, text in zip(_SHADES[1:], words, strict=True)
     ]
+    names = short_names(chart.names, charts.LONGEST_NAME)
     image = tag("image", href=_png(cells), width="100%", height="100%", preserveAspectRatio="none")
-    svg = tag("svg", image, _labels(chart.names, len(cells) * group), width="100%", height="100%")
-    caption = f"From each row to each column; darker is slower. The median is {show(median)}."
+    svg = tag("svg", image, _labels(names, len(cells) * group), width="100%", height="100%")
+    caption = f"From each row to each column; darker is slower. The usual link has {show(usual)}."
+    links = (
+        (value, source, target)
+        for source, row in zip(chart.names, rows, strict=True)
+        for target, value in zip(chart.names, row, strict=True)
+        if value is not None
+    )
+    slowest, start, end = min(links) if rates else max(links)
+    caption += f" The slowest has {show(slowest)}, from {start} to {end}."
     if group > 1:
         caption += f" A cell shows the slowest link between {group} sources and {group} targets."
-    plot = tag("div.heat", svg, role="img", aria_label=chart.title)
+    plot = tag(
+        "div.heat", svg, role="img", aria_label=chart.title, style=f"--names: {charts.name_room(names)}px"
+    )
     return figure(chart.title, [plot, charts.legend(keys)], caption)
+
+
+def _usual(chart: HeatMap) -> float:
+    """The median, without as many of the slowest links as one end has. Of four ends, that is half of them."""
+    values = (value for row in chart.rows for value in row if value is not None)
+    fastest_first = sorted(values, reverse=chart.unit != "seconds")
+    return fastest_first[max(0, len(fastest_first) - 2 * (len(chart.rows) - 1)) // 2]
 
 
 def _labels(names: Sequence[str], slots: int) -> Iterator[Html]:
     step = 1 if len(names) <= _MAX_NAMES else math.ceil(len(names) / 8)
-    for index in range(0, len(names), step):
-        name, at = names[index], f"{(index + 0.5) / slots:.2%}"
-        # Host names differ at the end of the part before the first dot.
-        short = (
-            name if len(name) <= _LONGEST_NAME or name.replace(".", "").isdigit() else name.partition(".")[0]
-        )
-        short = short if len(short) <= _LONGEST_NAME else "…" + short[1 - _LONGEST_NAME :]
+    for index, short in list(enumerate(names))[::step]:
+        at = f"{(index + 0.5) / slots:.2%}"
         yield tag("text", short, x=-6, y=at, dy=4, text_anchor="end")
         yield tag(
             "svg", tag("text", short, x=-6, dy=4, text_anchor="end", transform="rotate(-90)"), x=at, y="100%"

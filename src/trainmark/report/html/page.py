@@ -1,8 +1,9 @@
 """A result as one page of HTML, which holds all that it shows and runs no script."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from trainmark.core.blocks import Chart, Table, Text
 from trainmark.core.errors import UsageError
 from trainmark.core.folder import REPORT_START, SAMPLES, replacing
 from trainmark.core.result import Result, Samples
@@ -64,32 +65,38 @@ class _SavedSamples:
 def _body(views: Views, summary: Summary, lack: str) -> Iterator[Content]:
     result, declarations = views.result, views.declarations
     # The sections are drawn first, since the notes above them tell of those that failed.
-    drawn = [
-        (declarations.benchmarks[each.benchmark], _section(views, each)) for each in views.sections.values()
-    ]
+    early: list[Html | None] = []
+    late: list[Html | None] = []
+    for part in views.sections.values():
+        listings = [each for each in part.blocks if isinstance(each, Table) and each.title]
+        rest = [each for each in part.blocks if not (isinstance(each, Table) and each.title)]
+        is_background = declarations.benchmarks[part.benchmark].background
+        (late if is_background else early).append(_section(views, part, part.heading.title, rest))
+        late.append(_section(views, part, f"{part.heading.title} in full", listings))
     yield verdict.banner(views, summary)
     yield verdict.tiles(declarations)
     yield from verdict.obstacles(views, summary)
     if lack:
         yield note(f"{SAMPLES} is {lack}, so the charts that need it are left out.")
-    yield from (content for benchmark, content in drawn if not benchmark.background)
+    yield from early
     yield section(wording.RULES_TITLE, verdict.rules(result))
     yield section("Scorecard", verdict.scorecard(views), flag=_flag(views, "compute"))
     for name, metrics in views.listed.items():
         rows = map(wording.metric_row, metrics)
         title = f"Metrics of {name}" if name in views.sections else name
         yield section(title, table([wording.METRIC_HEADINGS, *rows]))
-    yield from (content for benchmark, content in drawn if benchmark.background)
+    yield from late
     yield section("Settings", record.settings(declarations))
     yield section("System", record.system(declarations))
     yield section("Repeat this run", record.command(declarations))
 
 
-def _section(views: Views, part: PageSection) -> Html | None:
+def _section(
+    views: Views, part: PageSection, title: str, shown: Sequence[Text | Table | Chart]
+) -> Html | None:
     with views.forgiving(part.benchmark):
-        return section(
-            part.heading.title, blocks.render(part.blocks), flag=_flag(views, part.heading.measures)
-        )
+        content = blocks.render(shown, views.result.system.hosts)
+        return section(title, content, flag=_flag(views, part.heading.measures))
     return None
 
 

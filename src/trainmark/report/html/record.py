@@ -8,7 +8,7 @@ from trainmark.core.result import Host
 from trainmark.core.units import format_bytes, name_all, plural
 from trainmark.declarations import Declarations
 from trainmark.report import repeat, wording
-from trainmark.report.html.markup import Content, folded, note, table, tag
+from trainmark.report.html.markup import Content, note, table, tag
 from trainmark.report.settings import FOOTNOTE, shown_settings
 
 
@@ -36,8 +36,9 @@ def system(declarations: Declarations) -> Content:
         rows.append(["Launcher", found.launcher])
     rows += [[plural(len(names), "host"), f"{name_all(names)}: {text}"] for text, names in alike.items()]
     rows += [["Versions", ", ".join(f"{name} {each}" for name, each in found.versions.items())]]
-    variables = table([["", ""], *found.environment.items()], "pairs")
-    return [table([["", ""], *rows], "pairs"), folded("Environment", variables) if variables else None]
+    if found.environment:
+        rows.append(["Environment", " ".join(f"{name}={each}" for name, each in found.environment.items())])
+    return table([["", ""], *rows], "pairs")
 
 
 def _describe(host: Host) -> str:

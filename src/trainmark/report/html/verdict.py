@@ -24,10 +24,13 @@ def banner(views: Views, summary: Summary) -> Html:
         facts.append(f"{result.started:%Y-%m-%d %H:%M %Z}".strip())
     if result.elapsed_s:
         facts.append(f"took {format_span(result.elapsed_s)}")
+    # A line breaks between the phrases before it breaks within one.
+    phrases = [[tag("span", f"{each};"), " "] for each in summary.headline[:-1]]
+    phrases.append([tag("span", summary.headline[-1:])])
     return tag(
         f"header.{summary.tone}",
         tag("p.brand", tag("b", "trainmark"), " ", ", ".join(result.benchmarks)),
-        tag("h1", tag("span.word", summary.word), " ", tag("span", "; ".join(summary.headline))),
+        tag("h1", tag("span.word", summary.word), " ", phrases),
         tag("p", " ".join(summary.scope)) if summary.scope else None,
         note(f"{', '.join(setup)} · {', '.join(facts)}"),
         _caveat(declarations),
@@ -111,7 +114,7 @@ def scorecard(views: Views) -> Content:
         for row in rows
     ]
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    return table(list(zip(*used, strict=True)), "figures.scorecard")
+    return table(list(zip(*used, strict=True)))
 
 
 def rules(result: Result) -> Content:
