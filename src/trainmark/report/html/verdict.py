@@ -25,8 +25,8 @@ def banner(views: Views, summary: Summary) -> Html:
     if result.elapsed_s:
         facts.append(f"took {format_span(result.elapsed_s)}")
     # A line breaks between the phrases before it breaks within one.
-    phrases = [[tag("span", f"{each};"), " "] for each in summary.headline[:-1]]
-    phrases.append([tag("span", summary.headline[-1:])])
+    phrases: list[Content] = [(tag("span", f"{each};"), " ") for each in summary.headline[:-1]]
+    phrases.append(tag("span", summary.headline[-1:]))
     return tag(
         f"header.{summary.tone}",
         tag("p.brand", tag("b", "trainmark"), " ", ", ".join(result.benchmarks)),
