@@ -1,24 +1,17 @@
 """What follows from a launcher's ranks and the hosts' readings, without starting any."""
 
-import itertools
-import random
 import sys
 import types
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from rich.console import Console
 from support import TINY
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.common import link_analysis
-from trainmark.benchmarks.common.link_analysis import End, LinkTimes
 from trainmark.benchmarks.hosts import measure as hosts
-from trainmark.benchmarks.links.metrics import of_links
 from trainmark.benchmarks.scaling.measure import schedule
 from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
@@ -106,70 +99,6 @@ def test_each_rank_needs_a_gpu_of_its_own():
         gpu_discovery.judge(seen("x", None), ["a", "b"], needed=False)
     with pytest.raises(UsageError, match="2 ranks on a need a GPU each, and they have 1 GPU"):
         gpu_discovery.judge(seen("x", "x", visible=1), ["a", "a"], needed=True)
-
-
-@given(st.integers(2, 40))
-def test_every_pair_meets_once_in_rounds_of_disjoint_pairs(ends):
-    met = []
-    for turn in range(link_analysis.round_count(ends)):
-        others = {
-            end: other for end in range(ends) if (other := link_analysis.partner(end, ends, turn)) is not None
-        }
-        assert all(others[other] == end for end, other in others.items())
-        met += others.items()
-    assert (
-        sorted(met) == list(itertools.permutations(range(ends), 2))
-        and link_analysis.round_count(ends) <= ends
-    )
-
-
-def diagnosed(ends, transfer_s=lambda *_: 0.01, latency_s=lambda *_: 1e-5):
-    noise = random.Random(0)
-    timed = {
-        pair: LinkTimes(
-            *([each(*pair) * noise.uniform(0.9, 1.6) for _ in range(9)] for each in (transfer_s, latency_s))
-        )
-        for pair in itertools.permutations(range(ends), 2)
-    }
-    found = list(
-        link_analysis.findings(timed, 1 << 20, {end: End(f"n{end}", [end], True) for end in range(ends)})
-    )
-    return [(each.kind, *each.hosts) for each in found], list(of_links(timed, 1 << 20, found))
-
-
-@pytest.mark.parametrize("ends", [3, 4, 9])
-def test_a_bad_machine_is_told_from_a_bad_cable(ends):
-    assert diagnosed(ends)[0] == []
-    assert diagnosed(ends, lambda *pair: 0.03 if 1 in pair else 0.01)[0] == [("slow_host", "n1")]
-    assert diagnosed(ends, lambda *pair: 0.03 if {*pair} == {0, 2} else 0.01)[0] == [
-        ("slow_link", "n0", "n2")
-    ]
-    assert diagnosed(ends, latency_s=lambda *pair: 1e-4 if pair == (2, 1) else 1e-5)[0] == [
-        ("slow_link", "n2", "n1")
-    ]
-
-
-def test_a_slow_uplink_is_one_finding_and_blames_no_machine():
-    found, _ = diagnosed(8, lambda *pair: 0.03 if (pair[0] < 6) != (pair[1] < 6) else 0.01)
-    assert found == [("slow_link", "n6", "n7")]
-
-
-def test_a_note_says_when_most_links_are_slow():
-    pairs = itertools.permutations(range(4), 2)
-    timed = {pair: LinkTimes([0.01 if max(pair) < 2 else 0.1], [1e-5]) for pair in pairs}
-    assert "best link has 100 MB/s, and the usual one only 10 MB/s" in link_analysis.unevenness(timed, 10**6)
-    assert link_analysis.unevenness(dict.fromkeys(timed, timed[0, 1]), 10**6) is None
-
-
-def test_of_many_hosts_only_the_slow_links_are_metrics():
-    found, observed = diagnosed(70, lambda *pair: 0.03 if {*pair} == {5, 60} or 7 in pair else 0.01)
-    assert found == [("slow_host", "n7"), ("slow_link", "n5", "n60")]
-    rates = [each for each in observed if each.name == "link_bandwidth"]
-    assert [each.labels for each in rates if isinstance(each, trainmark.Metric)] == [
-        {"source": 5, "target": 60},
-        {"source": 60, "target": 5},
-    ]
-    assert sum(len(getattr(each, "values", ())) for each in rates) == 70 * 69
 
 
 @pytest.mark.ranks

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from xml.etree import ElementTree
 
 import pytest
 from hosts import Hosts
@@ -85,3 +86,24 @@ def test_a_throttled_cable_is_named_also_by_a_run_that_trains(network):
     result = run("gradient-sync", ranks=4, steps=2, warmup=2, step_time="5ms", tensor_dims=[32, 32])
     assert named(result) == [("slow_link", ["node1", "node3"], "communication")]
     assert result.findings[0].slower_by > 1
+
+
+def test_a_host_at_three_quarters_fails_the_run_and_the_gate_in_any_order(network, cli_here):
+    hosts, run = network
+    for number in range(4):
+        hosts.shape(number, "400mbit")
+    healthy = run("links", link_size="2MiB")
+    assert healthy.verdict == "pass"
+    hosts.shape(2, "300mbit")
+    words = ["run", "links", "link_size=2MiB", "-o", slow := hosts.shared / "reordered"]
+    commands = [Command([*each, *words], python=False) for each in hosts.by_hand([0, 2, 3, 1])]
+    done = [each.finish() for each in commands]
+    assert done[0].code == 1 and done[0].out.startswith("FAIL  Host node2 is slow")
+    assert trainmark.load(slow).findings[0].slower_by == pytest.approx(1 / 3, abs=0.08)
+    assert (
+        "node2"
+        in ElementTree.fromstring(cli_here("report", slow, "--format", "junit").out).find(".//failure").text
+    )
+    for baseline in (healthy.folder, ROOT / "tests" / "data" / "links-1"):
+        compared = cli_here("compare", baseline, slow)
+        assert compared.code == 1 and "node2" in compared.out.splitlines()[0]

@@ -7,11 +7,25 @@ from collections import defaultdict
 from typing import Any
 
 from trainmark import registry
+from trainmark.analysis import peers
 from trainmark.analysis.verdicts import RUN_CHECKS
 from trainmark.benchmarks.base import Benchmark, Needs
 from trainmark.core.errors import UsageError
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
-from trainmark.core.result import Check, CheckDef, Declared, Metric, MetricDef, Result
+from trainmark.core.result import (
+    Check,
+    CheckDef,
+    Declared,
+    Finding,
+    Labels,
+    Metric,
+    MetricDef,
+    Result,
+    Samples,
+)
+from trainmark.core.settings import Settings
+
+_HOST_LABELS = {"rank": "host", "source": "source_host", "target": "target_host"}
 
 
 class Declarations:
@@ -33,6 +47,10 @@ class Declarations:
         self.standalone = any(each.standalone for each in ran)
         self.has_model = not ran or any(each.needs.model for each in ran)
         self.is_emulated = result.system.device == "emulated" and self.has_model
+        self.device = (
+            "cpu" if result.system.device == "emulated" and not self.has_model else result.system.device
+        )
+        """Where the ranks worked. Without a model there is no compute to emulate."""
         self.measured_nothing = bool(ran) and not any(each.needs.ranks for each in ran)
         """The result is only a calculation, for which no rank ran."""
 
@@ -55,6 +73,32 @@ class Declarations:
             kept = {name: limit for name, limit in stored["targets"].items() if name not in taken}
             own["targets"] = kept | stored.get(BUILT_IN_PREFIX + "targets", {})
         return own
+
+    @functools.cached_property
+    def places(self) -> list[tuple[str, int]]:
+        """Each rank's host and local rank."""
+        return [(host.name, local) for host in self.result.system.hosts for local in range(host.ranks)]
+
+    def rank_labels(self, record: Metric | Samples) -> dict[str, int]:
+        """Those of its labels that name a rank. What a plug-in means by a source or a target is unknown."""
+        names = _HOST_LABELS if self.built_in_name(record.benchmark) else ("rank",)
+        found = ((name, record.labels.get(name)) for name in names)
+        return {name: rank for name, rank in found if isinstance(rank, int) and 0 <= rank < len(self.places)}
+
+    def host_labels(self, metric: Metric) -> Labels:
+        """The hosts of the ranks in its labels. The first release did not store those of links."""
+        return {_HOST_LABELS[name]: self.places[rank][0] for name, rank in self.rank_labels(metric).items()}
+
+    @property
+    def tolerance(self) -> float:
+        """The first release had no such setting."""
+        stored = self.built_in_settings.get("tolerance")
+        return stored if isinstance(stored, float) else float(Settings.model_fields["tolerance"].default)
+
+    @property
+    def slow_peers(self) -> list[Finding]:
+        """The findings that fail the check `peers`, the worst first."""
+        return peers.faults(self.result.findings, self.tolerance)
 
     def built_in_name(self, name: str) -> str | None:
         """The registry's name for a benchmark of this result, or None if it is no built-in."""

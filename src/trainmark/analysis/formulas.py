@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 
 from trainmark.analysis.stats import Estimate, mean, paired_ratio, percentile
 
-_SLOW_BY_AT_LEAST = 0.05
-
 
 def slowest(by_rank: Sequence[Sequence[float]]) -> list[float]:
     """The slowest rank's time for each piece of work that the ranks began together."""
@@ -29,15 +27,15 @@ def throughput(samples_per_step: float, step_s: Estimate) -> Estimate:
     return Estimate(samples_per_step, 0.0).over(step_s)
 
 
-def slow_ranks(solo_s: Sequence[Sequence[float]]) -> dict[int, float]:
+def slow_ranks(solo_s: Sequence[Sequence[float]], least: float = 0.05) -> dict[int, float]:
     """The ranks that are slower alone than their peers, and the fraction by which their step is longer.
 
-    A rank is slow if its median is at least 5% above the typical rank's, and nine tenths of its steps
+    A rank is slow if its median is at least `least` above the typical rank's, and nine tenths of its steps
     are longer than three quarters of its peers'.
     """
     medians = [statistics.median(times) for times in solo_s]
     typical = statistics.median_low(medians)
-    suspects = {rank for rank, median in enumerate(medians) if median >= typical * (1 + _SLOW_BY_AT_LEAST)}
+    suspects = {rank for rank, median in enumerate(medians) if median >= typical * (1 + least)}
     usual = percentile(
         [time for rank, times in enumerate(solo_s) if rank not in suspects for time in times], 0.75
     )

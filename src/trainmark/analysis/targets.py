@@ -29,8 +29,10 @@ class Evidence:
             each for each in self.metrics if each.name == name and like.labels.items() <= each.labels.items()
         ]
 
-    def value(self, name: str, like: Metric) -> float | None:
-        return next((metric.value for metric in self.select(name, like)), None)
+    def value(self, name: str, like: Metric, *, benchmark: str | None = None) -> float | None:
+        return next(
+            (each.value for each in self.select(name, like) if benchmark in (None, each.benchmark)), None
+        )
 
 
 def _at_labels(metric: Metric) -> str:
@@ -52,7 +54,7 @@ class Target:
     largest_only: bool = False
     """Only the value at the largest world size is judged."""
     explain: Callable[[Metric, Evidence], Explanation] | None = None
-    """Explains a miss that neither the host nor noise accounts for."""
+    """Explains a miss. On a busy host, a caution is added to it."""
     where: Callable[[Metric], str] = _at_labels
     """Says in words which of the values a verdict is about."""
     weight: float = 0.0
@@ -115,6 +117,10 @@ def judge(
     if verdict(worst) != "pass" and (host_trouble := excuse(worst)):
         reasons.append(host_trouble)
         cause, advice = conditions.explain(settings, _ranks(worst, settings.ranks[-1]))
+        if target.explain and compare(worst, limit, is_floor=target.is_floor) == "fail":
+            measured, remedy = target.explain(worst, evidence)
+            if cause not in measured:
+                cause, advice = f"{measured} {cause}", f"{remedy} {advice}"
     elif verdict(worst) == "inconclusive":
         reasons.append("the interval straddles the target")
         cause = "The steps vary too much to tell on which side of the target the metric lies."

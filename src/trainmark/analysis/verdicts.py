@@ -5,14 +5,19 @@ from dataclasses import dataclass
 
 from trainmark.core.result import Check, CheckDef, Status, Verdict
 from trainmark.core.settings import Settings
-from trainmark.core.units import plural
+from trainmark.core.units import name_all, plural
 
 NOTICEABLE_CORES = 0.25
 
 PEERS = CheckDef("peers", "Hosts, links and ranks", "None is slower than its peers by more than `tolerance`")
 SUSPENDED = CheckDef("not_suspended", "Not suspended", "The job was not suspended while it measured")
 TRANSPORT = CheckDef("nccl_transport", "NCCL transport", "NCCL does not use sockets beside idle RDMA ports")
-RUN_CHECKS = (PEERS, SUSPENDED, TRANSPORT)
+STEADY = CheckDef(
+    "steady_speed",
+    "Speed under load",
+    "No GPU is throttled, and throughput does not fall by more than `tolerance`",
+)
+RUN_CHECKS = (PEERS, STEADY, SUSPENDED, TRANSPORT)
 """The checks of a run as a whole, which belong to no benchmark."""
 
 
@@ -30,6 +35,8 @@ class Conditions:
     """The compute threads of each rank."""
     slots: int | None = None
     """The most ranks on this host, if a job may span several."""
+    hosts: tuple[str, ...] = ()
+    """Its name. Several hosts, such as containers, can share one machine's CPUs."""
 
     def here(self, ranks: int) -> int:
         """The ranks of a job of this size that run on this host."""
@@ -48,18 +55,26 @@ class Conditions:
             threads = f" of {self.threads} threads" if self.threads > 1 else ""
             return f"{plural(self.here(ranks), 'rank')}{threads} computed on {plural(self.cores, 'core')}"
         if self.disturbed(ranks):
-            return f"other work used {self.other_cores:.1f} of {plural(self.cpus, 'core')}"
+            return f"other work used {self.load}"
         return None
 
+    @property
+    def load(self) -> str:
+        where = f" on {name_all(self.hosts)}" if self.hosts else ""
+        return f"{self.other_cores:.1f} of {plural(self.cpus, 'core')}{where}"
+
     def explain(self, settings: Settings, ranks: int) -> tuple[str, str]:
-        """The cause and the advice that go with an excuse."""
+        """The caution and the advice that go with an excuse."""
         if self.crowded(settings, ranks):
             fitting = max(1, int(self.cores // self.threads))
             return (
-                "There are too few cores, so the ranks took turns. That says nothing about communication.",
+                "There are too few cores, so the ranks took turns.",
                 f"Use -n {fitting}, a host with more cores, or --device emulated.",
             )
-        return "Other work on the host took CPU time from the ranks.", "Run again when the host is quiet."
+        return (
+            f"Other work used {self.load}, and may have added to the loss.",
+            "Run again when the host is quiet.",
+        )
 
 
 def overall(checks: Sequence[Check], status: Status) -> Verdict:

@@ -58,6 +58,8 @@ class Needs:
     """Under FSDP, it keeps a whole copy of the model beside the shards."""
     quiet_host: bool = True
     """Other work on a host can spoil its metrics, so a miss on a busy host is inconclusive."""
+    storage: bool = False
+    """It measures storage too."""
     preload: Sequence[str] = ()
     """Modules for the fork server to import once, instead of every rank."""
 
@@ -127,7 +129,7 @@ class Benchmark:
     """Yields sentences on what its verdicts prove and what they leave out, for `Result.scope`."""
     fit: Callable[["Plan", str, "Cluster"], "Plan"] | None = None
     """Given its own name, changes the plan's world sizes or settings before the device is chosen."""
-    diagnose: Callable[["Context"], Iterable[Finding]] | None = None
+    diagnose: Callable[["Context"], Iterable[Finding | Check]] | None = None
     """Runs after it, untimed. Of the benchmarks in a run that have one, only the first's is used."""
     top_level_keys: bool = False
     """Its options have no `NAME.` prefix. Every result stores them, so `fit` is called in every run."""
@@ -139,6 +141,8 @@ class Benchmark:
     """It is recorded beside every benchmark, and is never run on its own."""
     series: Callable[[Metric, SampleReader], list[float]] | None = None
     """Gives the samples from which `compare` takes the noise of a metric that is declared to need them."""
+    comparable: Callable[[Result, Result], list[Metric]] | None = None
+    """Gives the first result's metrics that `compare` sets against the second's, if not all as they are."""
     track: Callable[[Result, Mapping[str, Samples]], Track | None] | None = None
     """Makes a track of the trace from the series that share one rank's labels, given by name."""
     repeat: Callable[[Result, Command], None] | None = None
@@ -269,7 +273,7 @@ class Context:
         return self.executor.run(function, *args, ranks=ranks)
 
 
-FIND_SLOW_ENDS = Lazy("trainmark.benchmarks.common.link_timing", "find_slow_ends")
+FIND_SLOW_ENDS = Lazy("trainmark.benchmarks.common.link_survey", "find_slow_ends")
 """The `diagnose` of a benchmark whose timings depend on the network."""
 
 

@@ -20,12 +20,14 @@ class LoadMeter:
         """Return the conditions on the machine that was most disturbed since the meter was made."""
         # The counters tick in hundredths of a second, which says nothing about a span much under a second.
         span_s, other_s = max(time.monotonic() - self._start, 1.0), self._other_cpu_s()
-        found = []
+        found, slots = [], self._cluster.slots(self._ranks)
         for number, machine in enumerate(self._machines):
             measured = number in other_s and number in self._other_s
             other_cores = max(0.0, other_s[number] - self._other_s[number]) / span_s if measured else 0.0
             ranks = len(machine.ranks) if self._cluster.size else None
-            found.append(Conditions(machine.cores, len(machine.cpus), other_cores, self._threads, ranks))
+            hosts = tuple(dict.fromkeys(slots[rank].host.name for rank in machine.ranks))
+            cpus = len(machine.cpus)
+            found.append(Conditions(machine.cores, cpus, min(other_cores, cpus), self._threads, ranks, hosts))
         return max(found, key=self._severity)
 
     def _severity(self, machine: Conditions) -> tuple[bool, float, float]:

@@ -6,9 +6,20 @@ from typing import Literal
 from trainmark.core import keys
 from trainmark.core.result import Record, Result
 from trainmark.core.units import format_bytes, name_all
+from trainmark.declarations import Declarations
 
-# These change no metric. The device is compared as hardware.
-_HARMLESS = ("timeout.", "targets.", "metric.", "skip.", "device.", "output.folder.", "io.output.folder.")
+# These change no metric that both runs have. The device is compared as hardware.
+_HARMLESS = (
+    "timeout.",
+    "targets.",
+    "metric.",
+    "skip.",
+    "device.",
+    "output.folder.",
+    "io.output.folder.",
+    "max_size.",
+    "tolerance.",
+)
 
 
 class Difference(Record):
@@ -43,13 +54,14 @@ def _hardware(result: Result) -> dict[str, str]:
     """The hosts' names are left out, since a scheduler changes them from night to night."""
     hosts = result.system.hosts
     return {
-        "device": result.system.device,
+        "device": Declarations(result).device,
         "hosts": str(len(hosts)),
         "ranks on a host": _kinds(each.ranks for each in hosts),
         "CPU": _kinds(each.cpu for each in hosts),
         "cores": _kinds(each.cores for each in hosts),
         "memory": _kinds(each.memory_bytes and format_bytes(each.memory_bytes) for each in hosts),
         "GPU": _kinds(gpu.name for each in hosts for gpu in each.gpus),
+        "shared GPUs": keys.show(result.system.shared_gpus),
         "interface": _kinds(each.interface for each in hosts),
     }
 

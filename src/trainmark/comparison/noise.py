@@ -14,12 +14,12 @@ A metric's declaration says where its noise is found:
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trainmark.analysis import stats
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
-from trainmark.core.result import Metric, MetricDef, Result
+from trainmark.core.result import Labels, Metric, MetricDef, Result, Samples
 from trainmark.core.samples import SampleIndex
 from trainmark.declarations import Declarations
 
@@ -41,9 +41,33 @@ class Side:
 
     def __init__(self, result: Result) -> None:
         self.result, self.declarations = result, Declarations(result)
+        self._ranks = list(range(len(self.declarations.places)))
+        self._same_hosts: dict[int, bool] = {}
         self.metrics = {self.key(each): each for each in result.metrics}
         self.series: dict[Key, list[float]] = {}
-        self.needs_series = [
+        self._samples: SampleIndex | None = None
+
+    def align(self, other: "Side", ranks: list[int] | None = None) -> None:
+        """Keep the metrics that can be set against the other side's, with `ranks` in place of its own."""
+        self._ranks, self._same_hosts = ranks or self._ranks, {}
+        theirs = {other.identity(name): name for name in other.declarations.benchmarks}
+        self.metrics = {}
+        for name in dict.fromkeys(each.benchmark for each in self.result.metrics):
+            benchmark, own = self.declarations.benchmarks[name], self.declarations.own_result(name)
+            kept = own.metrics
+            if benchmark.comparable and (twin := theirs.get(self.identity(name))):
+                kept = benchmark.comparable(own, other.declarations.own_result(twin))
+            self.metrics |= {self.key(each): each for each in kept}
+
+    def has_same_hosts(self, size: int) -> bool:
+        """Whether a job of this world size ran on the same hosts as the baseline's."""
+        if size not in self._same_hosts:
+            self._same_hosts[size] = max(self._ranks[:size], default=0) < size
+        return self._same_hosts[size]
+
+    @property
+    def needs_series(self) -> list[Key]:
+        return [
             key
             for key, each in self.metrics.items()
             if (own := self.definition(each)) and is_judged(own, each) and own.noise in _FROM_SAMPLES
@@ -55,23 +79,44 @@ class Side:
         return BUILT_IN_PREFIX + name if name else benchmark
 
     def key(self, metric: Metric) -> Key:
-        """The label `end_s` is left out, since it is measured."""
-        labels = frozenset(each for each in metric.labels.items() if each[0] != "end_s")
+        """The label `end_s` is left out, since it is measured, and so are hosts' names beside their ranks."""
+        left_out = {"end_s", *self.declarations.host_labels(metric)}
+        labels = frozenset(each for each in self._labels(metric).items() if each[0] not in left_out)
         return self.identity(metric.benchmark), metric.name, metric.unit, labels
+
+    def _labels(self, record: Metric | Samples) -> Labels:
+        """Its labels, with the baseline's ranks. A smaller job on other hosts has no such ranks."""
+        size = record.labels.get("ranks")
+        if isinstance(size, int) and not self.has_same_hosts(size):
+            return record.labels
+        own = self.declarations.rank_labels(record)
+        return record.labels | {name: self._ranks[rank] for name, rank in own.items()}
 
     def definition(self, metric: Metric) -> MetricDef | None:
         return self.declarations.metric(metric.benchmark, metric.name)
 
     def read_series(self, samples: SampleIndex) -> None:
+        self._samples = samples
+
+    def load_series(self) -> None:
         """Unless its benchmark says otherwise, a metric's samples are those with its name and labels."""
+        if not (samples := self._samples):
+            return
         for key in self.needs_series:
             metric = self.metrics[key]
-            read = functools.partial(samples.select, metric.benchmark)
+            read = functools.partial(self._select, samples, metric.benchmark)
             if series := self.declarations.benchmarks[metric.benchmark].series:
                 self.series[key] = series(metric, read)
             else:
-                rows = (row for row in read(metric.name) if metric.labels.items() <= row.labels.items())
+                rows = (
+                    row for row in read(metric.name) if self._labels(metric).items() <= row.labels.items()
+                )
                 self.series[key] = [value for row in rows for value in row.values]
+
+    def _select(self, samples: SampleIndex, benchmark: str, name: str) -> Iterator[Samples]:
+        return (
+            each.model_copy(update={"labels": self._labels(each)}) for each in samples.select(benchmark, name)
+        )
 
     def error(self, key: Key, judged_by: MetricDef | None, *, relative: bool) -> StandardError | None:
         noise, metric = judged_by.noise if judged_by else "interval", self.metrics[key]

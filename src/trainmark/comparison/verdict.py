@@ -8,10 +8,14 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from trainmark.analysis import stats
+from trainmark.analysis import peers, stats
+from trainmark.analysis.verdicts import PEERS, SUSPENDED
 from trainmark.comparison import noise
 from trainmark.comparison.fairness import Difference, differences
+from trainmark.comparison.faults import Fault, faults, places
+from trainmark.comparison.hosts import baseline_ranks
 from trainmark.comparison.noise import Side, StandardError
+from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, Interval, Labels, Metric, MetricDef, Record, Result
 from trainmark.core.units import name_all, plural
 
@@ -39,12 +43,13 @@ class Change(Record):
     interval: Interval | None
     better: Literal["higher", "lower"] | None
     verdict: Outcome
-    link_rate: bool = Field(default=False, exclude=True)
 
 
 class Comparison(Record):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     verdict: Overall
+    headlines: list[str]
+    """What has become slow or has failed, in a few words that name the hosts."""
     reasons: list[str]
     """Why the verdict is not `pass`."""
     threshold: float
@@ -62,14 +67,18 @@ class _Pair(NamedTuple):
     """Its declaration, or None if it is only shown."""
     relative: bool
     error: StandardError | None
-    link_rate: bool
 
 
 def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = ()) -> Comparison:
     """`notes` say what kept either run's samples from being read."""
     old, new = baseline.result, run.result
-    same_device = old.system.device == new.system.device
-    pairs = list(_pairs(baseline, run, same_device))
+    baseline.align(run)
+    run.align(baseline, baseline_ranks(old.system.hosts, new.system.hosts))
+    notes = [*notes, *_read_samples(baseline, run)]
+    obstacles = list(_obstacles(baseline, run))
+    pairs = list(_pairs(baseline, run, can_judge=not obstacles))
+    slow = list(faults(baseline, run, threshold))
+    slower = [each for each in slow if each.is_regression]
     testable = [each for each in pairs if each.judged_by and each.error]
     # Bonferroni's correction holds however the metrics depend on each other.
     confidence = 1 - _FALSE_ALARMS / max(1, len(testable))
@@ -81,41 +90,76 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
         if pair.judged_by and pair.judged_by.noise in ("interval", "steps")
     ]
     doubts = [
+        *obstacles,
         *_gaps(baseline, run, lapsed),
-        *_blind_spots(changes, threshold),
+        # A link that has become slow widens the noise of all links, and measuring for longer would not help.
+        *(() if slower else _blind_spots(changes, threshold)),
         *_stalls(stepped, threshold),
         *(notes or _lost_samples(baseline, run)),
     ]
     has_exact = any(each.judged_by and each.judged_by.noise == "exact" for each in pairs)
-    if same_device and not (testable or has_exact):
+    if not (obstacles or slower or testable or has_exact):
         doubts.append("No shared metric has both a known direction and a known noise, so none could fail.")
     # The gravest verdict comes first.
     reasons: dict[Overall, list[str]] = {
         "unfinished": [] if new.status == "complete" else [_unfinished("run", new)],
-        "regression": list(_regressions(lapsed, changes, threshold)),
+        "regression": [*(each.text for each in slower), *_regressions(lapsed, changes, threshold)],
         "inconclusive": doubts,
     }
     return Comparison(
         verdict=next((verdict for verdict, own in reasons.items() if own), "pass"),
+        headlines=list(_headlines(slower, lapsed)),
         reasons=[reason for own in reasons.values() for reason in own],
         threshold=threshold,
         changes=changes,
         differences=list(differences(old, new)),
-        notes=list(_notes(baseline, run, lapsed)),
+        notes=[*(each.text for each in slow if not each.is_regression), *_notes(baseline, run, lapsed)],
     )
 
 
-def _pairs(baseline: Side, run: Side, same_device: bool) -> Iterator[_Pair]:
+def _read_samples(*sides: Side) -> Iterator[str]:
+    for side in sides:
+        try:
+            side.load_series()
+        except UsageError as error:
+            yield f"The noise of epochs and links is unknown: {error}."
+
+
+def _obstacles(baseline: Side, run: Side) -> Iterator[str]:
+    """Say why no metric can be judged."""
+    was, now = (each.declarations.device.replace("emulated", "EMULATED") for each in (baseline, run))
+    if was != now:
+        yield f"The baseline's compute is {was} and the run's is {now}, so no metric is judged."
+    for who, side in (("baseline", baseline), ("run", run)):
+        if any(each.name == SUSPENDED.name and not each.benchmark for each in side.result.checks):
+            yield f"The {who} was suspended while it measured, so no metric is judged."
+
+
+def _headlines(slower: Sequence[Fault], lapsed: Lapsed) -> Iterator[str]:
+    if slower:
+        yield peers.headline([each.finding for each in slower], "slower than in the baseline")
+    yield from (after.headline for _, after in lapsed if after and after.verdict == "fail" and after.headline)
+
+
+def _pairs(baseline: Side, run: Side, *, can_judge: bool) -> Iterator[_Pair]:
     for key, before in baseline.metrics.items():
         if not (after := run.metrics.get(key)):
             continue
         declared = run.definition(after) or baseline.definition(before) or MetricDef(after.name, after.unit)
-        judged_by = declared if same_device and noise.is_judged(declared, before) else None
+        judged_by = (
+            declared if can_judge and _is_like(run, after) and noise.is_judged(declared, before) else None
+        )
         relative = not declared.near_zero and (judged_by is not None or before.unit != "fraction")
         if relative and not _has_ratio(before.value, after.value):
             judged_by, relative = None, False
         error = noise.of_change((baseline, run), key, judged_by, relative=relative)
-        yield _Pair(before, after, judged_by, relative, error, declared.link_rate)
+        yield _Pair(before, after, judged_by, relative, error)
+
+
+def _is_like(run: Side, metric: Metric) -> bool:
+    """A job that has only some of the hosts has other ones if they joined in another order."""
+    size = metric.labels.get("ranks")
+    return not isinstance(size, int) or size == 1 or run.has_same_hosts(size)
 
 
 def _has_ratio(before: float, after: float) -> bool:
@@ -123,7 +167,7 @@ def _has_ratio(before: float, after: float) -> bool:
 
 
 def _change(pair: _Pair, confidence: float, threshold: float) -> Change:
-    before, after, judged_by, relative, error, link_rate = pair
+    before, after, judged_by, relative, error = pair
     change = after.value / before.value - 1 if relative else after.value - before.value
     interval = None
     if error:
@@ -147,7 +191,7 @@ def _change(pair: _Pair, confidence: float, threshold: float) -> Change:
             verdict = "improvement" if most < -limit else "unsure" if most > limit else "within_threshold"
     return Change(
         **before.model_dump(include={"benchmark", "name", "unit"}),
-        labels=dict(each for each in before.labels.items() if each in after.labels.items()),
+        labels={name: value for name, value in after.labels.items() if name != "end_s"},
         baseline=before.value,
         run=after.value,
         relative=relative,
@@ -155,7 +199,6 @@ def _change(pair: _Pair, confidence: float, threshold: float) -> Change:
         interval=interval,
         better=judged_by.better if judged_by else None,
         verdict=verdict,
-        link_rate=link_rate,
     )
 
 
@@ -177,17 +220,19 @@ def _lapsed(baseline: Side, run: Side) -> Iterator[tuple[Check, Check | None]]:
         owners = {run.identity(run.declarations.owner(each)): each for each in namesakes}
         # The first release did not store which plug-in a check belongs to.
         after = owners.get(owner, owners.get("")) if owner else next(iter(owners.values()), None)
+        if _is_peers(before) and after and after.verdict == "fail":
+            continue  # `faults` says which are slow
         if before.verdict == "pass" and (not after or (after.requested and after.verdict != "pass")):
             yield before, after
 
 
+def _is_peers(check: Check) -> bool:
+    return check.name == PEERS.name and not check.benchmark
+
+
 def _gaps(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
-    old, new = baseline.result, run.result
-    if old.system.device != new.system.device:
-        was, now = (each.system.device.replace("emulated", "EMULATED") for each in (old, new))
-        yield f"The baseline's compute is {was} and the run's is {now}, so no metric is judged."
-    if old.status != "complete":
-        yield _unfinished("baseline", old)
+    if baseline.result.status != "complete":
+        yield _unfinished("baseline", baseline.result)
     missing = (
         (baseline.definition(each), each) for key, each in baseline.metrics.items() if key not in run.metrics
     )
@@ -272,12 +317,14 @@ def _notes(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
             yield f"The target {before.name} was met in the baseline, and is now missed."
     if baseline.declarations.is_emulated and run.declarations.is_emulated:
         yield "Compute is EMULATED in both runs: no claim about GPUs or their links."
-    elif old.system.device == new.system.device == "emulated":
+    elif baseline.declarations.device == run.declarations.device == "cpu" and not run.declarations.has_model:
         yield "Both runs were on CPUs: no claim about GPUs or their links."
-    known = {(each.kind, *each.ranks) for each in old.findings}
-    yield from (
-        f"New in the run: {each.message}" for each in new.findings if (each.kind, *each.ranks) not in known
-    )
+    if sizes := sorted({int(each.labels["ranks"]) for each in new.metrics if not _is_like(run, each)}):
+        yield f"The jobs of {name_all(sizes)} ranks are not judged: the hosts' order gave them other hosts."
+    known, slow = {(each.kind, places(baseline, each)) for each in old.findings}, run.declarations.slow_peers
+    for each in new.findings:
+        if (each.kind, places(run, each)) not in known and each not in slow:
+            yield f"New in the run: {each.message}"
     for who, own, other in (("baseline", old, new), ("run", new, old)):
         yield from (f"Only in the {who}: {each}" for each in own.warnings if each not in other.warnings)
 

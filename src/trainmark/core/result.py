@@ -92,12 +92,16 @@ class Finding(Record):
     """Something that a run noticed about the cluster, such as a slow rank."""
 
     kind: str
+    subject: str | None = None
+    """What it is about, such as `the link from node1 to node2`, if `ranks` and `hosts` do not say."""
     ranks: list[int] = []
     hosts: list[str] = []
     cause: Literal["compute", "loading", "communication"] | None = None
     """What a rank, a host or a link is slow at."""
     slower_by: float | None = None
     """The fraction by which it takes longer than its peers."""
+    bandwidth: float | None = None
+    """The bytes per second of a link or a host whose bandwidth is low."""
     message: str
 
 
@@ -205,7 +209,6 @@ class MetricDef:
     count_from: tuple[str, int] | None = None
     """The metric that counts the samples behind its interval, and what that count is divided by."""
     link_rate: bool = False
-    """It is shown in decimal units, as networks are rated."""
 
     def metric(
         self,

@@ -4,6 +4,7 @@ import csv
 import io
 
 from trainmark.core.result import Result, Stats
+from trainmark.declarations import Declarations
 from trainmark.report.wording import printable
 
 _FIXED = (
@@ -21,12 +22,17 @@ _FORMULA = ("=", "+", "-", "@")
 
 
 def render(result: Result) -> str:
-    labels = list(dict.fromkeys(label for metric in result.metrics for label in metric.labels))
+    declarations, has_hosts = Declarations(result), len(result.system.hosts) > 1
+    # Ranks depend on the order in which the hosts joined, so only names can match the rows of two runs.
+    rows = [
+        (each, (declarations.host_labels(each) if has_hosts else {}) | each.labels) for each in result.metrics
+    ]
+    labels = list(dict.fromkeys(label for metric, own in rows for label in (*metric.labels, *own)))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     # With the prefix a label can neither take a fixed column's name nor begin a formula.
     writer.writerow([*_FIXED, *(printable(f"label_{each}") for each in labels)])
-    for metric in result.metrics:
+    for metric, own in rows:
         row = [
             metric.benchmark,
             metric.name,
@@ -34,9 +40,9 @@ def render(result: Result) -> str:
             metric.value,
             *(metric.ci95 or (None, None)),
             *(getattr(metric.stats, field, None) for field in Stats.model_fields),
-            result.system.device,
+            declarations.device,
             result.status,
-            *map(metric.labels.get, labels),
+            *map(own.get, labels),
         ]
         writer.writerow(map(_cell, row))
     return text.getvalue()

@@ -1,14 +1,15 @@
 """The verdicts on a run's targets, its score, and warnings about the state of its hosts."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from trainmark.analysis import targets
+from trainmark.analysis import peers, targets
 from trainmark.analysis.targets import Evidence, Target
-from trainmark.analysis.verdicts import Conditions
+from trainmark.analysis.verdicts import PEERS, STEADY, Conditions
 from trainmark.benchmarks.base import Plan
-from trainmark.core.result import Check, Finding, Metric, Result, ScorePart
-from trainmark.core.units import plural
+from trainmark.core.result import Check, Finding, Metric, ScorePart
+from trainmark.core.units import format_seconds, name_all
+from trainmark.runner import suspension
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,40 @@ class Judge:
     conditions: Mapping[str, Conditions]
     """The state of the hosts during each benchmark that has begun."""
     finished: Collection[str]
+    suspended_s: Mapping[str, float] = field(default_factory=dict)
+
+    def all_checks(self, recorded: Sequence[Check]) -> list[Check]:
+        """The targets' checks, those that the benchmarks `recorded`, and those of the run as a whole."""
+        parts = [
+            each for each in recorded if each.name == PEERS.name and each.benchmark not in self.plan.plug_ins
+        ]
+        checks = [*self.checks(), *(each for each in recorded if each not in parts)]
+        checks = [suspension.spoiled(each) if self._is_spoiled(each) else each for each in checks]
+        checks += filter(None, [peers.judge(self.findings, parts, self.plan.settings.tolerance)])
+        checks += self._steadiness()
+        return [*checks, suspension.check(self.suspended_s)] if self.suspended_s else checks
+
+    def reported_findings(self) -> list[Finding]:
+        """A peer that is slower within the tolerance gets a warning instead."""
+        return [each for each in self.findings if not peers.is_tolerated(each, self.plan.settings.tolerance)]
+
+    def warnings(self) -> Iterator[str]:
+        tolerance = self.plan.settings.tolerance
+        yield from (
+            peers.note(each, tolerance) for each in self.findings if peers.is_tolerated(each, tolerance)
+        )
+        for name, span_s in self.suspended_s.items():
+            yield f"The metrics of {name} include {format_seconds(span_s)} in which the job was suspended."
+        yield from self._host_warnings()
+
+    def _is_spoiled(self, check: Check) -> bool:
+        is_timed = (
+            check.benchmark in self.suspended_s and self.plan.benchmarks[check.benchmark].needs.quiet_host
+        )
+        return is_timed and check.value is not None
 
     def checks(self) -> Iterator[Check]:
+        """The verdict on each target."""
         plan = self.plan
         for name, benchmark in {**plan.scored, **plan.benchmarks}.items():
             for target in benchmark.targets if name in plan.benchmarks or name in plan.turned_off else ():
@@ -35,12 +68,33 @@ class Judge:
             for target in benchmark.targets
         ]
 
-    def scope(self, result: Result) -> list[str]:
-        """What the verdict proves, and what the run did not cover."""
-        own = [text for each in self.plan.benchmarks.values() if each.scope for text in each.scope(result)]
-        return list(dict.fromkeys(own))
+    def _steadiness(self) -> Iterator[Check]:
+        """Yield a check if the run found that the cluster slows down under load."""
+        settings = self.plan.settings
+        throttled = [each for each in self.findings if each.kind == "gpu_throttling"]
+        fallen = [
+            each
+            for each in self.findings
+            if each.kind == "throughput_drift" and peers.shortfall(each.slower_by or 0.0) > settings.tolerance
+        ]
+        if throttled:
+            hosts = name_all(list(dict.fromkeys(host for each in throttled for host in each.hosts)))
+            headline, advice = f"GPUs are throttled on {hosts}", "Check that host's cooling and power supply."
+            yield Check(
+                name=STEADY.name, verdict="fail", headline=headline, cause=throttled[0].message, advice=advice
+            )
+        elif fallen:
+            excuses = (each.excuse(settings, settings.ranks[-1]) for each in self.conditions.values())
+            excuse = next(filter(None, excuses), None)
+            yield Check(
+                name=STEADY.name,
+                verdict="inconclusive" if excuse else "fail",
+                headline="Throughput fell under load",
+                reason=excuse or "",
+                cause=fallen[0].message,
+            )
 
-    def host_warnings(self) -> Iterator[str]:
+    def _host_warnings(self) -> Iterator[str]:
         settings, ranks = self.plan.settings, self.plan.world_sizes[-1]
         timed = {
             name: each
@@ -50,7 +104,7 @@ class Judge:
         if disturbed := {name: each for name, each in timed.items() if each.disturbed(ranks)}:
             worst = max(disturbed.values(), key=lambda conditions: conditions.other_cores)
             yield (
-                f"Other work used up to {worst.other_cores:.1f} of {plural(worst.cpus, 'core')} during "
+                f"Other work used up to {worst.load} during "
                 f"{', '.join(disturbed)}, which may have spoiled the timings."
             )
         if crowded := [each for each in timed.values() if each.crowded(settings, ranks)]:

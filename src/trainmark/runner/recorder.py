@@ -29,8 +29,10 @@ from trainmark.core.result import (
     System,
     Unknown,
 )
+from trainmark.runner import scope
 from trainmark.runner.debug_log import DebugLog
 from trainmark.runner.judging import Judge
+from trainmark.runner.suspension import SuspensionWatch
 
 Owned = TypeVar("Owned", Metric, Samples, Check, Unknown)
 _LOG = logging.getLogger(__name__)
@@ -46,11 +48,14 @@ class RunState:
     folder: RunFolder | None = None
     metrics: list[Metric] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    findings: dict[object, Finding] = field(default_factory=dict)
+    findings: dict[object, tuple[str, Finding]] = field(default_factory=dict)
+    """Each with the benchmark that found it."""
     unknown: list[Unknown] = field(default_factory=list)
     errors: list[Failure] = field(default_factory=list)
     conditions: dict[str, Conditions] = field(default_factory=dict)
     finished: set[str] = field(default_factory=set)
+    suspended_s: dict[str, float] = field(default_factory=dict)
+    """How long the job was suspended during each benchmark."""
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     clock_start: float = field(default_factory=time.monotonic)
 
@@ -60,7 +65,8 @@ class Recorder:
         self.result: Result | None = None
         """The latest result. After an interrupt, it is the one that was saved last."""
         self.summarizers: dict[str, Callable[[Status], Iterable[Summary]]] = {}
-        self.has_unsaved = self._has_begun = False
+        self.has_unsaved = False
+        self._watch: SuspensionWatch | None = None
         self._out, self._overwrite, self._log = out, overwrite, log
 
     def refuse_occupied(self, plan: Plan) -> None:
@@ -76,17 +82,20 @@ class Recorder:
         self.state.folder = RunFolder(
             self._folder_for(self.state.plan), self.state.plan.name, self._overwrite
         )
+        self._watch = SuspensionWatch(self._note_suspension)
         if self._log:
             self._log.write_to(self.state.folder.path)
 
     def close(self) -> None:
         """Release what the run holds. Nothing is saved after this."""
-        if self._has_begun and self.state.folder:
+        if self._watch and self.state.folder:
+            self._watch.close()
             self.state.folder.close()
 
     def resume(self, state: RunState) -> None:
         assert state.folder
         self._adopt(state)
+        self._watch = SuspensionWatch(self._note_suspension)
         state.folder.rewind()
         if self._log:
             self._log.write_to(state.folder.path, append=True)
@@ -103,9 +112,12 @@ class Recorder:
                 state.checks.append(self._owned(name, observation))
             case Unknown():
                 state.unknown.append(self._owned(name, observation))
-            case Finding():  # several benchmarks may find the same rank slow, which is kept once
-                key = (observation.kind, observation.cause, *observation.ranks)
-                state.findings.setdefault(key if observation.cause else len(state.findings), observation)
+            case Finding():  # several benchmarks may find the same rank slow, and the worst is kept
+                key: object = (observation.kind, observation.cause, *observation.ranks)
+                key = key if observation.cause else len(state.findings)
+                _, known = state.findings.setdefault(key, (name, observation))
+                if (observation.slower_by or 0.0) > (known.slower_by or 0.0):
+                    state.findings[key] = name, observation
             case _:
                 raise RunError(
                     f"it yielded a {type(observation).__name__}, not a Metric, Samples, Check or Finding"
@@ -133,10 +145,19 @@ class Recorder:
             *state.metrics,
             *(self._metric(name, each) for name, each in totals if isinstance(each, Metric)),
         ]
-        findings = [*state.findings.values(), *(each for _, each in totals if isinstance(each, Finding))]
-        judge = Judge(plan, metrics, findings, state.conditions, state.finished)
-        checks = [*judge.checks(), *state.checks]
-        checks += (self._owned(name, each) for name, each in totals if isinstance(each, Check))
+        if self._watch:
+            self._watch.poll()
+        suspended_s = dict(state.suspended_s)
+        found = [*state.findings.values(), *(each for each in totals if isinstance(each[1], Finding))]
+        # What a suspended benchmark says of its losses is about the pause.
+        findings = [
+            each
+            for name, each in found
+            if isinstance(each, Finding) and (name not in suspended_s or each.hosts)
+        ]
+        judge = Judge(plan, metrics, findings, state.conditions, state.finished, suspended_s)
+        own = (self._owned(name, each) for name, each in totals if isinstance(each, Check))
+        checks = judge.all_checks([*state.checks, *own])
         warnings = [*state.stored.warnings, *(each for _, each in totals if isinstance(each, str))]
         unknown = [
             *state.unknown,
@@ -155,21 +176,27 @@ class Recorder:
             held=state.stored.held,
             system=state.system,
             checks=checks,
-            findings=findings,
+            findings=judge.reported_findings(),
             rules=[each for _, each in totals if isinstance(each, Rule)],
             unknown=list(dict.fromkeys(unknown)),
-            warnings=list(dict.fromkeys([*warnings, *judge.host_warnings()])),
+            warnings=list(dict.fromkeys([*warnings, *judge.warnings()])),
             errors=state.errors,
         )
         # The metrics are many, so each is redacted once, when it is recorded.
         result = Result.model_validate(secrets.redact(result.model_dump(mode="json"), self._secrets))
         plug_ins = {name: plan.benchmarks[name].declared for name in plan.plug_ins}
         result = result.model_copy(update={"metrics": metrics, "plug_ins": plug_ins})
-        scope = [secrets.redact_text(each, self._secrets) for each in judge.scope(result)]
-        return result.model_copy(update={"scope": scope})
+        sentences = [secrets.redact_text(each, self._secrets) for each in scope.sentences(plan, result)]
+        return result.model_copy(update={"scope": sentences})
+
+    def _note_suspension(self, span_s: float) -> None:
+        state = self.state
+        ended = {*state.finished, *state.plan.skipped, *(each.benchmark for each in state.errors)}
+        if running := next((name for name in state.plan.benchmarks if name not in ended), None):
+            state.suspended_s[running] = state.suspended_s.get(running, 0.0) + span_s
 
     def _adopt(self, state: RunState) -> None:
-        self.state, self._has_begun = state, True
+        self.state = state
         self._secrets = secrets.secret_values(os.environ, keys.flatten(state.stored.settings))
         self._declared = {
             name: {m.name: m.unit for m in each.metrics} for name, each in state.plan.benchmarks.items()

@@ -1,38 +1,73 @@
-"""The schedule in which pairs of ranks are timed, and finding the slow links and hosts."""
+"""The schedule in which pairs of ranks are timed, and which links' times are unlike their peers'."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from trainmark.core.result import Finding
-from trainmark.core.units import format_link_rate, format_seconds, name_all, name_ranks
+from trainmark.analysis import peers
 
 Pair = tuple[int, int]
 """A source rank and a target rank."""
 
-_SLOWER_TRANSFER = 1.4
-_SLOWER_LATENCY = 3.0
-_FAR_AHEAD = 3.0
+# Latency differs by design with the number of switches on a path, so only a multiple counts.
+_SLOWER_LATENCY_BY = 2.0
+_STEADY_WITHIN = 0.05
+_SAMPLE_OF_AN_END, _HEALTHY_LINKS = 3, 2
 
 
 class LinkTimes(NamedTuple):
     """The times measured in one direction of a link."""
 
-    transfers_s: list[float]
+    seconds_per_byte: list[float]
+    """One value for each burst of messages."""
     latencies_s: list[float]
     """Half of each round trip."""
 
+    def or_better(self, other: "LinkTimes") -> "LinkTimes":
+        return LinkTimes(*(min(both, key=statistics.median) for both in zip(self, other, strict=True)))
 
-class End(NamedTuple):
-    """One end of the timed links: a host, for which its first rank stands, or a single rank."""
 
-    host: str
-    ranks: Sequence[int]
-    is_host: bool
+class Lag(NamedTuple):
+    """How much longer a link takes than its peers."""
 
-    def __str__(self) -> str:
-        return self.host if self.is_host else f"{name_ranks(self.ranks)} on {self.host}"
+    slower_by: float
+    usual: float
+    """The peers' seconds per byte, or their latency."""
+    is_latency: bool
+
+    @property
+    def own(self) -> float:
+        return self.usual * (1 + self.slower_by)
+
+
+class Suspect(NamedTuple):
+    """A link that seems slow, or all the links from or to an end that seems slow."""
+
+    lag: Lag
+    links: Sequence[Pair]
+
+    @property
+    def sample(self) -> Sequence[Pair]:
+        """The links that stand for all when they are timed again."""
+        return self.links[:_SAMPLE_OF_AN_END]
+
+
+class _Measure(NamedTuple):
+    of: Callable[[LinkTimes], float]
+    is_latency: bool = False
+
+    def lag(self, slower_by: float, usual: float, least: float) -> Lag | None:
+        least = _SLOWER_LATENCY_BY if self.is_latency else least
+        return Lag(slower_by, usual, self.is_latency) if slower_by > least else None
+
+
+# The best burst shows a lower rate even on a busy host, and the median shows a link that loses packets.
+_MEASURES = (
+    _Measure(lambda times: min(times.seconds_per_byte)),
+    _Measure(lambda times: statistics.median(times.seconds_per_byte)),
+    _Measure(lambda times: min(times.latencies_s), is_latency=True),
+)
 
 
 def round_count(ends: int) -> int:
@@ -53,115 +88,71 @@ def undirected(one: int, other: int) -> Pair:
     return min(one, other), max(one, other)
 
 
-class _Lag(NamedTuple):
-    slower_by: float
-    detail: str
+def suspects(links: Mapping[Pair, LinkTimes], least: float) -> tuple[list[Suspect], list[Pair]]:
+    """Return what seems to be slower by more than `least`, the worst first, and some typical links."""
+    of_ends: dict[tuple[int, int], Suspect] = {}
+    single: dict[Pair, Suspect] = {}
+    nearest_first: list[Pair] = []
+    for measure in _MEASURES:
+        times = {pair: measure.of(each) for pair, each in links.items()}
+        slow_ends = _slow_ends(times, measure, least)
+        # Or the slow links would be the typical ones, with half of the hosts slow.
+        excluded = {pair for own in slow_ends.values() for pair in own}
+        usual = typical({pair: time for pair, time in times.items() if pair not in excluded})
+        for key, own in slow_ends.items():
+            if len(own) > 1 and (lag := measure.lag(times[own[0]] / usual - 1, usual, least)):
+                of_ends.setdefault(key, Suspect(lag, own))
+        for pair, time in times.items():
+            if lag := measure.lag(time / usual - 1, usual, least):
+                single.setdefault(pair, Suspect(lag, [pair]))
+        distances = ((abs(time - usual), pair) for pair, time in times.items())
+        nearest_first = nearest_first or [pair for _, pair in sorted(distances)]
+    found = list(of_ends.values())
+    # A link that is far slower than its end's other links has a fault of its own.
+    covered = {pair: each.lag.slower_by for each in found for pair in each.links}
+    found += (each for pair, each in single.items() if each.lag.slower_by > 2 * covered.get(pair, 0.0))
+    healthy = [pair for pair in nearest_first if pair not in single and pair not in covered]
+    return sorted(found, reverse=True), (healthy or nearest_first)[:_HEALTHY_LINKS]
 
 
-def suspects(links: Mapping[Pair, LinkTimes], size_bytes: int) -> dict[Pair, _Lag]:
-    """The links whose best time is much worse than the typical link's median."""
-    usual_transfer_s, usual_latency_s = (
-        _usual({pair: statistics.median(each[part]) for pair, each in links.items()}) for part in (0, 1)
-    )
+def _slow_ends(
+    times: Mapping[Pair, float], measure: _Measure, least: float
+) -> dict[tuple[int, int], list[Pair]]:
+    """Find the ends whose best link is slower than the typical end's best, as a source (0) or a target (1).
+
+    Each comes with its links in that direction, the fastest first.
+    """
     found = {}
-    for pair, each in links.items():
-        if min(each.transfers_s) > _SLOWER_TRANSFER * usual_transfer_s:
-            own_s = statistics.fmean(each.transfers_s)
-            rates = (format_link_rate(size_bytes / time_s) for time_s in (own_s, usual_transfer_s))
-            found[pair] = _Lag(own_s / usual_transfer_s - 1, "{} where {} is usual".format(*rates))
-        elif min(each.latencies_s) > _SLOWER_LATENCY * usual_latency_s:
-            own_s = statistics.median(each.latencies_s)
-            detail = f"a latency of {format_seconds(own_s)} where {format_seconds(usual_latency_s)} is usual"
-            found[pair] = _Lag(own_s / usual_latency_s - 1, detail)
+    for side in (0, 1):
+        by_end = defaultdict(list)
+        for pair in sorted(times, key=times.__getitem__):
+            by_end[pair[side]].append(pair)
+        usual = statistics.median_low(times[own[0]] for own in by_end.values())
+        for end, own in by_end.items():
+            if measure.lag(times[own[0]] / usual - 1, usual, least):
+                found[end, side] = own
     return found
 
 
-def _usual(times_s: Mapping[Pair, float]) -> float:
+def typical(times: Mapping[Pair, float]) -> float:
     """The median of each source's median. A plain median would fail: one bad host of three has most links."""
     by_source = defaultdict(list)
-    for (source, _), time_s in times_s.items():
-        by_source[source].append(time_s)
+    for (source, _), time in times.items():
+        by_source[source].append(time)
     return statistics.median_low(statistics.median_low(each) for each in by_source.values())
 
 
-def _cut_off(peers: Mapping[int, set[int]], slow: set[Pair], culprits: set[int]) -> list[set[int]]:
-    """Find groups of ends that are fast among themselves and slow to all others. The largest is not one."""
-    groups, unseen = [], peers.keys() - culprits
-    while unseen:
-        group, edge = set(), [unseen.pop()]
-        while edge:
-            group.add(rank := edge.pop())
-            near = [each for each in peers[rank] & unseen if undirected(rank, each) not in slow]
-            edge += near
-            unseen -= {*near}
-        groups.append(group)
-    smaller = sorted(groups, key=lambda group: (-len(group), min(group)))[1:]
-    return [group for group in smaller if len(group) > 1 and any(len(group & {*pair}) == 1 for pair in slow)]
+def are_steady(turns: Sequence[LinkTimes]) -> bool:
+    bests = [min(each.seconds_per_byte) for each in turns]
+    return max(bests) < (1 + _STEADY_WITHIN) * min(bests)
 
 
-def unevenness(links: Mapping[Pair, LinkTimes], size_bytes: int) -> str | None:
-    """Warn if most links are slow, since none of them then stands out from the typical one."""
-    times_s = {pair: statistics.median(each.transfers_s) for pair, each in links.items()}
-    if (usual_s := _usual(times_s)) < _FAR_AHEAD * (best_s := min(times_s.values())):
-        return None
-    best, usual = (format_link_rate(size_bytes / each) for each in (best_s, usual_s))
-    return (
-        f"The best link has {best}, and the usual one only {usual}. Unless that is by design, most are slow."
-    )
-
-
-def findings(links: Mapping[Pair, LinkTimes], size_bytes: int, ends: Mapping[int, End]) -> Iterator[Finding]:
-    """Name each end that is slow with all its peers, each group behind a slow uplink, and slow links."""
-    slow = suspects(links, size_bytes)
-    peers, slow_with = defaultdict(set), defaultdict(list)
-    for source, target in links:
-        peers[source].add(target)
-    for pair in slow:
-        for rank in pair:
-            slow_with[rank].append(pair)
-    culprits = set()
-    for rank, pairs in sorted(slow_with.items()):
-        count = len({end for pair in pairs for end in pair}) - 1
-        if count >= max(2, len(peers[rank])):
-            culprits.add(rank)
-            end, lag = ends[rank], sorted(slow[pair] for pair in pairs)[len(pairs) // 2]
-            way = {frozenset({0}): "sending to", frozenset({1}): "receiving from"}.get(
-                frozenset(pair.index(rank) for pair in pairs), "with"
-            )
-            who = f"Host {end.host}" if end.is_host else f"Rank {rank} on {end.host}"
-            yield Finding(
-                kind="slow_host" if end.is_host else "slow_rank",
-                ranks=list(end.ranks),
-                hosts=[end.host],
-                cause="communication",
-                slower_by=lag.slower_by,
-                message=f"{who} is slow {way} {count} of {len(peers[rank])} peers: {lag.detail}. "
-                "Check its adapter, its port on the switch and its settings.",
-            )
-    left = {undirected(*pair) for pair in slow if not culprits & {*pair}}
-    for group in _cut_off(peers, left, culprits):
-        crossing = {pair for pair in left if len(group & {*pair}) == 1}
-        left -= crossing
-        lags = sorted(lag for pair, lag in slow.items() if undirected(*pair) in crossing)
-        lag, members = lags[len(lags) // 2], [ends[rank] for rank in sorted(group)]
-        yield Finding(
-            kind="slow_link",
-            ranks=[rank for end in members for rank in end.ranks],
-            hosts=list(dict.fromkeys(end.host for end in members)),
-            cause="communication",
-            slower_by=lag.slower_by,
-            message=f"The links from {name_all(members)} to all the others are slow, but not those among "
-            f"them: {lag.detail}. Check the uplink that they share.",
-        )
-    for low, high in sorted(left):
-        pairs = [pair for pair in ((low, high), (high, low)) if pair in slow]
-        lag, (near, far) = max(slow[pair] for pair in pairs), (ends[rank] for rank in pairs[0])
-        where = f"between {near} and {far}" if len(pairs) == 2 else f"from {near} to {far}"
-        yield Finding(
-            kind="slow_link",
-            ranks=list(pairs[0]),
-            hosts=list(dict.fromkeys([near.host, far.host])),
-            cause="communication",
-            slower_by=lag.slower_by,
-            message=f"The link {where} is slow: {lag.detail}. Check the cables and switches on that path.",
-        )
+def confirmed(turns: Iterable[Sequence[LinkTimes]], healthy: Sequence[LinkTimes], least: float) -> Lag | None:
+    """Return a suspect's lag if most of its links, whose turns these are, were slower in every turn."""
+    by_link = list(turns)
+    for measure in _MEASURES:
+        usual = [measure.of(each) for each in healthy]
+        lags = (peers.confirmed_lag([measure.of(each) for each in own], usual) for own in by_link)
+        if lag := measure.lag(statistics.median_low(lags), statistics.median(usual), least):
+            return lag
+    return None

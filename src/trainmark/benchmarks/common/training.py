@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from trainmark.analysis import stragglers
-from trainmark.benchmarks.base import Context, Observation
+from trainmark.benchmarks.base import Context, Lazy, Observation
 from trainmark.core.result import Finding, MetricDef
 from trainmark.core.units import format_seconds, plural
 
 BATCH_SHARE = MetricDef("batch_share", "count", "The samples that `balance` gave a `rank`")
+slow_side_by_side = Lazy("trainmark.benchmarks.common.slow_ranks", "side_by_side")
 
 
 def warn_of_short_warmup(context: Context) -> None:
@@ -33,19 +33,6 @@ def report_shares(context: Context, benchmark: str, batch_sizes: Sequence[int]) 
         )
     elif size == context.settings.ranks[-1]:
         context.warn(f"In {benchmark} at {size} ranks, balance={by} found nothing to gain.")
-
-
-def slow_side_by_side(
-    context: Context, local_s: Sequence[Sequence[float]], batch_sizes: Sequence[int]
-) -> Iterator[Finding]:
-    """Find slow ranks, unless the ranks differ by chance (they share cores) or by design (unequal shares)."""
-    if len(set(batch_sizes)) > 1:
-        return
-    machines = context.cluster.machines(len(local_s))
-    if context.settings.device != "cpu" or all(len(each.ranks) <= each.cores for each in machines):
-        yield from stragglers.computing_side_by_side(
-            local_s, stragglers.RankToHost(context.cluster.hosts(len(local_s)))
-        )
 
 
 def warn_of_overrun(context: Context, ranks: int, asked_s: float, took_s: float) -> None:

@@ -1,4 +1,7 @@
-"""The metrics of `links`. The labels `source` and `target` are ranks; a host's first rank stands for it."""
+"""The metrics of `links`. The labels `source` and `target` are ranks; a host's first rank stands for it.
+
+`source_host` and `target_host` are those ranks' hosts.
+"""
 
 import statistics
 from collections import defaultdict
@@ -6,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from trainmark.analysis import stats
 from trainmark.benchmarks.common.link_analysis import LinkTimes, Pair, undirected
+from trainmark.benchmarks.common.link_findings import End
 from trainmark.core.result import Finding, Labels, Metric, MetricDef, Samples
 
 BANDWIDTH = MetricDef(
     "link_bandwidth",
     "bytes/s",
     "Bytes sent / (time until the target's acknowledgement - its latency)",
-    link_rate=True,
 )
 LATENCY = MetricDef("link_latency", "seconds", "Half the median of 20 round trips of 8 bytes, from Python")
 MEDIAN_BANDWIDTH = MetricDef(
@@ -22,7 +25,6 @@ MEDIAN_BANDWIDTH = MetricDef(
     better="higher",
     noise="job_samples",
     judged_labels={"source": None},
-    link_rate=True,
 )
 MEDIAN_LATENCY = MetricDef(
     "median_link_latency",
@@ -37,9 +39,9 @@ MAX_ENDS_IN_FULL = 64
 
 
 def of_links(
-    links: Mapping[Pair, LinkTimes], size_bytes: int, slow: Sequence[Finding]
+    links: Mapping[Pair, LinkTimes], ends: Mapping[int, End], slow: Sequence[Finding]
 ) -> Iterator[Metric | Samples]:
-    rates = {pair: size_bytes / statistics.fmean(each.transfers_s) for pair, each in links.items()}
+    rates = {pair: 1 / statistics.fmean(each.seconds_per_byte) for pair, each in links.items()}
     latencies_s = {pair: statistics.median(each.latencies_s) for pair, each in links.items()}
     targets = defaultdict(list)
     for source, target in sorted(links):
@@ -52,12 +54,14 @@ def of_links(
         yield _median(median, list(values.values()), {})
         for source, others in targets.items():
             row = [values[source, target] for target in others]
-            yield single.samples(row, {"source": source})
-            yield _median(median, row, {"source": source})
+            labels: Labels = {"source": source, "source_host": ends[source].host}
+            yield single.samples(row, labels)
+            yield _median(median, row, labels)
             for target, value in zip(others, row, strict=True):
                 if len(targets) <= MAX_ENDS_IN_FULL or undirected(source, target) in named:
                     spread = stats.describe(links[source, target].latencies_s) if single is LATENCY else None
-                    yield single.metric(value, {"source": source, "target": target}, stats=spread)
+                    link: Labels = {**labels, "target": target, "target_host": ends[target].host}
+                    yield single.metric(value, link, stats=spread)
 
 
 def _median(definition: MetricDef, values: Sequence[float], labels: Labels) -> Metric:

@@ -22,7 +22,7 @@ def _sweep_sizes(plan: Plan, *_: object) -> Plan:
 benchmark = Benchmark(
     summary="Throughput, step time and efficiency at each world size",
     run=Lazy(f"{__package__}.measure"),
-    reads=("steps", "balance"),
+    reads=("steps", "balance", "tolerance"),
     fit=_sweep_sizes,
     prepare=warn_of_short_warmup,
     diagnose=FIND_SLOW_ENDS,

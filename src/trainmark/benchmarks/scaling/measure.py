@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainmark.analysis import formulas, stragglers
+from trainmark.analysis import formulas
 from trainmark.analysis.stats import mean, timing
 from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.common import timeline
+from trainmark.benchmarks.common import slow_ranks, timeline
 from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.benchmarks.common.trainers import build_trainer
 from trainmark.benchmarks.common.training import report_shares, warn_of_overrun
@@ -123,7 +123,6 @@ def run(context: Context) -> Iterator[Observation]:
     warn_of_overrun(context, 1, settings.batch_s(1) * settings.accumulate, solo_step_s)
     for index, times_s in enumerate(solo_s):
         yield from timing(SOLO_STEP_TIME, times_s, {"rank": index})
-    yield from stragglers.computing_alone(solo_s, stragglers.RankToHost(context.cluster.hosts(pool)))
     yield alone.metric(THROUGHPUT, {"ranks": 1})
     yield from timing(STEP_TIME, formulas.healthy_steps(solo_s), {"ranks": 1})
     for size in settings.ranks[1:]:
@@ -134,6 +133,7 @@ def run(context: Context) -> Iterator[Observation]:
         yield from report_shares(context, "scaling", by_rank[0][1][size])
         yield formulas.scaling_efficiency(together, alone, size).metric(EFFICIENCY, labels)
     yield from timeline.samples(all_series)
+    yield from slow_ranks.alone(context, solo_s)
 
 
 def _room_for_all_sizes(context: Context) -> bool:

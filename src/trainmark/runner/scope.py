@@ -1,0 +1,34 @@
+"""What a run's verdict proves, and what the run did not cover."""
+
+from collections.abc import Iterator
+
+from trainmark.benchmarks.base import Plan
+from trainmark.core.result import Result
+from trainmark.core.units import name_all
+
+
+def sentences(plan: Plan, result: Result) -> list[str]:
+    own = [text for each in plan.benchmarks.values() if each.scope for text in each.scope(result)]
+    if gaps := [] if plan.standalone else list(_not_covered(plan, result)):
+        own.append(f"Not covered: {'; '.join(gaps)}.")
+    return list(dict.fromkeys(own))
+
+
+def _not_covered(plan: Plan, result: Result) -> Iterator[str]:
+    system, benchmarks = result.system, plan.benchmarks
+    if system.device != "cuda":
+        yield "GPUs and their links"
+    elif not any(each.needs.model for each in benchmarks.values()):
+        yield "the GPUs' compute"
+    if len(system.hosts) == 1:
+        yield "the network between hosts"
+    elif not system.shared_gpus and plan.name_of("links") not in benchmarks:
+        yield "single cables, which `trainmark run links` times"
+    if system.shared_gpus:
+        yield "the links between GPUs, since ranks shared one"
+    if not any(each.needs.storage for each in benchmarks.values()):
+        yield "storage"
+    if left_out := [*plan.turned_off, *plan.skipped]:
+        yield f"{name_all(left_out)}, which did not run"
+    if any(each.kind == "memory_growth" for each in result.findings):
+        yield "the growth of memory, which has no target"
