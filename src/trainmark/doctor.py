@@ -15,7 +15,9 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import facts
 from trainmark.cluster.spawner import GROUP_LIBRARIES
-from trainmark.core.errors import TrainmarkError, first_line
+from trainmark.core.errors import TrainmarkError, UsageError, first_line
+from trainmark.core.jobs import CPUS_PER_GPU
+from trainmark.core.launch_env import find_launch_env, why_alone
 from trainmark.core.units import format_bytes, plural
 from trainmark.core.version import VERSION
 from trainmark.data.catalog import is_installed
@@ -28,6 +30,7 @@ _EXTRAS = {
     "mpi": ("mpi4py", "several hosts under Open MPI"),
     "dali": ("nvidia.dali", "the DALI loaders"),
 }
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _SHARED_MEMORY = "/dev/shm"
 _MIN_SHARED_BYTES = 1 << 30
 _MIN_FILES, _AMPLE_FILES = 1024, 4096
@@ -53,6 +56,7 @@ def examine() -> Iterator[Diagnostic]:
             remedy = f"pip install '.[{extra}]' in trainmark's folder"
             message = f"{library} is missing, and is needed for {use}"
             yield Diagnostic(f"extra {extra}", "note", message, remedy)
+    yield from _launcher()
     yield from _interfaces()
     yield from _limits()
     yield _shared_memory()
@@ -67,14 +71,8 @@ def _torch() -> Iterator[Diagnostic]:
         remedy = "Install it again, and see to the limits below"
         yield Diagnostic("torch", "problem", f"it cannot be loaded: {error}", remedy)
         return
-    gpus, cores = torch.cuda.device_count(), plural(facts.cores(), "core")
-    if gpus:
-        yield Diagnostic("devices", "ok", f"{plural(gpus, 'GPU')}, {cores}")
-    elif Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        message = f"the host has NVIDIA's driver, and torch {torch.__version__} finds no GPU"
-        yield Diagnostic("devices", "problem", message, "Install a build of torch for this driver's CUDA")
-    else:
-        yield Diagnostic("devices", "note", f"no GPU, so compute is emulated; {cores}")
+    gpus = torch.cuda.device_count()
+    yield _devices(gpus, torch.__version__)
     needed = ("gloo", "nccl") if gpus else ("gloo",)
     if missing := [name for name in needed if not (dist.is_available() and dist.is_backend_available(name))]:
         message = f"torch {torch.__version__} lacks {' and '.join(missing)}"
@@ -89,6 +87,43 @@ def _torch() -> Iterator[Diagnostic]:
     else:
         message = f"{plural(ranks, 'rank')} joined over {needed[-1]}, in torch {torch.__version__}"
         yield Diagnostic("backends", "ok", message)
+
+
+def _devices(gpus: int, torch_version: str) -> Diagnostic:
+    cores, visible = plural(facts.cores(), "core"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus:
+        message = f"{plural(gpus, 'GPU')}, {cores}"
+        if facts.cores() < CPUS_PER_GPU * gpus:
+            message += f"; a rank needs {CPUS_PER_GPU}, or it starves NCCL's proxy thread"
+            return Diagnostic("devices", "note", message, "Ask for more CPUs, as with srun --cpus-per-task")
+        return Diagnostic("devices", "ok", message)
+    # Slurm sets these for a step that has GPUs, and unsets them otherwise. Old versions set NoDevFiles.
+    has_gres = "SLURM_GPUS_ON_NODE" in os.environ or visible not in (None, "NoDevFiles")
+    if "SLURM_JOB_ID" in os.environ and not has_gres:
+        message = f"this Slurm step has no GPU, so none was checked and compute is emulated; {cores}"
+        return Diagnostic("devices", "note", message, "Ask for GPUs, as with srun --gpus-per-node 8")
+    if visible in ("", "-1"):
+        return Diagnostic(
+            "devices", "note", f"CUDA_VISIBLE_DEVICES hides any GPU, so compute is emulated; {cores}"
+        )
+    if _NVIDIA_DRIVER.exists():
+        message = f"the host has NVIDIA's driver, and torch {torch_version} finds no GPU"
+        remedy = "Install a build of torch for this driver's CUDA"
+        check = f"Check CUDA_VISIBLE_DEVICES={visible}. " if visible else ""
+        return Diagnostic("devices", "problem", message, check + remedy)
+    return Diagnostic("devices", "note", f"no GPU, so compute is emulated; {cores}")
+
+
+def _launcher() -> Iterator[Diagnostic]:
+    try:
+        launch = find_launch_env(os.environ)
+    except UsageError as error:
+        yield Diagnostic("launcher", "problem", str(error))
+        return
+    if launch:
+        yield Diagnostic("launcher", "ok", f"{launch.kind}, rank {launch.rank} of {launch.size}")
+    elif note := why_alone(os.environ):
+        yield Diagnostic("launcher", "note", note)
 
 
 def _interfaces() -> Iterator[Diagnostic]:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from trainmark.cluster.launchers import environment
 from trainmark.cluster.resume import RESTART, Restart, ResumeStore
-from trainmark.core.errors import TrainmarkError
+from trainmark.core.errors import RunError, TrainmarkError
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S
 from trainmark.core.launch_env import LaunchEnv, find_launch_env
 from trainmark.core.units import parse_seconds
 
 if TYPE_CHECKING:
-    from trainmark.cluster.base import Cluster
+    from trainmark.cluster.base import Cluster, JoinError
 
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -34,7 +34,7 @@ def run_on_first_process(
         timeout_s = min(max(1.0, parse_seconds(timeout() or timeout_s)), 86400.0)
     if (code := resume_store.ended_with()) is not None:
         if launch.rank == 0:
-            sys.stderr.write(f"This run has ended with exit code {code}; a restart does not repeat it.\n")
+            _say(f"This run has ended with exit code {code}; a restart does not repeat it.")
         _close(resume_store, launch, code)
         return code
     if launch.rank:
@@ -48,7 +48,7 @@ def _serve(launch: LaunchEnv, resume_store: ResumeStore, timeout_s: float) -> in
 
     code = RESTART
     try:
-        return (code := serve_supervisor(launch, timeout_s))
+        return (code := serve_supervisor(launch, timeout_s, _say))
     finally:
         if launch.kind == "torchrun":  # else the folder is rank 0's, and may be its next command's by now
             _close(resume_store, launch, code)
@@ -61,6 +61,7 @@ def _supervise(
     command: Callable[["Cluster"], int],
     guarded: Guard,
 ) -> int:
+    from trainmark.cluster.base import JoinError
     from trainmark.cluster.launchers.launched import LaunchedCluster
 
     with LaunchedCluster(launch, timeout_s) as cluster:
@@ -68,19 +69,37 @@ def _supervise(
 
         def supervise() -> int:
             try:
-                cluster.gather()
+                try:
+                    cluster.gather(_say)
+                except JoinError as error:
+                    return _save_failure(launch, error, command)
                 return command(cluster)
             except KeyboardInterrupt:
                 return _INTERRUPTED
             except Restart as restart:
                 what = "A process was lost" if restart.memo is None else "A fault was staged"
-                sys.stderr.write(f"{what}. torchrun will report a failure, and restart the ranks.\n")
+                _say(f"{what}. torchrun will report a failure, and restart the ranks.")
                 return RESTART
 
         # Print and save everything before the others exit: a launcher may then kill this process too.
         cluster.exit_code = guarded(supervise)
         _close(resume_store, launch, cluster.exit_code)
     return cluster.exit_code
+
+
+def _save_failure(launch: LaunchEnv, error: "JoinError", command: Callable[["Cluster"], int]) -> int:
+    from trainmark.cluster.base import Cluster
+
+    cluster = Cluster()
+    cluster.launcher, cluster.size, cluster.join_error = launch.kind, launch.size, error
+    try:
+        return command(cluster)
+    except TrainmarkError as second:
+        raise (error if second is error else RunError(f"{error}\nNo result was saved: {second}")) from None
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(f"{text}\n")
 
 
 def _close(resume_store: ResumeStore, launch: LaunchEnv, code: int) -> None:

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from trainmark.analysis.hosts import Readings
 from trainmark.cluster.channel import RankChannels
 from trainmark.cluster.host import facts, network
-from trainmark.cluster.node_agent import NodeAgent, Slot
+from trainmark.cluster.node_agent import NodeAgent, Slot, UnansweredError
 from trainmark.cluster.resume import ResumeStore
 from trainmark.cluster.task import Placement, ProcessState, Task
+from trainmark.core.errors import RunError
 from trainmark.core.launch_env import why_alone
 from trainmark.core.result import Host
 
@@ -30,6 +31,21 @@ class Machine:
     cores: float
 
 
+@dataclass(eq=False)
+class JoinError(RunError):
+    """A launcher's processes did not form a job."""
+
+    message: str
+    joined: list[Host]
+    rank: int | None = None
+    """The first rank that is missing."""
+    host: str | None = None
+    """The missing ranks' host, if it is known and there is only one."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class Cluster:
     """This host alone, with any number of slots. `LaunchedCluster` has the slots of a launcher instead."""
 
@@ -38,6 +54,10 @@ class Cluster:
     """The world size that a launcher has fixed, or None without a launcher."""
     restarts_left = 0
     resume_store: ResumeStore | None = None
+    nccl_advice = ""
+    """What is known to trouble NCCL in this launch, to be said beside its error."""
+    join_error: JoinError | None = None
+    """If this is set, nothing can run, and the command only saves the failure."""
 
     def __init__(self, agent: NodeAgent | None = None) -> None:
         self.agent = agent or NodeAgent()
@@ -99,6 +119,17 @@ class Cluster:
     def cores(self, ranks: int) -> float:
         return sum(machine.cores for machine in self.machines(ranks))
 
+    def hosts_short_of_cpus(self, ranks: int, each: int) -> list[str]:
+        """Name the hosts where a rank is bound to fewer CPUs than that, or where its share is smaller."""
+        slots = self.slots(ranks)
+        names = (
+            slots[rank].host.name
+            for machine in self.machines(ranks)
+            for rank in machine.ranks
+            if min(len(slots[rank].cpus), machine.cores / len(machine.ranks)) < each
+        )
+        return list(dict.fromkeys(names))
+
     def memory_bytes(self, ranks: int) -> int:
         return sum(each.memory_bytes or 0 for each in self.hosts(ranks))
 
@@ -131,7 +162,10 @@ class Cluster:
 
     def ask_reachable(self, ranks: Sequence[int], method: Callable[..., T], *args: Any) -> dict[int, T]:
         """Like `ask`, but leave out agents that do not answer, so that no earlier failure is hidden."""
-        return dict(zip(ranks, self.ask(ranks, method, *args), strict=True))
+        try:
+            return dict(zip(ranks, self.ask(ranks, method, *args), strict=True))
+        except UnansweredError:
+            return {}
 
     def assign(self, task: Task, ranks: int, port: int) -> Iterator[Task]:
         """Yield a copy of the task for each rank, with torchrun's variables and the rank's placement."""

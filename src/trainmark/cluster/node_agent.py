@@ -13,9 +13,14 @@ from trainmark.analysis.hosts import Readings
 from trainmark.cluster.host import facts, network
 from trainmark.cluster.host.monitor import Monitor
 from trainmark.cluster.spawner import TRAINING_LIBRARIES, ForkServer, get_fork_server, rank_environment
+from trainmark.core.errors import RunError
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S
 from trainmark.core.result import Host
+from trainmark.core.stalls import Deadline, StalledError
 
 T = TypeVar("T")
+
+MIN_ANSWER_S = 10.0
 
 _LOG = logging.getLogger(__name__)
 # The variables that configure torch, its communication libraries and threading begin with these.
@@ -53,12 +58,23 @@ class Slot:
         return next((each for each in self.interfaces if each.address == self.address), None)
 
 
+class UnansweredError(RunError):
+    """A host's file system or GPU driver has stalled."""
+
+
 class NodeAgent:
     """Each process of a launcher has one. The supervisor calls its own directly, and the others remotely."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         self._server: ForkServer | None = None
         self._monitor: Monitor | None = None
+        self.set_timeout(timeout_s)
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """Limit the requests that can block for ever, in a file system or in the GPUs' driver."""
+        timeout_s, host = max(timeout_s, MIN_ANSWER_S), facts.name()
+        self._files = Deadline(f"a file system of {host}", timeout_s)
+        self._counters = Deadline(f"the reading of {host}'s counters", timeout_s)
 
     @property
     def fork_server(self) -> ForkServer:
@@ -85,7 +101,10 @@ class NodeAgent:
         return Slot(facts.describe(), *facts.identity(), cpus, facts.quota_cores(), interfaces, variables)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        return function(*args)
+        return _within(self._files, function, *args)
+
+    def clock(self) -> float:
+        return time.monotonic()
 
     def cpu_times(self) -> tuple[float, list[float]]:
         """Return the CPU time of this process and its finished ranks, and each CPU's busy time."""
@@ -98,8 +117,15 @@ class NodeAgent:
 
     def start_monitor(self, disks: Sequence[str] | None, gpus: Collection[str]) -> None:
         self.stop_monitor()
-        self._monitor = Monitor(disks, gpus)
+        self._monitor = _within(self._counters, Monitor, disks, gpus)
 
     def stop_monitor(self) -> Readings | None:
         monitor, self._monitor = self._monitor, None
-        return monitor.stop() if monitor else None
+        return _within(self._counters, monitor.stop) if monitor else None
+
+
+def _within(deadline: Deadline, function: Callable[..., T], *args: Any) -> T:
+    try:
+        return deadline.run(function, *args)
+    except StalledError as error:
+        raise UnansweredError(error.strerror) from None

@@ -11,6 +11,7 @@ Device = Literal["cuda", "cpu", "emulated"]
 
 DEFAULT_TIMEOUT_S = 120.0
 MAX_LOCAL_RANKS = 256
+CPUS_PER_GPU = 2  # the fewest that a rank needs: one drives the GPU, and one runs NCCL's proxy thread
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 RankCount = Annotated[Count, Field(le=2**20)]

@@ -15,9 +15,9 @@ from trainmark.core.units import plural
 
 BY_HAND = "RANK and WORLD_SIZE"
 DEFAULT_PORT = 29500
-DERIVED_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
 GIVE_MASTER_ADDR = "give all ranks MASTER_ADDR, the address of the first"
 
+_DERIVED_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
 _MAX_RANKS = 2**20
 _LIKE_A_RANK = re.compile(r"(?!.*LORA).*(RANK|RANK_?ID|PROCID)")
 
@@ -178,7 +178,7 @@ def rendezvous_url(environment: Mapping[str, str]) -> str | None:
         address, port = address or first_slurm_node(environment), port or derived_port(job.encode())
     elif launch.on_one_host:
         port = port or derived_port(launcher_id(launch).encode())
-    elif not address:
+    if not address:
         raise UsageError(
             f"{launch.kind} started {launch.size} ranks, and does not say where rank 0 is; "
             f"{GIVE_MASTER_ADDR}, or WORLD_SIZE=1 for each to train alone"
@@ -196,7 +196,7 @@ def master_port(environment: Mapping[str, str]) -> int | None:
 
 def derived_port(job: bytes) -> int:
     """Return a port on which a job's processes agree without a word. The next two are the job's as well."""
-    return DERIVED_PORTS[int.from_bytes(hashlib.sha256(job).digest()) % len(DERIVED_PORTS)]
+    return _DERIVED_PORTS[int.from_bytes(hashlib.sha256(job).digest()) % len(_DERIVED_PORTS)]
 
 
 def first_slurm_node(environment: Mapping[str, str]) -> str:

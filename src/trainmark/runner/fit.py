@@ -1,5 +1,6 @@
 """Fitting a plan to the cluster: choosing the world sizes and the device, and refusing what cannot work."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trainmark import registry
@@ -7,8 +8,8 @@ from trainmark.benchmarks.base import Plan
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.host import facts
 from trainmark.core.errors import UsageError
-from trainmark.core.jobs import MAX_LOCAL_RANKS, doublings
-from trainmark.core.units import format_seconds, plural
+from trainmark.core.jobs import CPUS_PER_GPU, MAX_LOCAL_RANKS, doublings
+from trainmark.core.units import format_seconds, name_all, plural
 from trainmark.runner.notes import notes_on
 
 
@@ -51,6 +52,17 @@ def fit_device(plan: Plan, gpus: int) -> Plan:
     if device == "cuda":
         facts.require_gpus(plan.world_sizes[-1], gpus)
     return plan.warned(*notes_on(plan))
+
+
+def notes_on_cpus(plan: Plan, cluster: Cluster) -> Iterator[str]:
+    if plan.settings.device == "cuda" and (
+        hosts := cluster.hosts_short_of_cpus(plan.world_sizes[-1], CPUS_PER_GPU)
+    ):
+        yield (
+            f"The ranks on {name_all(hosts)} have fewer than {CPUS_PER_GPU} CPUs each. NCCL's proxy thread "
+            "then competes with the thread that drives the GPU, which slows communication. Give each rank "
+            "more, as with srun --cpus-per-task 8 or mpiexec --bind-to none."
+        )
 
 
 def _refuse_impossible(plan: Plan) -> None:

@@ -22,11 +22,15 @@ _HANDSHAKE_S = 20.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 8}
 
 
+class PortTakenError(ConnectionError):
+    """Something listens on the port, and it is not this job's rank 0."""
+
+
 class AuthListener:
-    """Listens on the first free port of `ports`, and passes each client's first message to `on_connect`."""
+    """Listens on the first free port of `ports`. `on_connect` gets a client's first message and address."""
 
     def __init__(
-        self, address: str, ports: Sequence[int], key: bytes, on_connect: Callable[[Any, Channel], None]
+        self, address: str, ports: Sequence[int], key: bytes, on_connect: Callable[[Any, str, Channel], None]
     ) -> None:
         self._key, self._on_connect = key, on_connect
         self.rejected_addresses: set[str] = set()
@@ -56,7 +60,8 @@ class AuthListener:
             connection.sendall(_GREETING + (ours := secrets.token_bytes(_NONCE_BYTES)))
             theirs, proof = _read(connection, _NONCE_BYTES), _read(connection, _PROOF_BYTES)
             if not hmac.compare_digest(proof, _proof(self._key, _CLIENT, ours, theirs)):
-                self.rejected_addresses.add(peer[0])
+                if theirs.startswith(_GREETING):  # and not a port scanner
+                    self.rejected_addresses.add(peer[0])
                 raise EOFError
             connection.sendall(_proof(self._key, _SERVER, ours, theirs))
             channel = Channel(connection)
@@ -64,7 +69,7 @@ class AuthListener:
         except (EOFError, OSError):
             connection.close()
         else:
-            self._on_connect(message, channel)
+            self._on_connect(message, peer[0], channel)
 
 
 def connect(address: str, port: int, key: bytes, message: object, timeout_s: float = _HANDSHAKE_S) -> Channel:
@@ -74,10 +79,10 @@ def connect(address: str, port: int, key: bytes, message: object, timeout_s: flo
         _set_options(connection)
         connection.settimeout(timeout_s)
         connection.connect((address, port))
-        if _read(connection, len(_GREETING)) != _GREETING:
-            raise ConnectionError("another program holds the port")
+        _expect_greeting(connection)
         connection.settimeout(_HANDSHAKE_S)
-        theirs, ours = _read(connection, _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
+        theirs = _read(connection, _NONCE_BYTES)
+        ours = _GREETING + secrets.token_bytes(_NONCE_BYTES - len(_GREETING))
         connection.sendall(ours + _proof(key, _CLIENT, theirs, ours))
         if not hmac.compare_digest(_read(connection, _PROOF_BYTES), _proof(key, _SERVER, theirs, ours)):
             raise EOFError
@@ -86,10 +91,20 @@ def connect(address: str, port: int, key: bytes, message: object, timeout_s: flo
     except BaseException as error:
         connection.close()
         if isinstance(error, EOFError):
-            raise PermissionError("it belongs to another job, or has another TRAINMARK_SECRET") from None
+            raise PortTakenError("it belongs to another job, or has another TRAINMARK_SECRET") from None
         raise
     connection.settimeout(None)
     return channel
+
+
+def _expect_greeting(connection: socket.socket) -> None:
+    try:
+        with contextlib.suppress(TimeoutError):
+            if _read(connection, len(_GREETING)) == _GREETING:
+                return
+    except EOFError:  # as a proxy does, such as a pod's sidecar, until rank 0 listens
+        raise ConnectionError("the connection was closed") from None
+    raise PortTakenError("another program holds the port; choose another MASTER_PORT")
 
 
 def _proof(key: bytes, *parts: bytes) -> bytes:

@@ -9,16 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from trainmark.cluster.base import Cluster
+from trainmark.cluster.base import Cluster, JoinError
 from trainmark.cluster.channel import Channel, RankChannels
 from trainmark.cluster.host import facts
 from trainmark.cluster.launchers import membership
 from trainmark.cluster.launchers.auth import AuthListener
+from trainmark.cluster.launchers.joining import Arrivals
+from trainmark.cluster.launchers.obstacles import Patience
 from trainmark.cluster.launchers.rendezvous import choose_backend
-from trainmark.cluster.node_agent import NodeAgent, Slot
+from trainmark.cluster.node_agent import MIN_ANSWER_S, NodeAgent, Slot, UnansweredError
 from trainmark.core.errors import RunError
 from trainmark.core.launch_env import LaunchEnv
-from trainmark.core.units import format_seconds, name_ranks
+from trainmark.core.units import name_all, name_ranks
 
 T = TypeVar("T")
 
@@ -26,7 +28,7 @@ _LOG = logging.getLogger(__name__)
 _FAILED_EXIT_CODE = 3
 _CLOCK_READINGS = 5
 _CLEANUP_TIMEOUT_S = 5.0
-_MIN_REPLY_TIMEOUT_S = 10.0
+_REPLY_MARGIN_S = 3.0  # an agent gives up first, so that it can say what has stalled
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,14 @@ class LaunchedCluster(Cluster):
     """Has one slot for each process of the launcher. When it closes, the others exit with `exit_code`."""
 
     def __init__(self, env: LaunchEnv, timeout_s: float) -> None:
-        super().__init__()
+        super().__init__(NodeAgent(timeout_s))
         self.exit_code, self.launcher, self.size = _FAILED_EXIT_CODE, env.kind, env.size
         self._env, self._timeout_s = env, timeout_s
-        self._reply_timeout_s = max(timeout_s, _MIN_REPLY_TIMEOUT_S)
-        self._hellos: queue.SimpleQueue[tuple[membership.Hello, Channel]] = queue.SimpleQueue()
+        self._reply_timeout_s = max(timeout_s, MIN_ANSWER_S) + _REPLY_MARGIN_S
+        self._arrivals = Arrivals(env, timeout_s)
         self._forked: queue.SimpleQueue[tuple[Fork, str, Channel]] = queue.SimpleQueue()
         self._agents: dict[int, Channel] = {}
         """The channel to each node agent, by rank. Rank 0's agent is in this process, and needs none."""
-        self._connections: list[Channel] = []
         self._lost: set[int] = set()
         self._slots: list[Slot] = []
         self._listener: AuthListener | None = None
@@ -72,19 +73,25 @@ class LaunchedCluster(Cluster):
     def __exit__(self, *_error: object) -> None:
         if self._listener:
             self._listener.close()
-        while not self._hellos.empty():
-            self._connections.append(self._hellos.get()[1])
         _LOG.debug("Sending exit code %d to the other processes", self.exit_code)
-        for channel in self._connections:
+        for channel in self._arrivals.connections:
             with contextlib.suppress(OSError), channel.socket:
                 channel.socket.settimeout(1)
                 channel.send(self.exit_code)
 
-    def gather(self) -> None:
-        """Wait for all processes to join, and raise an error unless they form one job."""
+    def gather(self, say: Callable[[str], None] = _LOG.debug) -> None:
+        """Wait for all processes to join. Raise UsageError or JoinError unless they form one job."""
         facts.allow_open_files(self._env.size)
-        hellos = self._rendezvous()
-        membership.refuse_differences(hellos)
+        try:
+            self._place(self._rendezvous(say))
+        except JoinError:
+            raise
+        except RunError as error:
+            raise JoinError(str(error), self._arrivals.hosts()) from None
+
+    def _place(self, hellos: Sequence[membership.Hello]) -> None:
+        """Learn each process's slot, and number the ranks host by host."""
+        self._agents = self._arrivals.channels
         self.restarts_left = min(each["restarts_left"] for each in hellos)
         self._slots = self.ask(range(len(hellos)), NodeAgent.describe)
         slots = [self._slots[0], *map(self._measure_slot, range(1, len(hellos)))]
@@ -138,38 +145,51 @@ class LaunchedCluster(Cluster):
                 channel.socket.close()
 
     def ask(self, ranks: Sequence[int], method: Callable[..., T], *args: Any) -> list[T]:
-        answers = self._ask(ranks, method, args, self._reply_timeout_s)
-        self._lost |= {*ranks} - answers.keys()
+        answers, failures = self._ask(ranks, method, args, self._reply_timeout_s)
+        self._lost |= {*ranks} - answers.keys() - failures.keys()
         self._raise_if_lost(ranks)
+        for rank, failure in failures.items():
+            raise RunError(f"{self._name([rank])}: {failure}")
         return [answers[rank] for rank in ranks]
 
     def ask_reachable(self, ranks: Sequence[int], method: Callable[..., T], *args: Any) -> dict[int, T]:
-        return self._ask(ranks, method, args, _CLEANUP_TIMEOUT_S)
+        answers, failures = self._ask(ranks, method, args, _CLEANUP_TIMEOUT_S)
+        if failures:
+            _LOG.debug("%s failed, by rank: %s", method.__name__, failures)
+        return answers
 
     def has_lost_a_process(self) -> bool:
         return any(connection.is_closed() for connection in self._agents.values())
 
     def _ask(
         self, ranks: Sequence[int], method: Callable[..., T], args: tuple[Any, ...], timeout_s: float
-    ) -> dict[int, T]:
+    ) -> tuple[dict[int, T], dict[int, str]]:
+        """Return the answers and the failures, by rank. An agent that is silent has neither."""
         self._request_id += 1
         for rank in filter(None, ranks):
             self._send(rank, Call(self._request_id, method, args))
-        answers = {0: method(self.agent, *args)} if 0 in ranks else {}
+        answers, failures = dict[int, T](), dict[int, str]()
         deadline = time.monotonic() + timeout_s
+        if 0 in ranks:
+            try:
+                answers[0] = method(self.agent, *args)
+            except UnansweredError as error:
+                failures[0] = str(error)
         for rank in (each for each in ranks if each and each not in self._lost):
             try:
                 self._agents[rank].socket.settimeout(max(0.002, deadline - time.monotonic()))
-                while (answer := self._agents[rank].receive())[0] != self._request_id:
+                while (reply := self._agents[rank].receive())[0] != self._request_id:
                     pass  # a late answer to a request that timed out
             except (EOFError, OSError):
                 continue
-            _, failure, answers[rank] = answer
+            _, failure, answer = reply
             if failure:
-                raise RunError(f"{self._name([rank])}: {failure}")
-        return answers
+                failures[rank] = failure
+            else:
+                answers[rank] = answer
+        return answers, failures
 
-    def _rendezvous(self) -> list[membership.Hello]:
+    def _rendezvous(self, say: Callable[[str], None]) -> list[membership.Hello]:
         env, backend = self._env, choose_backend(self._env, Cluster(self.agent), self._timeout_s)
         endpoint = backend.propose()
         address, ports = endpoint.listening_address, endpoint.ports
@@ -182,29 +202,12 @@ class LaunchedCluster(Cluster):
             ) from None
         backend.publish(endpoint := replace(endpoint, ports=(self._listener.port,)))
         _LOG.debug("Under %s, rank 0 listens at %s, and is found through %s", env.kind, endpoint, backend)
-        joined, deadline = {0: membership.hello(env)}, time.monotonic() + self._timeout_s
-        while len(joined) < env.size:
-            try:
-                hello, channel = self._hellos.get(timeout=max(0.0, deadline - time.monotonic()))
-            except queue.Empty:
-                missing = name_ranks([rank for rank in range(env.size) if rank not in joined])
-                rejected = ", ".join(sorted(self._listener.rejected_addresses))
-                advice = "all must run this command, and be able to reach that address"
-                if rejected:
-                    advice = f"a process at {rejected} is of another job, or has another TRAINMARK_SECRET"
-                raise RunError(
-                    f"{missing} never joined at {endpoint} within {format_seconds(self._timeout_s)}; {advice}"
-                ) from None
-            self._connections.append(channel)
-            _LOG.debug("The launcher's rank %d has joined from %s", hello["rank"], hello["host"])
-            membership.refuse_split_job(hello, joined)
-            joined[hello["rank"]], self._agents[hello["rank"]] = hello, channel
-        return [hello for _, hello in sorted(joined.items())]
+        return self._arrivals.wait(endpoint, self._listener, Patience(env, self._timeout_s, say))
 
-    def _on_connect(self, message: Any, channel: Channel) -> None:
+    def _on_connect(self, message: Any, address: str, channel: Channel) -> None:
         """Route a new connection by its first message. This runs in the listener's threads."""
         if isinstance(message, dict):
-            self._hellos.put((message, channel))  # type: ignore[arg-type]
+            self._arrivals.put(message, address, channel)  # type: ignore[arg-type]
         elif isinstance(message, int):  # a signal that another process got
             channel.socket.close()
             os.kill(os.getpid(), message)
@@ -218,10 +221,10 @@ class LaunchedCluster(Cluster):
         readings = []
         for _ in range(_CLOCK_READINGS):
             before = time.monotonic()
-            [theirs] = self.ask([rank], NodeAgent.call, time.monotonic)
+            [theirs] = self.ask([rank], NodeAgent.clock)
             after = time.monotonic()
             readings.append((after - before, (before + after) / 2 - theirs))
-        peer, local = connection.getpeername()[0], connection.getsockname()[0]
+        peer, local = self._arrivals.addresses[rank], connection.getsockname()[0]
         return replace(slot, address=peer, supervisor_address=local, clock_offset_s=min(readings)[1])
 
     def _send(self, rank: int, message: object) -> None:
@@ -237,4 +240,5 @@ class LaunchedCluster(Cluster):
             raise RunError(f"the process that the launcher started for {self._name(lost)} is gone or frozen")
 
     def _name(self, ranks: Sequence[int]) -> str:
-        return name_ranks(ranks) + (f" on {self._slots[ranks[0]].host.name}" if self._slots else "")
+        hosts = list(dict.fromkeys(self._slots[rank].host.name for rank in ranks)) if self._slots else []
+        return name_ranks(ranks) + (f" on {name_all(hosts)}" if hosts else "")

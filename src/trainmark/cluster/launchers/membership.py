@@ -1,24 +1,29 @@
 """Check that the joined processes form one job, and assign their ranks."""
 
 import collections
+import contextlib
 import hashlib
+import ipaddress
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TypedDict
 
-from trainmark.cluster.host import facts
+from trainmark.cluster.host import facts, network
 from trainmark.cluster.node_agent import Slot
 from trainmark.core.errors import UsageError
 from trainmark.core.launch_env import LaunchEnv
+from trainmark.core.result import Host
 from trainmark.core.secrets import hide_assigned
+from trainmark.core.stalls import Deadline
 from trainmark.core.units import name_all, name_ranks
 
 _MAX_FILE_BYTES = 1 << 20
+_DIGEST_TIMEOUT_S = 5.0
 # These are expected to differ between slots.
 _PER_SLOT_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -35,6 +40,9 @@ class Hello(TypedDict):
     rank: int
     size: int
     host: str
+    aliases: list[str]
+    """The names and addresses by which a launcher may list the host."""
+    local_size: int | None
     restarts_left: int
     versions: dict[str, str]
     arguments: list[str]
@@ -43,6 +51,7 @@ class Hello(TypedDict):
 
 
 def hello(env: LaunchEnv) -> Hello:
+    addresses = [each.address for each in network.interfaces()]
     arguments = list(_without_out(sys.argv[1:]))
     versions = {
         "trainmark": sys.modules["trainmark"].__version__,
@@ -53,6 +62,8 @@ def hello(env: LaunchEnv) -> Hello:
         rank=env.rank,
         size=env.size,
         host=facts.name(),
+        aliases=[facts.name(), os.environ.get("SLURMD_NODENAME", facts.name()), *addresses],
+        local_size=env.local_size,
         restarts_left=env.restarts_left,
         versions=versions,
         arguments=arguments,
@@ -68,31 +79,40 @@ def _without_out(words: Sequence[str]) -> Iterator[str]:
 
 
 def _digests(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    deadline = Deadline("a file", _DIGEST_TIMEOUT_S)
     for word in words:
         name = word.rpartition("=")[2].partition(":")[0]
-        try:
-            if (path := Path(name)).is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
-                yield name, hashlib.sha256(path.read_bytes()).hexdigest()
-        except (OSError, ValueError):
-            pass
+        # The run names a file that it cannot read, if it needs it.
+        with contextlib.suppress(OSError, ValueError):
+            if digest := deadline.run(_digest, Path(name)):
+                yield name, digest
 
 
-def _name(hellos: Sequence[Hello]) -> str:
+def _digest(path: Path) -> str | None:
+    is_small = path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES
+    return hashlib.sha256(path.read_bytes()).hexdigest() if is_small else None
+
+
+def describe(hellos: Sequence[Hello]) -> str:
+    """Return, for example, `ranks 2 and 3 on gpu07`."""
     hosts = list(dict.fromkeys(each["host"] for each in hellos))
     return f"{name_ranks(sorted(each['rank'] for each in hellos))} on {name_all(hosts)}"
 
 
-def refuse_split_job(newcomer: Hello, joined: Mapping[int, Hello]) -> None:
-    if newcomer["size"] != (size := joined[0]["size"]):
-        raise UsageError(
-            f"the job has split: {_name([newcomer])} is in a job of {newcomer['size']} ranks, and "
-            f"{_name([joined[0]])} in one of {size}; give all hosts the same job size"
-        )
-    if earlier := joined.get(newcomer["rank"]):
-        raise UsageError(
-            f"the job has split: there is a {_name([earlier])} and a {_name([newcomer])}; give each process "
-            "its own rank, and each job its own port"
-        )
+def refuse_split_job(hellos: Sequence[Hello]) -> None:
+    """The first hello is rank 0's own."""
+    first, by_rank = hellos[0], dict[int, Hello]()
+    for each in hellos:
+        if each["size"] != first["size"]:
+            raise UsageError(
+                f"the job has split: {describe([each])} is in a job of {each['size']} ranks, and "
+                f"{describe([first])} in one of {first['size']}; give all hosts the same job size"
+            )
+        if (earlier := by_rank.setdefault(each["rank"], each)) is not each:
+            raise UsageError(
+                f"the job has split: there is a {describe([earlier])} and a {describe([each])}; give each "
+                "process its own rank, and each job its own port"
+            )
 
 
 def refuse_differences(hellos: Sequence[Hello]) -> None:
@@ -107,7 +127,8 @@ def refuse_differences(hellos: Sequence[Hello]) -> None:
         if others := differing(lambda each, name=package: each["versions"].get(name)):  # type: ignore[misc]
             raise UsageError(
                 f"the versions differ: {package} is {others[0]['versions'].get(package)} for "
-                f"{_name(others)}, and {version} for {_name([first])}; install the same on every host"
+                f"{describe(others)}, and {version} for {describe([first])}; "
+                "install the same on every host"
             )
     if others := differing(lambda each: each["arguments"]):
         theirs, ours = others[0]["arguments"], first["arguments"]
@@ -117,11 +138,13 @@ def refuse_differences(hellos: Sequence[Hello]) -> None:
         ]
         detail = f"{shown[0]} in place of {shown[1]}" if set(theirs) != set(ours) else "another order"
         raise UsageError(
-            f"{_name(others)} got other arguments than {_name([first])}: {detail}; give all the same"
+            f"{describe(others)} got other arguments than {describe([first])}: {detail}; give all the same"
         )
     for name, digest in first["files"].items():
         if others := [each for each in hellos if each["files"].get(name, digest) != digest]:
-            raise UsageError(f"{name} differs between {_name(others)} and {_name([first])}; copy it over")
+            raise UsageError(
+                f"{name} differs between {describe(others)} and {describe([first])}; copy it over"
+            )
 
 
 def order_by_host(slots: Sequence[Slot]) -> list[int]:
@@ -140,16 +163,28 @@ def assign_addresses(slots: Sequence[Slot]) -> list[Slot]:
         return list(slots)
     address = used_addresses.most_common(1)[0][0]
     first[slots[0].host_key] = replace(slots[0], address=address, supervisor_address=address)
-    name_counts = collections.Counter(slot.host.name for slot in first.values())
+    hosts = dict(zip(first, _with_unique_names(list(first.values())), strict=True))
     assigned = []
     for slot in slots:
-        own, record = first[slot.host_key], slot.host
-        if name_counts[record.name] > 1:
-            record = record.model_copy(update={"name": f"{record.name}@{own.address}"})
+        own, host = first[slot.host_key], hosts[slot.host_key]
         assigned.append(
-            replace(slot, host=record, address=own.address, supervisor_address=own.supervisor_address)
+            replace(slot, host=host, address=own.address, supervisor_address=own.supervisor_address)
         )
     return assigned
+
+
+def _with_unique_names(slots: Sequence[Slot]) -> Iterator[Host]:
+    """Add an address to the names that several hosts have. There is one slot for each host.
+
+    `compare` matches hosts by name. So it is a host's lowest address that no other has, and not the one
+    that it uses, which depends on where rank 0 is.
+    """
+    names = collections.Counter(slot.host.name for slot in slots)
+    counts = collections.Counter(each.address for slot in slots for each in slot.interfaces)
+    for slot in slots:
+        own = (each.address for each in slot.interfaces if counts[each.address] == 1)
+        unique = f"{slot.host.name}@{min(own, key=ipaddress.IPv4Address, default=slot.address)}"
+        yield slot.host.model_copy(update={"name": unique}) if names[slot.host.name] > 1 else slot.host
 
 
 def notes_on(slots: Sequence[Slot], order: Sequence[int]) -> Iterator[str]:

@@ -25,17 +25,25 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import network
 from trainmark.cluster.launchers import environment
+from trainmark.cluster.launchers.obstacles import Resolver
 from trainmark.cluster.private_files import read_privately, write_privately
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.errors import RankError, RunError, UsageError
-from trainmark.core.launch_env import LaunchEnv, first_slurm_node
+from trainmark.core.launch_env import (
+    DEFAULT_PORT,
+    GIVE_MASTER_ADDR,
+    LaunchEnv,
+    derived_port,
+    first_slurm_node,
+    master_port,
+)
 from trainmark.core.units import format_seconds
 
 _NAME = "trainmark"
 _MAX_ADDRESSES = 12
-_DEFAULT_PORT = 29500
-_SLURM_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
+_HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
+_SCONTROL_TIMEOUT_S = 20.0
 _JOB_VARIABLES = (
     "TRAINMARK_SECRET",
     "SLURM_JOB_ID",
@@ -95,21 +103,23 @@ class RendezvousBackend(Protocol):
 
 
 def choose_backend(env: LaunchEnv, cluster: Cluster, timeout_s: float) -> RendezvousBackend:
-    address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if port and not (port.isdecimal() and 0 < int(port) < 65536):
-        raise UsageError(f"MASTER_PORT={port} is not a port")
+    address, port = os.environ.get("MASTER_ADDR"), master_port(os.environ)
     if env.on_one_host:
         return _Folder(environment.private_folder(env) / "endpoint")
     if env.kind == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return _TorchrunStore(str(address), int(port or _DEFAULT_PORT), cluster, timeout_s)
+        return _TorchrunStore(str(address), port or DEFAULT_PORT, cluster, timeout_s)
+    if address and not _HOST_NAME.fullmatch(address):
+        raise UsageError(
+            f"MASTER_ADDR={address} is not one host's name or IPv4 address; a port belongs in MASTER_PORT"
+        )
     if env.kind == "Slurm":
-        first = _SLURM_PORTS[int.from_bytes(Endpoint((), ()).key) % len(_SLURM_PORTS)]
-        ports = (int(port),) if port else (first, first + 1, first + 2)
-        return _Fixed(Endpoint((address or _first_slurm_node(),), ports))
+        first = derived_port(Endpoint((), ()).key)
+        ports = (port,) if port else (first, first + 1, first + 2)
+        return _Fixed(Endpoint((address or _first_slurm_node(timeout_s),), ports))
     if env.kind == "MPICH" and not address and "PMI_FD" in os.environ:
         return _Pmi(timeout_s)
     if address:
-        return _Fixed(Endpoint((address,), (int(port or _DEFAULT_PORT),)))
+        return _Fixed(Endpoint((address,), (port or DEFAULT_PORT,)))
     return _Mpi(env, timeout_s)
 
 
@@ -121,14 +131,15 @@ def _until(deadline: float) -> Iterator[None]:
         yield
 
 
-def _first_slurm_node() -> str:
+def _first_slurm_node(timeout_s: float) -> str:
     """Return the first node's name, or its address from scontrol if the name does not resolve."""
     name = first_slurm_node(os.environ)
     try:
-        socket.gethostbyname(name)
-    except OSError:
+        Resolver(timeout_s).address_of(name)
+    except socket.gaierror:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            shown = subprocess.run(["scontrol", "show", "node", name], capture_output=True, timeout=20)
+            command = ["scontrol", "show", "node", name]
+            shown = subprocess.run(command, capture_output=True, timeout=min(timeout_s, _SCONTROL_TIMEOUT_S))
             if found := re.search(r"NodeAddr=(\S+)", shown.stdout.decode(errors="replace")):
                 return found[1]
     return name
@@ -242,7 +253,7 @@ class _Pmi(RendezvousBackend):
         except (OSError, KeyError) as error:
             raise RunError(
                 f"cannot talk to mpiexec ({error}), which answers only the first command that it starts; "
-                "give all ranks MASTER_ADDR, the address of the first"
+                f"{GIVE_MASTER_ADDR}"
             ) from None
 
     @staticmethod
@@ -284,7 +295,7 @@ class _Mpi(RendezvousBackend):
         return _Fixed(Endpoint.unpack(self._relay(""))).poll(deadline)
 
     def _relay(self, text: str) -> str:
-        other_way = "or give all ranks MASTER_ADDR, the address of the first"
+        other_way = f"or {GIVE_MASTER_ADDR}"
         try:
             done = subprocess.run(
                 [sys.executable, "-m", "trainmark.cluster.launchers.mpi_relay"],

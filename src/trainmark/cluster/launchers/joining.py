@@ -1,0 +1,100 @@
+"""Rank 0's wait for the launcher's other processes."""
+
+import collections
+import contextlib
+import logging
+import queue
+
+from trainmark.cluster.base import JoinError
+from trainmark.cluster.channel import Channel
+from trainmark.cluster.launchers import membership, obstacles
+from trainmark.cluster.launchers.absent import absent_hosts
+from trainmark.cluster.launchers.auth import AuthListener
+from trainmark.cluster.launchers.membership import Hello
+from trainmark.cluster.launchers.rendezvous import Endpoint
+from trainmark.core.errors import UsageError
+from trainmark.core.launch_env import LaunchEnv
+from trainmark.core.result import Host
+from trainmark.core.units import name_ranks
+
+_LOG = logging.getLogger(__name__)
+_POLL_S = 0.25
+
+
+class Arrivals:
+    """The processes that have greeted rank 0."""
+
+    def __init__(self, env: LaunchEnv, timeout_s: float) -> None:
+        self._env, self._resolver = env, obstacles.Resolver(timeout_s)
+        self._queue: queue.SimpleQueue[tuple[Hello, str, Channel]] = queue.SimpleQueue()
+        self._hellos = [membership.hello(env)]
+        self.addresses: dict[int, str] = {}
+        self.channels: dict[int, Channel] = {}
+        """These two are by the launcher's rank."""
+        self.connections: list[Channel] = []
+        """Those of all that have greeted, also if they do not belong to the job."""
+
+    def put(self, hello: Hello, address: str, channel: Channel) -> None:
+        """The listener's threads call this."""
+        self.connections.append(channel)
+        self._queue.put((hello, address, channel))
+
+    def wait(self, endpoint: Endpoint, listener: AuthListener, patience: obstacles.Patience) -> list[Hello]:
+        """Return all hellos in rank order. Raise UsageError if they are not of one job, or JoinError."""
+        own, misfit, obstacle = self._hellos[0], False, None
+        # After a misfit the wait goes on briefly: a process that finds rank 0 gone cannot learn why.
+        expected = self._env.size
+        while len(self._hellos) < expected:
+            with contextlib.suppress(queue.Empty):
+                hello = self._take()
+                is_twin = len(self.channels) < len(self._hellos) - 1
+                misfit, expected = misfit or is_twin or _differs(own, hello), max(expected, hello["size"])
+                continue
+            obstacle = self._obstacle(endpoint, listener)
+            if patience.has_run_out(misfit or obstacle, f"{name_ranks(self._missing())} to join"):
+                break
+        membership.refuse_split_job(self._hellos)
+        hellos = sorted(self._hellos, key=lambda each: each["rank"])
+        membership.refuse_differences(hellos)
+        if missing := self._missing():
+            hosts, where = absent_hosts(self._env, hellos, missing)
+            advice = obstacle or "every rank must run this command, and be able to reach that address"
+            sentences = (
+                f"{name_ranks(missing)} never joined at {endpoint} within {patience.waited}; {advice}.",
+                where,
+                f"Only {membership.describe(hellos)} joined.",
+            )
+            only_host = hosts[0] if len(hosts) == 1 else None
+            raise JoinError(" ".join(filter(None, sentences)), self.hosts(), missing[0], only_host)
+        return hellos
+
+    def hosts(self) -> list[Host]:
+        counts = collections.Counter(each["host"] for each in sorted(self._hellos, key=lambda h: h["rank"]))
+        return [Host(name=name, ranks=count) for name, count in counts.items()]
+
+    def _take(self) -> Hello:
+        hello, address, channel = self._queue.get(timeout=_POLL_S)
+        _LOG.debug("The launcher's rank %d has joined from %s", hello["rank"], hello["host"])
+        self._hellos.append(hello)
+        self.addresses[hello["rank"]], self.channels[hello["rank"]] = address, channel
+        return hello
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in range(1, self._env.size) if rank not in self.channels]
+
+    def _obstacle(self, endpoint: Endpoint, listener: AuthListener) -> str | None:
+        if rejected := ", ".join(sorted(listener.rejected_addresses)):
+            return f"a process at {rejected} is of another job, or has another TRAINMARK_SECRET"
+        # Rank 0 may have chosen the address itself, or another host may have reached it.
+        if endpoint.secret or not all(map(obstacles.is_loopback, self.addresses.values())):
+            return None
+        return obstacles.own_address_obstacle(self._env, endpoint.addresses[0], self._resolver)
+
+
+def _differs(own: Hello, other: Hello) -> bool:
+    try:
+        membership.refuse_split_job([own, other])
+        membership.refuse_differences([own, other])
+    except UsageError:
+        return True
+    return False

@@ -1,0 +1,32 @@
+"""The result of a run whose processes never formed a job."""
+
+from dataclasses import replace
+
+from trainmark.benchmarks.base import Plan
+from trainmark.cluster.base import Cluster
+from trainmark.cluster.host import facts
+from trainmark.core.jobs import doublings
+from trainmark.core.result import Failure, Result
+from trainmark.runner.recorder import Recorder
+from trainmark.runner.system import describe_system
+
+
+def save_failed_launch(plan: Plan, cluster: Cluster, recorder: Recorder) -> Result:
+    """Save a result that holds the error and the hosts that did join."""
+    error, settings = cluster.join_error, plan.settings
+    assert error
+    assert cluster.size
+    if not plan.starts_ranks:
+        raise error
+    if settings.device == "auto":
+        settings = settings.model_copy(update={"device": "cuda" if facts.gpu_count() else "emulated"})
+    if not plan.standalone and "ranks" not in plan.given:
+        settings = settings.model_copy(update={"ranks": doublings(cluster.size)})
+    plan = replace(plan, settings=settings)
+    system = describe_system(cluster, plan, [])
+    recorder.begin(plan, system.model_copy(update={"hosts": error.joined, "environment": {}}))
+    recorder.state.errors.append(
+        Failure(message=str(error), rank=error.rank, host=error.host, phase="joining")
+    )
+    recorder.open_folder()
+    return recorder.save("failed")
