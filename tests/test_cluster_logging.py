@@ -22,7 +22,7 @@ import trainmark
 from trainmark import RankError
 from trainmark.cluster import spawner
 from trainmark.cluster.executor import JobExecutor
-from trainmark.cluster.worker import heartbeat
+from trainmark.cluster.worker import waits
 
 pytestmark = pytest.mark.ranks
 
@@ -38,7 +38,7 @@ def log(caplog):
 
 def test_every_file_that_marks_a_collective_exists():
     homes = {"torch": torch, "trainmark": trainmark}
-    for part in heartbeat._WAITING_FILES:
+    for part in (*waits._WAITING_FILES, waits._COLLECTIVES_FILE, *waits._SYNCHRONIZING_FILES):
         package, _, rest = part.partition("/")
         assert Path(homes[package].__file__).parent.joinpath(rest).exists(), part
 

@@ -1,6 +1,8 @@
 """Messages between the supervisor and the processes that it starts, over sockets that only they hold."""
 
+import math
 import pickle
+import select
 import socket
 import struct
 from dataclasses import dataclass
@@ -8,6 +10,9 @@ from typing import Any, NamedTuple
 
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 1 << 20
+_POLL_S = 0.25
+
+JOINING = "joining the process group"
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,6 @@ class Heartbeat:
     """The fraction of its work that the rank has finished, if it reports one."""
     activity: int = 0
     """This number changes whenever the rank has made progress."""
-    ticks: int = 0
-    """The steps and phases begun. Of ranks that run the same code, the one with the fewest is behind."""
     in_collective: bool = False
     idle: bool = False
     """Whether the rank is idle on purpose while other ranks work."""
@@ -58,19 +61,24 @@ class Raised:
 
 
 class Channel:
-    """Length-prefixed pickles. `poll` never waits for the rest of one, so a frozen peer cannot block it."""
+    """Length-prefixed pickles. `poll` never waits for the rest of one, so a frozen peer cannot block it.
+
+    Given `within_s`, `send` and `receive` raise TimeoutError once no byte has moved for that long. Unlike a
+    socket's timeout, that leaves out the time for which this process was suspended.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self._buffer = bytearray()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, within_s: float | None = None) -> None:
         data = pickle.dumps(message, protocol=pickle.HIGHEST_PROTOCOL)
-        self.socket.sendall(_LENGTH.pack(len(data)))
-        view = memoryview(data)
-        # A socket's timeout covers a whole sendall, and a large message may rightly take longer.
-        for start in range(0, len(view), _CHUNK_BYTES):
-            self.socket.sendall(view[start : start + _CHUNK_BYTES])
+        flags = 0 if within_s is None else socket.MSG_DONTWAIT
+        for part in (_LENGTH.pack(len(data)), data):
+            left = memoryview(part)
+            while left:
+                self._wait_for(select.POLLOUT, within_s)
+                left = left[self.socket.send(left[:_CHUNK_BYTES], flags) :]
 
     def poll(self) -> list[Any]:
         """Read once, and return the messages that are now complete. Raise EOFError if the peer is gone."""
@@ -84,8 +92,9 @@ class Channel:
             messages.append(self._take())
         return messages
 
-    def receive(self) -> Any:
+    def receive(self, within_s: float | None = None) -> Any:
         while not self._has_message():
+            self._wait_for(select.POLLIN, within_s)
             self._read()
         return self._take()
 
@@ -96,6 +105,14 @@ class Channel:
             return not self.socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
+
+    def _wait_for(self, event: int, within_s: float | None) -> None:
+        if within_s is not None:
+            poller = select.poll()
+            poller.register(self.socket, event)
+            polls = max(1, math.ceil(within_s / _POLL_S))
+            if not any(poller.poll(1000 * within_s / polls) for _ in range(polls)):
+                raise TimeoutError("timed out")
 
     def _read(self) -> None:
         try:

@@ -17,6 +17,11 @@ STDOUT, STDERR = 1, 2
 _LOG = logging.getLogger(__name__)
 
 
+def shares_gpus(cluster: Cluster, ranks: int) -> bool:
+    """Check whether a GPU job of this size has several ranks on one GPU, as the user may allow."""
+    return facts.may_share_gpus() and not cluster.launcher and ranks > facts.gpu_count()
+
+
 @dataclass(frozen=True)
 class JobExecutor:
     cuda: bool
@@ -33,6 +38,13 @@ class JobExecutor:
     """This is called with the rank and the value of each `Worker.report`."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """These are added to the ranks' environment."""
+    ticks: bool = True
+    """Whether the function reports its progress. If not, its CPU time counts as progress."""
+    captures_nccl_log: bool = False
+    """Whether NCCL logs to `Rank.nccl_log`, whatever the user's NCCL_DEBUG variables say."""
+
+    def shares_gpus(self, ranks: int) -> bool:
+        return self.cuda and shares_gpus(self.cluster, ranks)
 
     def start(self, function: Callable[..., object], *args: object, ranks: int, restarts: int = 0) -> Job:
         """Start `function(rank, *args)` on new ranks."""
@@ -43,7 +55,17 @@ class JobExecutor:
         environment = {**self.variables, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
         _LOG.debug("Starting %s at world size %d", getattr(function, "__qualname__", type(function)), ranks)
         debug_log = logging.getLogger("trainmark").isEnabledFor(logging.DEBUG)
-        task = Task(pack_call(function, args), environment, self.cuda, self.timeout_s, self.group, debug_log)
+        task = Task(
+            pack_call(function, args),
+            environment,
+            self.cuda,
+            self.timeout_s,
+            self.group,
+            debug_log,
+            ticks=self.ticks,
+            shares_gpus=self.shares_gpus(ranks),
+            captures_nccl_log=self.captures_nccl_log,
+        )
         return Job(self.cluster, ranks, task, self.preload, self.output_fds)
 
     def run(self, function: Callable[..., T], *args: object, ranks: int, restarts: int = 0) -> list[T]:

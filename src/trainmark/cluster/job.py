@@ -20,21 +20,27 @@ from trainmark.cluster import failure_detection as detection
 from trainmark.cluster import rank_logs
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.channel import Heartbeat, Logged, Raised, RankChannels, Reported, Returned
-from trainmark.cluster.forkserver import Exited
+from trainmark.cluster.forkserver import Exited, Started
 from trainmark.cluster.host.network import LOOPBACK
 from trainmark.cluster.task import Task
 from trainmark.core.errors import RankError, RunError
+from trainmark.core.units import format_seconds, name_ranks
 
 _LOG = logging.getLogger(__name__)
-_START_TIMEOUT_S = 300.0  # importing torch from a cold network file system can take minutes
-_REAP_TIMEOUT_S = 30.0
+_MIN_START_TIMEOUT_S = 20.0  # for one step of the fork server's imports, such as loading torch's libraries
+_MIN_REAP_TIMEOUT_S, _MAX_REAP_TIMEOUT_S = 10.0, 30.0
 # After a failure another host may never answer, and a scheduler's SIGKILL follows its SIGTERM within 30 s.
 _SHORT_REAP_TIMEOUT_S = 5.0
 _POLL_S = 0.05
+_PAUSE_S = 0.5  # a longer time between two polls means that the supervisor was suspended or held up
 # A killed rank's sockets close before its exit is reported, on a GPU long before, so a peer's exception can
 # arrive first. An exception is raised only once every other rank has been heard since, or after this long.
 _EXCEPTION_GRACE_S = 5.0
 _SERVER_LOST = "the process that starts the ranks has ended; if it failed, its error is printed above"
+_NOT_REAPED = (
+    "The end of %s was not reported within %s of SIGKILL. A process that waits for a driver or a file system "
+    "(state D in ps) cannot be killed, and keeps its memory and its GPU."
+)
 
 
 class Job:
@@ -44,7 +50,7 @@ class Job:
         self, cluster: Cluster, ranks: int, task: Task, preload: Sequence[str], output_fds: tuple[int, int]
     ) -> None:
         self._cluster = cluster  # its fork server lives only while something refers to it
-        self._task, self._reap_timeout_s = task, _REAP_TIMEOUT_S
+        self._task, self._has_failed, self._polled_at = task, False, 0.0
         self._spans_hosts = len(cluster.layout(ranks)) > 1
         self._channels: list[RankChannels] = []
         self._statuses: list[detection.RankStatus] = []
@@ -63,6 +69,7 @@ class Job:
             for rank, rank_task in enumerate(cluster.assign(task, ranks, port)):
                 self._start(rank, slots[rank].host.name, rank_task)
         except BaseException as error:
+            self._has_failed = True
             self._stack.close()
             if isinstance(error, EOFError | ConnectionError):
                 raise RunError(_SERVER_LOST) from None
@@ -74,7 +81,7 @@ class Job:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        self._reap_timeout_s = _SHORT_REAP_TIMEOUT_S if failure and self._spans_hosts else _REAP_TIMEOUT_S
+        self._has_failed = bool(failure)
         self._stack.close()
 
     def wait(
@@ -83,7 +90,9 @@ class Job:
         on_report: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
         """Return the ranks' values in rank order, or raise RankError as soon as one rank has failed."""
-        self._reset_timers(time.monotonic())
+        self._polled_at = time.monotonic()
+        for status in self._statuses:
+            status.silent_since = status.stalled_since = self._polled_at
         while not all(isinstance(status.outcome, Returned) for status in self._statuses):
             now = self._receive()
             while on_report and self._reports:
@@ -105,27 +114,46 @@ class Job:
             since = self._exception_at = self._exception_at or time.monotonic() + _POLL_S
             all_alive = all(each.outcome or each.last_message_at > since for each in self._statuses)
             return failure if all_alive or now - since > _EXCEPTION_GRACE_S else None
-        return detection.find_hung_rank(self._statuses, now, self._task.timeout_s)
+        return detection.find_hung_rank(self._statuses, now, self._task.timeout_s, cuda=self._task.cuda)
 
     def _start(self, rank: int, host: str, task: Task) -> None:
         to_server, to_rank = self._channels[rank]
-        to_server.socket.settimeout(_START_TIMEOUT_S)
-        pid = to_server.receive().pid
+        pid = self._wait_for_fork(rank, host)
         _LOG.debug("rank %d forked as pid %d on %s", rank, pid, host)
         status = detection.RankStatus(rank, host if self._spans_hosts else None)
         self._statuses.append(status)
-        to_rank.socket.settimeout(task.timeout_s)
-        with contextlib.suppress(ConnectionError, TimeoutError):  # `wait` will name a dead or frozen rank
-            to_rank.send(task)
+        try:
+            to_rank.send(task, task.timeout_s)
+        except ConnectionError:
+            pass  # `wait` will say how it died
+        except TimeoutError:
+            raise detection.frozen_error([status], format_seconds(task.timeout_s)) from None
         for channel in (to_server, to_rank):
             self._selector.register(channel.socket, selectors.EVENT_READ, (status, channel))
         self._record(status, to_server.pending())
+
+    def _wait_for_fork(self, rank: int, host: str) -> int:
+        """Return the rank's pid. The deadline starts anew whenever the fork server has imported more."""
+        within_s = max(self._task.timeout_s, _MIN_START_TIMEOUT_S)
+        try:
+            while not isinstance(message := self._channels[rank].to_server.receive(within_s), Started):
+                pass
+        except TimeoutError:
+            if rank == 0 or not self._cluster.launcher:
+                self._cluster.agent.fork_server.abandon()
+            raise RunError(
+                f"the process that starts the ranks on {host} has made no progress for "
+                f"{format_seconds(within_s)}; it is stopped, or hangs in an import, as on a file system that "
+                "has stalled. Raise the timeout if loading a library takes that long"
+            ) from None
+        return message.pid
 
     def _receive(self) -> float:
         """Record the messages that have arrived, and return the time up to which all have been read."""
         before = time.monotonic()
         ready = self._selector.select(_POLL_S)
         now = time.monotonic()
+        self._leave_out_pause(now)
         for key, _ in ready:
             status, channel = key.data
             from_rank = channel is self._channels[status.rank].to_rank
@@ -144,13 +172,17 @@ class Job:
             for status in self._statuses:
                 status.stalled_since = now if status.heartbeat.idle else status.stalled_since
             self._rank_just_finished = False
-        if now - before > 10 * _POLL_S:  # the supervisor was suspended, as by Ctrl-Z: not the ranks' fault
-            self._reset_timers(now)
         return before
 
-    def _reset_timers(self, now: float) -> None:
-        for status in self._statuses:
-            status.silent_since = status.stalled_since = now
+    def _leave_out_pause(self, now: float) -> None:
+        """Keep a suspension, as by Ctrl-Z or `scontrol suspend`, from counting against the ranks.
+
+        The time without progress goes on from where it was, so frequent pauses cannot undo the deadline.
+        """
+        pause_s, self._polled_at = now - self._polled_at - _PAUSE_S, now
+        for status in self._statuses if pause_s > 0 else ():
+            status.silent_since = now
+            status.stalled_since = min(now, status.stalled_since + pause_s)
 
     def _record(self, status: detection.RankStatus, messages: list[Any]) -> None:
         for message in messages:
@@ -179,16 +211,24 @@ class Job:
             for channel in channels:
                 with contextlib.suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + self._reap_timeout_s
+        may_lack_a_host = self._has_failed and self._spans_hosts
+        left: list[int] = []
+        within_s = min(max(self._task.timeout_s, _MIN_REAP_TIMEOUT_S), _MAX_REAP_TIMEOUT_S)
+        within_s = _SHORT_REAP_TIMEOUT_S if may_lack_a_host else within_s
         for rank, (to_server, to_rank) in enumerate(self._channels):
             with to_server.socket, to_rank.socket:
-                # The server closes its end once it has reaped the rank. A rank not yet started needs no wait.
-                with contextlib.suppress(EOFError, OSError):
+                try:
+                    # The server closes its end when it has reaped the rank, if that was started.
                     while rank < len(self._statuses):
-                        to_server.socket.settimeout(max(deadline - time.monotonic(), 0.001))
-                        to_server.receive()
+                        to_server.receive(0 if left else within_s)
+                except TimeoutError:
+                    left.append(rank)
+                except (EOFError, OSError):
+                    pass
                 if self._task.debug_log:
                     rank_logs.drain(rank, to_rank)
+        if left and not may_lack_a_host:
+            _LOG.warning(_NOT_REAPED, name_ranks(left), format_seconds(within_s))
         _LOG.debug("Finished reaping the ranks")
 
 

@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _LOG = logging.getLogger("trainmark")
 _MAX_FUTILE_RESTARTS = 3
+_CUDA_LIST, _HIP_LIST = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 class _LaunchOptions(Section):
@@ -66,7 +67,8 @@ def launch(
         raise UsageError(f"launch needs a function, not {type(fn).__name__}; pass it without calling it")
     (cluster := Cluster()).prepare(TRAINING_LIBRARIES)
     cuda = options.device == "cuda" or (options.device == "auto" and facts.gpu_count() >= options.ranks)
-    return _supervise(JobExecutor(cuda, options.timeout, cluster=cluster), fn, args, options.ranks)
+    executor = JobExecutor(cuda, options.timeout, cluster=cluster, ticks=False)
+    return _supervise(executor, fn, args, options.ranks)
 
 
 class _ReportHandler:
@@ -109,7 +111,7 @@ def _supervise(executor: JobExecutor, fn: Callable[..., T], args: tuple[object, 
                 return executor.run(_run_on_rank, folder, fn, *args, ranks=ranks, restarts=restarts)
             except RankError as failure:
                 _raise_unless_recoverable(failure, reports, ranks)
-                if reports.on_failure == "shrink":
+                if reports.on_failure == "shrink" and failure.rank is not None:
                     executor, ranks = _without_device(executor, failure.rank, ranks), ranks - 1
                 simulated = f"rank {failure.rank} was killed by simulate_failure"
                 cause = simulated if reports.simulated else failure.summary
@@ -123,7 +125,7 @@ def _supervise(executor: JobExecutor, fn: Callable[..., T], args: tuple[object, 
 
 
 def _raise_unless_recoverable(failure: RankError, reports: _ReportHandler, ranks: int) -> None:
-    if not failure.lost and failure.rank in reports.errors:
+    if not failure.lost and failure.rank is not None and failure.rank in reports.errors:
         raise reports.errors[failure.rank] from failure
     if not failure.lost or reports.on_failure == "stop":  # an exception would only be raised again
         raise failure
@@ -137,17 +139,26 @@ def _raise_unless_recoverable(failure: RankError, reports: _ReportHandler, ranks
 
 
 def _without_device(executor: JobExecutor, lost: int, ranks: int) -> JobExecutor:
-    """Hide the lost rank's GPU from the new ranks, since that GPU may be what failed."""
-    if not executor.cuda:
+    """Hide the lost rank's GPU from the new ranks, since that GPU may be what failed.
+
+    On ROCm, the runtime and torch prefer HIP's list to CUDA's. Both number the GPUs that ROCR's list leaves
+    visible, and given that list torch counts the GPUs by HIP's alone.
+    """
+    if not executor.cuda or executor.shares_gpus(ranks):
         return executor
-    listed = (os.environ | dict(executor.variables)).get("CUDA_VISIBLE_DEVICES")
-    gpus = listed.split(",")[:ranks] if listed else list(map(str, range(ranks)))
-    del gpus[lost]
-    return replace(executor, variables={**executor.variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+    environment = os.environ | dict(executor.variables)
+    lists = {name: environment[name] for name in (_CUDA_LIST, _HIP_LIST) if environment.get(name)}
+    lists = lists or {_CUDA_LIST: ",".join(map(str, range(ranks)))}
+    if "ROCR_VISIBLE_DEVICES" in environment and _HIP_LIST not in lists:
+        lists[_HIP_LIST] = lists[_CUDA_LIST]
+    kept = {
+        name: ",".join(gpu for rank, gpu in enumerate(listed.split(",")[:ranks]) if rank != lost)
+        for name, listed in lists.items()
+    }
+    return replace(executor, variables={**executor.variables, **kept})
 
 
 def _run_on_rank(rank: "Rank", folder: Path, function: Callable[..., T], *args: object) -> T:
-    rank.count_cpu_as_progress()
     supervision.SUPERVISOR.set(supervision.SupervisorClient(rank.report, folder))
     try:
         return function(*args)

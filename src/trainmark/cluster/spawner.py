@@ -21,9 +21,13 @@ GROUP_LIBRARIES = ("trainmark.cluster.worker.rank",)
 TRAINING_LIBRARIES = (*GROUP_LIBRARIES, "torch._dynamo")
 LOADING_LIBRARIES = ("trainmark.benchmarks.storage.epochs",)
 # These are read when a process starts or imports torch, so a change to one needs a new server.
-_STARTUP_VARIABLES = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_")
+_STARTUP_VARIABLES = (
+    *("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "KMP_", "MALLOC_", "LD_"),
+    *("HIP_", "HSA_", "ROCR_", "RCCL_", "UCX_"),  # a ROCm build of torch loads these libraries with itself
+)
 _MAX_IDLE_SERVERS = 4  # each holds up to 600 MiB that a later run could use
 _EXIT_WAIT_S = 5.0
+_QUEUE_TIMEOUT_S = 300.0  # hundreds of requests fit into the socket, and wait there while the server imports
 _LOCK = threading.Lock()
 
 
@@ -38,6 +42,8 @@ class ForkServer:
     def __init__(self, libraries: tuple[str, ...]) -> None:
         self.libraries = libraries
         self.control, theirs = socket.socketpair()
+        self.control.settimeout(_QUEUE_TIMEOUT_S)
+        self._is_abandoned = False
         with theirs:
             words = [str(theirs.fileno()), str(os.getpid()), " ".join(libraries), *map(str, sys.path)]
             self._process = subprocess.Popen(
@@ -53,7 +59,12 @@ class ForkServer:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._is_abandoned and self._process.poll() is None
+
+    def abandon(self) -> None:
+        """Kill a server that no longer answers, so that the next job gets a new one."""
+        self._is_abandoned = True
+        self._process.kill()
 
     def fork(self, preload: Sequence[str], output_fds: tuple[int, int]) -> RankChannels:
         """Ask the server for a rank, and return the supervisor's channels for it."""
@@ -72,7 +83,7 @@ class ForkServer:
     def extend(self, libraries: tuple[str, ...]) -> None:
         """Have the server import these too, without waiting for it."""
         ours, theirs = socket.socketpair()
-        with ours, theirs, contextlib.suppress(ConnectionError):
+        with ours, theirs, contextlib.suppress(ConnectionError, TimeoutError):
             Channel(ours).send(libraries)
             socket.send_fds(self.control, [b"i"], [theirs.fileno()])
         self.libraries = libraries
@@ -91,12 +102,10 @@ def _stop_server(server: subprocess.Popen[bytes], control: socket.socket, owner:
     if os.getpid() != owner:
         return
     control.close()
-    server.terminate()
-    try:
-        server.wait(_EXIT_WAIT_S)
-    except subprocess.TimeoutExpired:
-        server.kill()
-        server.wait()
+    for end in (server.terminate, server.kill):  # even SIGKILL does not end a process in state D
+        end()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(_EXIT_WAIT_S)
 
 
 def get_fork_server(libraries: tuple[str, ...] = TRAINING_LIBRARIES) -> ForkServer:

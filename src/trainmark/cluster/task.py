@@ -50,6 +50,10 @@ class Task:
     group: bool
     """Whether the ranks form a process group. Without one they need no torch."""
     debug_log: bool
+    ticks: bool = True
+    """Whether the function reports its progress. A user's function does not, so its CPU time counts."""
+    shares_gpus: bool = False
+    captures_nccl_log: bool = False
     process_state: ProcessState | None = None
     """If this is None, the rank keeps the state of its fork server."""
     batch_scheduling: bool = False

@@ -25,7 +25,8 @@ class DataError(RunError):
 class RankError(RunError):
     """A rank raised, died or hung. `rank` is the first to fail, not a peer that failed because of it."""
 
-    rank: int
+    rank: int | None
+    """This is None if all ranks waited alike, so that nothing shows which of them is at fault."""
     phase: str
     reason: str
     traceback: str = ""
@@ -37,7 +38,8 @@ class RankError(RunError):
     @property
     def summary(self) -> str:
         where = f" on {self.host}" if self.host else ""
-        return f"rank {self.rank}{where} failed while {self.phase}: {self.reason}"
+        who = "the job" if self.rank is None else f"rank {self.rank}"
+        return f"{who}{where} failed while {self.phase}: {self.reason}"
 
     def __str__(self) -> str:
         return f"{self.summary}\n\n{self.traceback}" if self.traceback else self.summary

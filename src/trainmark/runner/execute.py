@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,18 +14,22 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import STDERR, JobExecutor
 from trainmark.cluster.host import facts
 from trainmark.cluster.interference import LoadMeter
-from trainmark.cluster.launchers.environment import find_launch_env
 from trainmark.cluster.resume import Restart
 from trainmark.cluster.spawner import TRAINING_LIBRARIES
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.result import Gpu, Result
+from trainmark.core.result import Check, Gpu, Result, Unknown
 from trainmark.runner.recorder import Recorder, RunState
 from trainmark.runner.system import describe_system
+from trainmark.runner.transport import find_transports
 
 if TYPE_CHECKING:
     from trainmark.training.models.spec import ModelProbe
 
 _PREPARING = "preparing"
+_SHARED = (
+    f"Ranks shared a GPU and met over sockets, as {facts.SHARE_GPUS} allows. That tries the code, but the "
+    "timings and the memory say nothing about the GPUs or their links."
+)
 _SAVING_SHARE = 0.02
 """The share of a core that saving may take while ranks are being timed."""
 _LOG = logging.getLogger(__name__)
@@ -76,6 +79,8 @@ class _Run:
         errors = recorder.state.errors
         try:
             recorder.save("running")
+            if left and not point:
+                self._find_transports()
             self._run_all(left, resumed)
         except KeyboardInterrupt:
             recorder.save("interrupted")
@@ -99,10 +104,9 @@ class _Run:
         if plan.starts_ranks:
             recorder.refuse_occupied(plan)
         plan, gpus = (plan, []) if plan.standalone else self._fit(plan)
-        recorder.begin(
-            plan.warned(*(_launcher_warnings(cluster) if plan.starts_ranks else ())),
-            describe_system(cluster, plan, gpus),
-        )
+        system = describe_system(cluster, plan, gpus)
+        notes = [*(cluster.warnings if plan.starts_ranks else ()), *([_SHARED] if system.shared_gpus else ())]
+        recorder.begin(plan.warned(*notes), system)
         left = [name for name in plan.benchmarks if name not in plan.skipped and self._prepare(name)]
         try:
             if not plan.standalone:
@@ -130,6 +134,15 @@ class _Run:
             executor = self._executor(plan, _PREPARING)
             gpus, notes = gpu_discovery.discover(executor, plan.world_sizes[-1], needed=device == "cuda")
         return fit_device(plan, len(gpus)).warned(*notes), gpus
+
+    def _find_transports(self) -> None:
+        state = self._recorder.state
+        if state.system.device != "cuda" or state.plan.standalone or state.plan.world_sizes[-1] == 1:
+            return
+        state.system, found = find_transports(self._executor(state.plan, _PREPARING), state.system)
+        state.checks += (each for each in found if isinstance(each, Check))
+        state.unknown += (each for each in found if isinstance(each, Unknown))
+        self._recorder.has_unsaved = True
 
     def _prepare(self, name: str) -> bool:
         """Make a benchmark's context and call its `prepare`. Return whether it can run."""
@@ -287,9 +300,3 @@ class _Run:
     def _fail_once(self, error: Exception) -> None:
         if str(error) not in {each.message for each in self._recorder.state.errors}:
             self._recorder.fail(None, error)
-
-
-def _launcher_warnings(cluster: Cluster) -> list[str]:
-    if not cluster.launcher and (launch := find_launch_env(os.environ)):
-        return [f"This ran on one host, apart from the other ranks of {launch.kind}; the commands join them."]
-    return list(cluster.warnings)

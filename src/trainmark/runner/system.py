@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from trainmark.benchmarks.base import Plan
 from trainmark.cluster.base import Cluster
+from trainmark.cluster.executor import shares_gpus
 from trainmark.cluster.host import facts
 from trainmark.core.result import Gpu, System
 from trainmark.core.version import VERSION
@@ -33,6 +34,7 @@ def describe_system(
         launcher=cluster.launcher,
         versions=versions | dict(device_versions or {}),
         environment=dict(sorted(cluster.tuning_variables(ranks).items())),
+        shared_gpus=device == "cuda" and shares_gpus(cluster, ranks),
         batch_scheduling=any(
             facts.wants_batch_scheduling(len(each.ranks), each.cores) for each in cluster.machines(ranks)
         ),

@@ -1,5 +1,6 @@
 """The calls into torch that are private, or that differ between its versions."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -70,3 +71,19 @@ def gathered(tensor: Any) -> torch.Tensor:
     """Return the full tensor. For a sharded one this is a collective, which every rank must call."""
     whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return whole
+
+
+def unfinished_nccl_collectives() -> dict[str, int] | None:
+    """For each NCCL group that has an unfinished collective, return the number of its last finished one.
+
+    This reads the flight recorder's counters, and makes no call into CUDA. It returns None if the recorder is
+    off, and on ROCm, where a dump also asks RCCL, which may hang.
+    """
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    if not dump or torch.version.hip or not (groups := json.loads(dump(False, False)).get("pg_status")):
+        return None
+    return {
+        group: finished
+        for group, status in groups.items()
+        if (finished := int(status["last_completed_collective"])) < int(status["last_enqueued_collective"])
+    }

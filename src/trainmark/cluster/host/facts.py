@@ -11,11 +11,16 @@ from pathlib import Path
 
 import psutil
 
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Host
+from trainmark.core.stalls import Deadline, StalledError
 from trainmark.core.units import plural
 
+SHARE_GPUS = "TRAINMARK_SHARE_GPUS"
+
 _CGROUPS = Path("/sys/fs/cgroup")
+_INFINIBAND = Path("/sys/class/infiniband")
+_DRIVER_TIMEOUT_S = 60.0  # without persistence mode, the driver takes seconds for each GPU
 
 
 def usable_cpus() -> list[int]:
@@ -71,7 +76,15 @@ def allow_open_files(ranks: int) -> None:
 def gpu_count() -> int:
     import torch
 
-    return torch.cuda.device_count()
+    try:
+        return Deadline("the GPU driver", _DRIVER_TIMEOUT_S).run(torch.cuda.device_count)
+    except StalledError as error:
+        raise RunError(f"{error.strerror}; see whether nvidia-smi hangs too") from None
+
+
+def may_share_gpus() -> bool:
+    """Check whether the user allows more ranks than GPUs, in order to try the code of a larger job."""
+    return os.environ.get(SHARE_GPUS) == "1"
 
 
 def require_gpus(ranks: int, found: int) -> None:
@@ -81,7 +94,7 @@ def require_gpus(ranks: int, found: int) -> None:
         cpu_only = not (torch.version.cuda or torch.version.hip)
         build = f", and torch {torch.__version__} has no CUDA" if cpu_only else ""
         raise UsageError(f"device cuda needs a GPU, but none was found{build}; use device cpu or emulated")
-    if found < ranks:
+    if found < ranks and not may_share_gpus():
         raise UsageError(
             f"{ranks} ranks need a GPU each, but {plural(found, 'GPU')} found; "
             f"use at most {plural(found, 'rank')}, or device cpu or emulated"
@@ -90,8 +103,23 @@ def require_gpus(ranks: int, found: int) -> None:
 
 def describe() -> Host:
     return Host(
-        name=name(), ranks=0, memory_bytes=memory_bytes(), cpu=_cpu_name(), platform=platform.platform()
+        name=name(),
+        ranks=0,
+        memory_bytes=memory_bytes(),
+        cpu=_cpu_name(),
+        platform=platform.platform(),
+        rdma_ports=rdma_ports(),
     )
+
+
+def rdma_ports() -> list[str]:
+    """Return the active InfiniBand, RoCE and EFA ports, named as in NCCL_IB_HCA."""
+    ports = []
+    for state in sorted(_INFINIBAND.glob("*/ports/*/state")):
+        with contextlib.suppress(OSError):
+            if state.read_text().split()[-1:] == ["ACTIVE"]:
+                ports.append(f"{state.parents[2].name}:{state.parent.name}")
+    return ports
 
 
 def _cpu_name() -> str:

@@ -40,7 +40,7 @@ class Worker:
     @contextlib.contextmanager
     def extend_timeout(self, seconds: float) -> Iterator[None]:
         """Allow the block, which cannot tick, to take this much longer than the timeout."""
-        self._sender.assume_progress_until = time.monotonic() + seconds
+        self._sender.assume_progress_until = self._sender.awake_s + seconds
         try:
             yield
         finally:

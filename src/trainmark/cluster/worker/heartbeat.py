@@ -5,8 +5,7 @@ blocked. They stop if the process is stopped, or if native code holds the GIL: t
 
 A rank whose `Heartbeat.activity` stops changing is stuck. It changes with each `tick` or `progress`, and
 during `extend_timeout`. In code that cannot tick (start-up, pickling the value, the function of `launch`)
-it also changes when a Python thread uses the CPU. `Heartbeat.in_collective` marks a rank that is waiting
-for its peers: it is true while the main thread's innermost Python frame is in one of `_WAITING_FILES`.
+it also changes when a Python thread uses the CPU, unless `waits.py` finds that the thread spins in a wait.
 """
 
 import os
@@ -23,16 +22,10 @@ from typing import Any
 import psutil
 
 from trainmark.cluster.channel import Channel, Heartbeat
+from trainmark.cluster.worker.waits import MainThreadWaits, is_in_same_call
 
 _INTERVAL_S = 0.25
 _MAX_JOB_HEARTBEATS_PER_S = 1024
-_WAITING_FILES = (
-    "torch/distributed/",
-    "torch/nn/parallel/",
-    "torch/autograd/graph.py",
-    "torch/cuda/",
-    "trainmark/cluster/worker/barrier.py",
-)
 _STACK_FRAMES = 12
 
 
@@ -48,7 +41,11 @@ class HeartbeatSender:
         self.state = Heartbeat()
         self.cpu_is_progress = True
         """If this is false only ticks count as progress, so that an endless loop is detected."""
-        self.assume_progress_until = 0.0
+        self.awake_s = self.assume_progress_until = 0.0
+        """A clock that counts the intervals between heartbeats, and so stands still in a suspended job."""
+        self.waits = MainThreadWaits()
+        self.in_collective: bool | None = None
+        """Set while the rank knows whether it waits for its peers, so that `waits` need not guess."""
         self._channel, self._interval_s = channel, interval_s
         self._lock = threading.Lock()
         self._main = threading.get_ident()
@@ -57,7 +54,7 @@ class HeartbeatSender:
             if hasattr(time, "pthread_getcpuclockid")
             else time.CLOCK_PROCESS_CPUTIME_ID
         )
-        self._ticks = self._activity = 0
+        self._ticks = self._sent_ticks = self._activity = self._work_ns = 0
         self._thread = threading.Thread(target=self._run, name="trainmark-heartbeat", daemon=True)
         self._thread.start()
 
@@ -74,16 +71,17 @@ class HeartbeatSender:
 
     def send_heartbeat(self) -> None:
         with self._lock:  # held while the state is read too, so that an older state cannot overtake a newer
-            frame = sys._current_frames()[self._main]
-            activity = self._ticks + (self._cpu_ns() if self.cpu_is_progress else 0)
-            if time.monotonic() < self.assume_progress_until:
+            frame, ticks = sys._current_frames()[self._main], self._ticks
+            waiting, in_same_wait = self.waits.look(frame, has_ticked=ticks != self._sent_ticks)
+            if self.cpu_is_progress and not in_same_wait:
+                self._work_ns = self._cpu_ns()
+            activity = ticks + self._work_ns
+            if self.awake_s < self.assume_progress_until:
                 activity += time.monotonic_ns()
             stack = _format_stack(frame, _STACK_FRAMES if activity == self._activity else 1)
-            self._activity = activity
-            waiting = any(part in frame.f_code.co_filename for part in _WAITING_FILES)
-            self._channel.send(
-                replace(self.state, ticks=self._ticks, activity=activity, in_collective=waiting, stack=stack)
-            )
+            self._activity, self._sent_ticks = activity, ticks
+            waiting = waiting if self.in_collective is None else self.in_collective
+            self._channel.send(replace(self.state, activity=activity, in_collective=waiting, stack=stack))
 
     def join(self) -> None:
         self._thread.join()
@@ -91,8 +89,14 @@ class HeartbeatSender:
     def _cpu_ns(self) -> int:
         """Return the CPU time of Python's threads. Gloo's threads wake up all the time, even when stuck."""
         main_ns = time.clock_gettime_ns(self._main_clock)
-        others = {each.native_id for each in threading.enumerate() if each.ident != self._main}
-        if not (others := others - {self._thread.native_id}):
+        frames = sys._current_frames()
+        others = {
+            each.native_id
+            for each in threading.enumerate()
+            if each.ident in frames.keys() - {self._main, self._thread.ident}
+            and not is_in_same_call(frames[each.ident])
+        }
+        if not others:
             return main_ns
         threads = [each for each in psutil.Process().threads() if each.id in others]
         return main_ns + round(1e9 * sum(each.user_time + each.system_time for each in threads))
@@ -102,7 +106,10 @@ class HeartbeatSender:
         poller.register(self._channel.socket, select.POLLIN)
         try:
             # Nothing follows the task on this channel, so it turns readable only by closing.
-            while not poller.poll(1000 * (_INTERVAL_S if self.state.timeout_s else self._interval_s)):
+            while not poller.poll(
+                1000 * (wait_s := _INTERVAL_S if self.state.timeout_s else self._interval_s)
+            ):
+                self.awake_s += wait_s
                 self.send_heartbeat()
         finally:
             os.killpg(0, signal.SIGKILL)

@@ -44,7 +44,7 @@ def serve(channel: Channel, server_pid: int) -> None:
         function, args = pickle.loads(task.call)
         rank = _join(task, sender)
         rank.progress("running")
-        sender.cpu_is_progress = False
+        sender.cpu_is_progress = not task.ticks
         value = function(rank, *args)
         sender.cpu_is_progress = True
         rank.progress("returning its value")
@@ -89,10 +89,9 @@ def _inherit_from_supervisor(task: Task) -> None:
 def _join(task: Task, sender: HeartbeatSender) -> Worker:
     if not task.group:
         return Worker(sender, task.placement)
-    sender.update(phase="joining the process group")
-    sender.send_heartbeat()
     from trainmark.cluster.worker import rank
 
+    sender.cpu_is_progress = False  # NCCL polls while it starts, also for a peer that it will never reach
     return rank.join(task, sender)
 
 

@@ -6,18 +6,22 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import IO
 
 import numpy.random
 import torch
 import torch.distributed as dist
 
+from trainmark.cluster.channel import JOINING
 from trainmark.cluster.host import facts
 from trainmark.cluster.task import Task
-from trainmark.cluster.worker.barrier import Barrier
+from trainmark.cluster.worker import nccl
+from trainmark.cluster.worker.barrier import DisseminationBarrier, TreeBarrier
 from trainmark.cluster.worker.base import Worker
 from trainmark.cluster.worker.heartbeat import HeartbeatSender
 from trainmark.core.fields import LONGEST_TIME_S
 from trainmark.training.devices import synchronize
+from trainmark.training.torchapi import unfinished_nccl_collectives
 
 
 class Rank(Worker):
@@ -26,6 +30,9 @@ class Rank(Worker):
     Plug-ins may use `index`, `world_size`, `device`, `progress` and `time`.
     """
 
+    nccl_log: IO[str] | None = None
+    """NCCL's log, if the task has asked to capture it."""
+
     def __init__(self, device: torch.device, store: dist.Store, sender: HeartbeatSender, task: Task) -> None:
         super().__init__(sender, task.placement)
         self.device = device
@@ -33,11 +40,8 @@ class Rank(Worker):
         self._timeout = _collective_timeout(task)
 
     def barrier(self) -> None:
-        self._barrier.wait()
-
-    def count_cpu_as_progress(self) -> None:
-        """Count CPU time as progress from now on, for a user's code, which never calls `tick`."""
-        self._sender.cpu_is_progress = True
+        # The sockets of a rank in a GPU job must not grow with the world size.
+        (self._tree if self.device.type == "cuda" else self._dissemination).wait()
 
     def time(self, work: Callable[[], object], *, repeat: int, warmup: int = 0) -> list[float]:
         """Return the seconds that each of `repeat` calls takes, with the device synchronized at both times.
@@ -62,23 +66,22 @@ class Rank(Worker):
         """Return the group of the first `size` ranks, or None on the others. Every rank must call it."""
         if size == self.world_size:
             return dist.group.WORLD
-        group = dist.new_group(list(range(size)), timeout=self._timeout)
+        backend = "nccl" if self.device.type == "cuda" else None
+        group = dist.new_group(list(range(size)), timeout=self._timeout, backend=backend)
         return group if self.index < size else None
 
     def idle_barrier(self) -> None:
         """Wait for all ranks, however long their work takes, without using the device or the CPU."""
         with self.parked():
-            dist.barrier(self._idle_group)
+            self._tree.wait()
 
     @functools.cached_property
-    def _barrier(self) -> Barrier:
-        return Barrier(self.index, self.world_size, self.placement.address, self.store)
+    def _dissemination(self) -> DisseminationBarrier:
+        return DisseminationBarrier(self.index, self.world_size, self.placement.address, self.store)
 
     @functools.cached_property
-    def _idle_group(self) -> dist.ProcessGroup:
-        # This group needs no timeout, since the supervisor checks the ranks that are still working.
-        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))
-        return group
+    def _tree(self) -> TreeBarrier:
+        return TreeBarrier(self.index, self.world_size, self.placement.address, self.store)
 
 
 def own_gpu() -> torch.device:
@@ -87,20 +90,35 @@ def own_gpu() -> torch.device:
 
 
 def _collective_timeout(task: Task) -> timedelta:
-    # The supervisor must notice a stall first, since it can tell the stuck rank from those that wait for it.
-    return timedelta(seconds=task.timeout_s + 30)
+    """The supervisor must notice a stall first, since it can tell the stuck rank from those that wait for it.
+
+    It sees every stall of a task that ticks. torch's own timeout would then only fire in a suspended job.
+    """
+    return timedelta(seconds=LONGEST_TIME_S if task.ticks else task.timeout_s + 30)
 
 
 def join(task: Task, sender: HeartbeatSender) -> Rank:
+    def begin(phase: str, *, with_peers: bool) -> None:
+        sender.in_collective = with_peers
+        sender.update(phase=phase)
+        sender.send_heartbeat()
+
     numpy.random.seed()  # or every rank would inherit the fork server's random state
     torch.default_generator.seed()
     index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     facts.allow_open_files(world_size)
-    timeout = _collective_timeout(task)
-    device = own_gpu() if task.cuda else torch.device("cpu")
+    timeout, device = _collective_timeout(task), torch.device("cpu")
+    nccl_log = nccl.capture_log() if task.captures_nccl_log else None
     if task.cuda:
-        torch.cuda.set_device(device)
+        begin("initializing its GPU", with_peers=False)
+        nccl.connect_gloo_lazily()
+        if task.shares_gpus:
+            nccl.share_gpu(index)
+        torch.cuda.set_device(device := own_gpu())
+    joined = torch.ones(1, device=device)
+    begin("connecting to the supervisor's store", with_peers=False)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    begin(JOINING, with_peers=True)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if task.cuda else "gloo",
         store=dist.PrefixStore("trainmark/group", store),
@@ -108,9 +126,13 @@ def join(task: Task, sender: HeartbeatSender) -> Rank:
         world_size=world_size,
         timeout=timeout,
     )
-    # NCCL connects on first use, which belongs to joining and not to the first step.
-    joined = torch.ones(1, device=device)
-    dist.all_reduce(joined)
-    joined.item()
+    sender.tick()
+    dist.all_reduce(joined)  # NCCL connects on first use, which belongs to joining and not to the first step
+    synchronize(device)
+    sender.in_collective = None
+    if task.cuda:
+        sender.waits.read_unfinished = unfinished_nccl_collectives
     logging.getLogger(__name__).debug("joined the process group on %s, with %s", device, dist.get_backend())
-    return Rank(device, dist.PrefixStore("trainmark/rank", store), sender, task)
+    rank = Rank(device, dist.PrefixStore("trainmark/rank", store), sender, task)
+    rank.nccl_log = nccl_log
+    return rank
