@@ -16,7 +16,7 @@ from trainmark.benchmarks.rehearsal import staging
 from trainmark.benchmarks.rehearsal.attempt import FirstBatch
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
 from trainmark.benchmarks.rehearsal.cursor import DataCursor
-from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval, Costs, split
+from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval, Costs, best_interval_s, split
 from trainmark.benchmarks.rehearsal.metrics import PARTS
 from trainmark.benchmarks.rehearsal.workload import read_rehearsed
 from trainmark.cluster.base import Cluster
@@ -207,9 +207,9 @@ def test_the_projection_agrees_with_a_simulation_and_peaks_at_the_recommended_in
         life_s = generator.expovariate(1 / 2000)
         wall_s, kept_s = wall_s + life_s + 200, kept_s + life_s // 530 * 500 * 0.9
     assert costs.goodput(500, 2000) == pytest.approx(kept_s / wall_s, abs=0.005)
-    best_s = costs.best_interval_s(2000)
+    best_s = best_interval_s(30, 2000)
     assert costs.goodput(best_s, 2000) > max(costs.goodput(best_s * factor, 2000) for factor in (0.98, 1.02))
-    assert costs.best_interval_s(1e8) == pytest.approx((2 * 30 * 1e8) ** 0.5, rel=0.001)
+    assert best_interval_s(30, 1e8) == pytest.approx((2 * 30 * 1e8) ** 0.5, rel=0.001)
 
 
 @pytest.mark.parametrize(

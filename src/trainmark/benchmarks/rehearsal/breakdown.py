@@ -9,10 +9,18 @@ from trainmark.benchmarks.rehearsal import goodput, metrics
 from trainmark.benchmarks.rehearsal.attempt import FirstBatch, Ready
 from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval
 from trainmark.benchmarks.rehearsal.metrics import PARTS
-from trainmark.core.result import Check, Labels, Metric, Samples
+from trainmark.core.result import Check, Labels, Metric, Samples, Unknown
 from trainmark.core.units import name_ranks, plural
 
 _CHECK = metrics.RESUMED.name
+_NO_CHECKPOINT = (
+    "The cost of a checkpoint is unknown, because none was finished. To measure it, make checkpoint_every "
+    "well below duration and mtbf."
+)
+_NO_RESTART = (
+    "The cost of a restart is unknown, because none was finished. To measure it, make mtbf well below "
+    "duration."
+)
 
 
 class TimeBreakdown:
@@ -40,6 +48,11 @@ class TimeBreakdown:
     @property
     def wall_s(self) -> float:
         return self._reached_at - self._started_at
+
+    @property
+    def interval_s(self) -> float | None:
+        """The mean training time between checkpoints."""
+        return statistics.fmean(self.intervals_s) if self.intervals_s else None
 
     def take(self, rank: int, report: Ready | FirstBatch | CheckpointInterval) -> None:
         if isinstance(report, FirstBatch):
@@ -105,7 +118,7 @@ class TimeBreakdown:
         values = [parts.get(part, 0.0) for part in PARTS]
         self.samples.append(metrics.TIME_SPENT.samples(values, labels))
 
-    def observations(self) -> Iterator[Metric | Samples | Check]:
+    def observations(self) -> Iterator[Metric | Samples | Check | Unknown]:
         labels: Labels = {"ranks": self.ranks}
         yield from self.samples
         failed_s = [at - self._started_at for at in self._failed_at]
@@ -118,13 +131,15 @@ class TimeBreakdown:
             yield metrics.CHECKPOINT_BYTES.metric(self._checkpoint_bytes, labels)
         for part, seconds in self.spent_s.items():
             yield metrics.TIME_SPENT.metric(seconds, labels | {"part": part})
-        for timing, times_s in (
-            (metrics.CHECKPOINT_TIME, self.checkpoints_s),
-            (metrics.RESTART_TIME, self.restarts_s),
+        for timing, times_s, why_unknown in (
+            (metrics.CHECKPOINT_TIME, self.checkpoints_s, _NO_CHECKPOINT),
+            (metrics.RESTART_TIME, self.restarts_s, _NO_RESTART),
         ):
             if times_s:
                 spread = stats.describe(times_s)
                 yield timing.metric(spread.mean, labels, stats=spread)
+            else:
+                yield Unknown(name=timing.name, message=why_unknown)
         yield self._check()
 
     def _check(self) -> Check:

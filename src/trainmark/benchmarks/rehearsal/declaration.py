@@ -15,5 +15,6 @@ benchmark = Benchmark(
     metrics=metrics_in(metrics),
     checks=[metrics.RESUMED],
     view=view.view,
+    scope=view.scope,
     repeat=Lazy(f"{__package__}.workload", "repeat"),
 )

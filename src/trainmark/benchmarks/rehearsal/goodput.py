@@ -64,14 +64,15 @@ class Costs:
             cycle_s = (mtbf_s + self.restart_s) * math.expm1(min(cycle_s / mtbf_s, 700))
         return self.computing * interval_s / cycle_s
 
-    def best_interval_s(self, mtbf_s: float) -> float:
-        """The interval at which `goodput` peaks.
 
-        It is near Young's sqrt(2 * checkpoint * mtbf) if failures are rare.
-        """
-        low, high = 0.0, 1.0  # as a share of the mtbf
-        for _ in range(60):
-            share = (low + high) / 2
-            rising = math.expm1(-share - self.checkpoint_s / mtbf_s) + share < 0
-            low, high = (share, high) if rising else (low, share)
-        return high * mtbf_s
+def best_interval_s(checkpoint_s: float, mtbf_s: float) -> float:
+    """The interval at which `Costs.goodput` peaks, whatever the other costs are.
+
+    It is near Young's sqrt(2 * checkpoint * mtbf) if failures are rare.
+    """
+    low, high = 0.0, 1.0  # as a share of the mtbf
+    for _ in range(60):
+        share = (low + high) / 2
+        rising = math.expm1(-share - checkpoint_s / mtbf_s) + share < 0
+        low, high = (share, high) if rising else (low, share)
+    return high * mtbf_s

@@ -10,12 +10,15 @@ from pathlib import Path
 from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.common import faults
 from trainmark.benchmarks.common.training import slow_side_by_side
-from trainmark.benchmarks.rehearsal import projection, staging
+from trainmark.benchmarks.rehearsal import losses, metrics, projection, staging
 from trainmark.benchmarks.rehearsal.attempt import Attempt, RehearsalConfig, run_attempt
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
 from trainmark.benchmarks.rehearsal.workload import RehearsalWorkload
 from trainmark.benchmarks.storage.dataset import Dataset
 from trainmark.cluster import folders
+from trainmark.core.errors import RunError
+from trainmark.core.result import Metric
+from trainmark.core.stalls import Deadline
 from trainmark.core.units import plural
 from trainmark.data.catalog import LOADERS
 
@@ -45,7 +48,7 @@ def run(context: Context) -> Iterator[Observation]:
         )
         list(dataset.generate(replace(context.executor, cuda=False)))
         if parent := rehearsed.checkpoint_folder:
-            parent.mkdir(parents=True, exist_ok=True)
+            _make_folder(parent, context.settings.timeout)
         spec = replace(context.spec, settings=rehearsed.training(context.settings))
         config = RehearsalConfig(
             spec,
@@ -63,11 +66,33 @@ def run(context: Context) -> Iterator[Observation]:
             yield from breakdown.observations() if breakdown.steps else ()
             raise
         _finish(context, config, breakdown, dataset)
-    yield from breakdown.observations()
-    yield projection.biggest_loss(breakdown)
+    yield from _conclusions(context, breakdown, drops_cache=workload.reader.cache == "drop")
     if context.settings.balance == "none":
         yield from slow_side_by_side(context, breakdown.computes_s, [])
-    yield from projection.projections(context, breakdown)
+
+
+def _make_folder(folder: Path, timeout_s: float) -> None:
+    try:
+        Deadline(folder, timeout_s).run(folder.mkdir, parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot make io.checkpoint.checkpoint_folder={folder}: {error.strerror}") from None
+
+
+def _conclusions(context: Context, breakdown: TimeBreakdown, *, drops_cache: bool) -> Iterator[Observation]:
+    observed = list(breakdown.observations())
+    yield from observed
+    measured = [each for each in observed if isinstance(each, Metric)]
+    interval_s = breakdown.interval_s or context.options.checkpoint_every
+    projected = list(projection.projections(context.options, measured, interval_s))
+    yield from projected
+    best_s = (
+        each.value
+        for each in projected
+        if isinstance(each, Metric)
+        and each.name == metrics.BEST_INTERVAL.name
+        and each.labels["job"] == "long"
+    )
+    yield losses.main_loss(breakdown, next(best_s, None), drops_cache)
 
 
 def _rehearse(context: Context, config: RehearsalConfig, breakdown: TimeBreakdown) -> None:

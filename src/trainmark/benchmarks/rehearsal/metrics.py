@@ -38,7 +38,9 @@ RESTART_TIME = MetricDef(
 PROJECTED_GOODPUT = MetricDef(
     "projected_goodput",
     "fraction",
-    "Goodput as calculated from the measured step, checkpoint and restart times",
+    "An upper bound on goodput, calculated from the rehearsed costs or those that `projection` sets. "
+    "With `job=rehearsed`, it only shows how well the formula fits this run",
+    title="Projected goodput (upper bound)",
 )
 BEST_INTERVAL = MetricDef(
     "recommended_checkpoint_interval", "seconds", "The checkpoint interval with the highest projected goodput"

@@ -1,61 +1,85 @@
-"""What follows from a rehearsal's times: the biggest loss, the best checkpoint interval, and projections."""
+"""What follows from a rehearsal's times: the best checkpoint interval, and upper bounds on goodput."""
 
-import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
-from trainmark.benchmarks.rehearsal.goodput import Costs
+from trainmark.benchmarks.rehearsal import metrics
+from trainmark.benchmarks.rehearsal.goodput import Costs, best_interval_s
 from trainmark.benchmarks.rehearsal.metrics import BEST_INTERVAL, PROJECTED_GOODPUT
-from trainmark.core.result import Finding, Labels
+from trainmark.benchmarks.rehearsal.settings import Options, Projection
+from trainmark.core.result import Labels, Metric, Unknown
+from trainmark.core.units import name_all
 
-_LOSSES = {
-    "data": ("waiting for data", "Run trainmark io on this workload to see why."),
-    "communication": ("waiting for other ranks' gradients", "Look for a slow rank, or run trainmark tune."),
-    "checkpoint": ("writing checkpoints", "Write them less often, or to faster storage."),
-    "recovery": (
-        "restarting",
-        "Shorten the start: detection, imports, the checkpoint's load and the loader's.",
-    ),
-    "redo": ("work that was lost and done again", "Write checkpoints more often."),
-    "other": ("trainmark's own work between steps", "Use longer steps, or leave out io.reader.cache=drop."),
-}
+_TRAINING = ("compute", "data", "communication", "other")
 
 
-def biggest_loss(breakdown: TimeBreakdown) -> Finding:
-    part = max(_LOSSES, key=breakdown.spent_s.__getitem__)
-    what, advice = _LOSSES[part]
-    if part == "redo" and len(breakdown.checkpoints_s) + 1 >= breakdown.steps > 1:
-        advice = "Every step is saved already, so only shorter steps or fewer failures help."
-    share = breakdown.spent_s[part] / breakdown.wall_s
-    return Finding(
-        kind=f"loss_to_{part}", message=f"The biggest loss, {share:.1%} of the time, is {what}. {advice}"
-    )
+@dataclass(frozen=True)
+class Assumptions:
+    """The costs that a projection assumes. Each is None if it was neither measured nor set."""
 
+    compute_share: float | None
+    checkpoint_size: float | None
+    checkpoint_time: float | None
+    restart_time: float | None
 
-def projections(context: Context, breakdown: TimeBreakdown) -> Iterator[Observation]:
-    """Project goodput, but only from costs that this run measured."""
-    options, spent_s, failures = context.options, breakdown.spent_s, len(breakdown.restarts_s)
-    if not breakdown.checkpoints_s:
-        context.warn(
-            "No checkpoint was finished, so nothing is projected. Raise duration, or lower checkpoint_every."
+    @classmethod
+    def rehearsed(cls, measured: Sequence[Metric]) -> "Assumptions":
+        values = {each.name: each.value for each in measured}
+        spent_s, failures = _spent_s(measured), values[metrics.FAILURES.name]
+        training_s = sum(spent_s[part] for part in _TRAINING)
+        return cls(
+            spent_s["compute"] / training_s if training_s else None,
+            values.get(metrics.CHECKPOINT_BYTES.name),
+            values.get(metrics.CHECKPOINT_TIME.name),
+            spent_s["recovery"] / failures if failures else None,
         )
-        return
-    training_s = sum(spent_s[part] for part in ("compute", "data", "communication", "other"))
-    restart_s = spent_s["recovery"] / failures if failures else 0.0
-    costs = Costs(spent_s["compute"] / training_s, statistics.fmean(breakdown.checkpoints_s), restart_s)
-    interval_s = statistics.fmean(breakdown.intervals_s)
-    met_s = (breakdown.wall_s - spent_s["recovery"]) / failures if failures else None
-    yield PROJECTED_GOODPUT.metric(costs.goodput(interval_s, met_s), {"job": "rehearsed"})
-    if not failures:
-        context.warn("No rank was lost, so the cost of a restart is unknown. Raise duration, or lower mtbf.")
-    larger = options.projection
-    for job, mtbf_s in (("long", options.mtbf), ("larger", larger.host_mtbf / larger.hosts)):
-        if mtbf_s:
-            labels: Labels = {"job": job, "mtbf_s": round(mtbf_s, 3)}
-            best_s = max(costs.best_interval_s(mtbf_s), training_s / breakdown.steps)
-            yield BEST_INTERVAL.metric(best_s, labels)
-            for interval, seconds in (("given", interval_s), ("recommended", best_s)) if failures else ():
-                yield PROJECTED_GOODPUT.metric(
-                    costs.goodput(seconds, mtbf_s), labels | {"interval": interval}
-                )
+
+    def of_larger_job(self, larger: Projection) -> "Assumptions":
+        """Take the costs that the user has set. A size without a time is written at the rehearsed rate."""
+        given = larger.model_dump(exclude={"hosts", "host_mtbf"}, exclude_none=True)
+        if larger.checkpoint_size and self.checkpoint_size and self.checkpoint_time:
+            given.setdefault(
+                "checkpoint_time", self.checkpoint_time * larger.checkpoint_size / self.checkpoint_size
+            )
+        return replace(self, **({"checkpoint_size": None} if larger.checkpoint_time else {}) | given)
+
+    def goodput(self, interval_s: float, mtbf_s: float | None) -> float | None:
+        """Return None if a cost that matters is unknown. Without failures, that of a restart does not."""
+        restart_s = self.restart_time if mtbf_s else 0.0
+        if self.compute_share is None or self.checkpoint_time is None or restart_s is None:
+            return None
+        return Costs(self.compute_share, self.checkpoint_time, restart_s).goodput(interval_s, mtbf_s)
+
+
+def projections(options: Options, measured: Sequence[Metric], given_s: float) -> Iterator[Metric | Unknown]:
+    """`given_s` is the rehearsed training time between checkpoints."""
+    values, spent_s = {each.name: each.value for each in measured}, _spent_s(measured)
+    failures, steps = values[metrics.FAILURES.name], values[metrics.KEPT_STEPS.name]
+    step_s = sum(spent_s[part] for part in _TRAINING) / max(1, steps)
+    rehearsed, larger = Assumptions.rehearsed(measured), options.projection
+    met_s = (values[metrics.WALL_TIME.name] - spent_s["recovery"]) / failures if failures else None
+    if (goodput := rehearsed.goodput(given_s, met_s)) is not None:
+        yield PROJECTED_GOODPUT.metric(goodput, {"job": "rehearsed"})
+    assumed = rehearsed.of_larger_job(larger)
+    for job, mtbf_s, costs in (
+        ("long", options.mtbf, rehearsed),
+        ("larger", larger.host_mtbf / larger.hosts, assumed),
+    ):
+        if not mtbf_s or costs.checkpoint_time is None:
+            continue
+        labels: Labels = {"job": job, "mtbf_s": round(mtbf_s, 3)}
+        best_s = max(best_interval_s(costs.checkpoint_time, mtbf_s), step_s)
+        yield BEST_INTERVAL.metric(best_s, labels)
+        for interval, seconds in (("given", given_s), ("recommended", best_s)):
+            if (goodput := costs.goodput(seconds, mtbf_s)) is not None:
+                yield PROJECTED_GOODPUT.metric(goodput, labels | {"interval": interval, "bound": "upper"})
+    needed = ("compute_share", "checkpoint_time", "restart_time")
+    if lacking := [f"projection.{key}" for key in needed if getattr(assumed, key) is None]:
+        yield Unknown(
+            name=PROJECTED_GOODPUT.name,
+            message=f"The goodput of the larger job is unknown, unless you set {name_all(lacking)}.",
+        )
+
+
+def _spent_s(measured: Sequence[Metric]) -> dict[str, float]:
+    return {str(each.labels["part"]): each.value for each in measured if each.name == metrics.TIME_SPENT.name}

@@ -1,6 +1,7 @@
 """A workload as a rehearsal uses it: its data, its batch, its compute time and the size of its model."""
 
 import math
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +88,7 @@ def read_rehearsed(
             raise UsageError(
                 f"a rehearsal checkpoints to a folder; set {WORKLOAD_PREFIX}checkpoint.checkpoint_folder"
             )
-        folder = Path(stated.checkpoint.checkpoint_folder).expanduser()
+        folder = Path(os.path.expanduser(stated.checkpoint.checkpoint_folder))  # noqa: PTH111
     is_generated = source is None and not {"dataset.data_folder", "storage.storage_root"} & values.keys()
     return RehearsalWorkload(
         request, reading, is_generated, Layout(stated) if saves else None, folder, overrides
