@@ -1,16 +1,22 @@
 """Collectives: their sizes and formulas, their check of values, and their table."""
 
+import contextlib
+import os
+import signal
+import time
+
 import pytest
 import torch.distributed as dist
+from support import wait_for
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.collectives import measure as collectives
-from trainmark.benchmarks.collectives.metrics import fit, of_calls
+from trainmark.benchmarks.collectives import exchanges
+from trainmark.benchmarks.collectives.exchanges import exchange
+from trainmark.benchmarks.collectives.metrics import fit, of_calls, still_rises
 from trainmark.benchmarks.collectives.operations import OPERATIONS
 from trainmark.benchmarks.collectives.settings import Options
 from trainmark.cluster.executor import JobExecutor
-from trainmark.core.settings import Settings
 
 pytestmark = pytest.mark.ranks
 
@@ -76,37 +82,88 @@ def test_every_operation_gives_right_values_on_three_ranks():
 
 def test_every_data_type_is_exact_and_a_call_that_moves_nothing_is_caught():
     def sweep(rank):
-        settings, wrong = Settings(steps=1, warmup=1), {}
+        wrong, exchanges._COMPARED_AT_ONCE = {}, 500
         for datatype in ("fp16", "bf16", "fp64", "int8", "uint8", "int32", "int64"):
             for operation in CALLS:
-                assert collectives.time_sizes(rank, operation, datatype, [4800], settings)[0][1] == 0
+                assert exchange(operation, 4800, datatype, rank.device).count_wrong() == 0
         for operation, name in CALLS.items():
             real = getattr(dist, name, None)
             setattr(dist, name, lambda *_, **__: [])
-            wrong[operation] = collectives.exchange(operation, 4800, "fp32", rank.device).count_wrong()
+            wrong[operation] = exchange(operation, 4800, "fp32", rank.device).count_wrong()
             setattr(dist, name, real)
         return wrong
 
     by_rank = JobExecutor(False, 60).run(sweep, ranks=3)
     assert [operation for operation in CALLS if not any(wrong[operation] for wrong in by_rank)] == []
+    assert [wrong["send_recv"] for wrong in by_rank] == [1200] * 3
 
 
-def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
+def after_each_broadcast(monkeypatch, effect):
     real_run = JobExecutor.run
 
-    def with_a_bad_link(rank, function, *args):
+    def with_the_effect(rank, function, *args):
         real = dist.broadcast
 
         def broadcast(tensor, source):
             real(tensor, source)
-            tensor[-1] += rank.index == 1 and len(tensor) == 4
+            effect(rank, tensor)
 
         dist.broadcast = broadcast
         return function(rank, *args)
 
     monkeypatch.setattr(
-        JobExecutor, "run", lambda self, *args, ranks: real_run(self, with_a_bad_link, *args, ranks=ranks)
+        JobExecutor, "run", lambda self, *args, ranks: real_run(self, with_the_effect, *args, ranks=ranks)
     )
+
+
+@pytest.mark.parametrize("ending", ["a rank dies", "interrupt"])
+def test_a_run_that_ends_in_a_sweep_keeps_its_sizes_and_its_wrong_values(monkeypatch, ending):
+    supervisor = os.getpid()
+
+    def effect(rank, tensor):
+        tensor[-1] += rank.index == 1 and len(tensor) == 2
+        if rank.index == 1 and len(tensor) == 8:
+            # The sweep before this one must be on the disk already, in case the supervisor is killed.
+            wait_for(lambda: trainmark.load("out").select("latency", op="all_reduce"))
+            time.sleep(1)
+            os.kill(*(supervisor, signal.SIGINT) if ending == "interrupt" else (os.getpid(), signal.SIGKILL))
+            time.sleep(60)
+
+    after_each_broadcast(monkeypatch, effect)
+    with contextlib.suppress(KeyboardInterrupt):
+        trainmark.run("collectives", ranks=2, ops="all_reduce,broadcast", max_size=64, out="out", **FEW)
+    result = trainmark.load("out")
+    assert result.status == ("interrupted" if ending == "interrupt" else "failed")
+    assert [each.labels["size_bytes"] for each in result.select("latency")] == [8, 16, 32, 64, 8, 16]
+    assert result.check("collectives_correct").verdict == "fail"
+
+
+def test_the_ranks_start_once_for_each_world_size(monkeypatch):
+    real_start, started = JobExecutor.start, []
+
+    def start(self, function, *args, ranks, **more):
+        started.append(ranks)
+        return real_start(self, function, *args, ranks=ranks, **more)
+
+    monkeypatch.setattr(JobExecutor, "start", start)
+    sweeps = {"ops": "all_reduce,barrier", "dtype": "fp32,int8", "max_size": 64}
+    result = trainmark.run("collectives", ranks=[2, 3], **sweeps | FEW)
+    assert [ranks for ranks in started if ranks > 1] == [2, 3] and len(result.select("latency")) == 18
+    assert any("requires no bandwidth" in each and "all_reduce on 3 ranks" in each for each in result.scope)
+
+
+def test_a_curve_still_rises_until_two_doublings_add_little():
+    # An all-reduce on eight A100s, in microseconds by MiB, from a published log of nccl-tests.
+    times = {16: 226, 32: 374.3, 64: 584.5, 128: 1162.2, 256: 2112.2, 512: 4200.3, 1024: 8159.5, 2048: 16215}
+    rising = [last for last in times if still_rises({size: times[size] for size in times if size <= last})]
+    assert rising == [32, 64, 128, 256, 512]
+
+
+def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
+    def effect(rank, tensor):
+        tensor[-1] += rank.index == 1 and len(tensor) == 4
+
+    after_each_broadcast(monkeypatch, effect)
     result = trainmark.run("collectives", ranks=2, ops="broadcast", max_size=32, **FEW)
     assert (
         result.verdict == "fail"
@@ -121,6 +178,7 @@ def test_one_wrong_value_fails_the_run_and_names_its_rank(monkeypatch):
         ({"ranks": 1}, "no bandwidth to measure"),
         ({"max_size": "1TiB"}, "need 6 TiB, but .* is available"),
         ({"min_size": "1GiB"}, "must be at most max_size"),
+        ({"min_size": 64, "max_size": 32}, "must be at most max_size"),
         ({"size_step": 1}, "over 10,000 sizes"),
         ({"ops": "all_gather", "max_size": 16}, "too small"),
         ({"ops": "all_shuffle"}, "must be all_reduce"),
@@ -142,4 +200,5 @@ def test_the_table_has_the_columns_of_nccl_tests(cli_here):
         and ["size", "count", "type", "time", "p50", "p99", "algbw", "busbw", "#wrong"] in rows
     )
     (row,) = (row for row in rows if row[:3] == ["1048576", "131072", "fp32"])
-    assert float(row[6]) == pytest.approx(1048576 / float(row[3]) / 1e3, abs=0.01) and row[-1] == "0"
+    rate = float(row[6]) * (1e9 if "(GB/s)" in command.out else 1e6)
+    assert rate == pytest.approx(1048576 / float(row[3]) * 1e6, rel=0.05) and row[-1] == "0"

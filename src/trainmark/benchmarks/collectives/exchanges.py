@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from trainmark.training import torchapi
 _DTYPES = {name: getattr(torch, theirs) for name, theirs in TORCH_NAMES.items()}
 _ROOT = 0
 _PERIOD = 113
+_COMPARED_AT_ONCE = 2**24  # counting takes up to 10 bytes of memory for each element
 
 _Part = tuple[torch.Tensor, list[int]]
 """A slice of a buffer, and the values that repeat along it. Every data type holds them exactly."""
@@ -34,11 +35,14 @@ class Collective:
                 rows.copy_(values)
         self.call()
         wrong = sum(
-            int((got != values).count_nonzero()) for part in self.outputs for got, values in _periods(*part)
+            (piece != values).count_nonzero()
+            for part in self.outputs
+            for got, values in _periods(*part)
+            for piece in got.split(_COMPARED_AT_ONCE // len(part[1]))
         )
         for tensor, _ in self.inputs:
             tensor.zero_()
-        return wrong
+        return int(wrong)
 
 
 def exchange(operation: str, size_bytes: int, datatype: str, device: torch.device) -> Collective:
@@ -90,10 +94,12 @@ def _move(moves: list[dist.P2POp]) -> None:
         request.wait()
 
 
+@cache
 def _sent(source: int, target: int = 0) -> list[int]:
     return [1 + (7 * index + 13 * source + 31 * target) % _PERIOD for index in range(_PERIOD)]
 
 
+@cache
 def _addend(rank: int, ranks: int) -> list[int]:
     """Two ranks add to each element, so that the sum stays small however many ranks there are."""
     return [(1 + index % 3) * ((index - rank) % ranks < 2) for index in range(3 * ranks)]
@@ -109,5 +115,5 @@ def _periods(tensor: torch.Tensor, values: list[int]) -> list[tuple[torch.Tensor
     rows, rest = divmod(len(tensor), len(period))
     return [
         (tensor[: len(tensor) - rest].view(rows, len(period)), period),
-        (tensor[len(tensor) - rest :], period[:rest]),
+        (tensor[len(tensor) - rest :].view(1, rest), period[:rest]),
     ]

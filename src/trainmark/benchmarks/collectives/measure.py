@@ -1,42 +1,19 @@
-"""Timing each collective at each message size, and checking its values."""
+"""The supervisor's side of `collectives`: one job for each world size, whose reports become metrics."""
 
-from collections.abc import Iterator, Sequence
-
-import torch
-import torch.distributed as dist
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.collectives import metrics
-from trainmark.benchmarks.collectives.exchanges import exchange
-from trainmark.benchmarks.collectives.settings import Options
+from trainmark.benchmarks.collectives.settings import GPU_MAX_SIZE
+from trainmark.benchmarks.collectives.sweeps import Sweep, plan_sweeps
+from trainmark.benchmarks.collectives.timing import GPU_RESERVE_BYTES, SizeTimes, time_sweeps
 from trainmark.benchmarks.common.model_probe import shortfalls
-from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Check, Labels, Metric
-from trainmark.core.settings import Settings
-from trainmark.core.units import format_bytes, name_ranks, plural
-
-_SECONDS_FOR_A_SIZE = 1.0
-_MIN_CALLS = 5
-
-
-def time_sizes(
-    rank: Rank, operation: str, datatype: str, sizes: Sequence[int], settings: Settings
-) -> list[tuple[list[float], int]]:
-    """Return the time of each call and the number of wrong values, for each size."""
-    found = []
-    for done, size_bytes in enumerate(sizes):
-        rank.progress(f"timing {operation} of {format_bytes(size_bytes)}", done / len(sizes))
-        each = exchange(operation, size_bytes, datatype, rank.device)
-        wrong = each.count_wrong()
-        slowest_s = torch.tensor(min(rank.time(each.call, repeat=max(1, settings.warmup))))
-        dist.all_reduce(slowest_s, dist.ReduceOp.MAX)
-        calls = min(settings.steps, max(_MIN_CALLS, int(_SECONDS_FOR_A_SIZE / float(slowest_s))))
-        rank.barrier()
-        times_s = rank.time(each.call, repeat=calls)
-        found.append((times_s, wrong + each.count_wrong()))
-        del each  # before the next size's buffers are made
-    return found
+from trainmark.core.result import Check, Labels, Metric, Stats
+from trainmark.core.units import format_bytes, name_all, name_ranks, plural
 
 
 def prepare(context: Context) -> None:
@@ -44,56 +21,151 @@ def prepare(context: Context) -> None:
     settings, options, ranks = context.settings, context.options, context.settings.ranks[-1]
     if options.size_step and "size_factor" in context.plan.given:
         context.warn("size_factor has no effect: size_step replaces it.")
-    if not _all_sizes(options, min(size for size in settings.ranks if size > 1)):
-        raise UsageError(f"max_size={options.max_size} is too small for these collectives; raise it")
-    largest = max(_all_sizes(options, ranks), default=0)
-    # A rank holds what it sends and what it receives, and the backend may copy one of them.
-    for needed_bytes, spare_bytes in shortfalls(settings, context.probe().free_memory, ranks, 3 * largest):
-        raise UsageError(
-            f"messages of {format_bytes(largest)} on {plural(ranks, 'rank')} need "
-            f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "
-            f"{'GPU' if settings.device == 'cuda' else 'host'}; lower max_size"
+    max_size = GPU_MAX_SIZE if _goes_to_gpu_size(context) else options.max_size
+    if options.min_size > max_size:
+        raise UsageError(f"min_size={options.min_size} must be at most max_size={max_size}")
+    if not any(each.sizes for each in _sweeps(context, min(size for size in settings.ranks if size > 1))):
+        raise UsageError(f"max_size={max_size} is too small for these collectives; raise it")
+    on_gpu = settings.device == "cuda"
+    for sweep in (each for each in _sweeps(context, ranks) if each.sizes):
+        size_bytes, key = (
+            (sweep.sizes[0], "min_size") if sweep.may_end_early else (sweep.sizes[-1], "max_size")
         )
+        # Gloo may copy a message, beside what the rank sends and what it receives.
+        rank_bytes = sweep.buffer_bytes(size_bytes) + GPU_RESERVE_BYTES if on_gpu else 3 * size_bytes
+        for needed_bytes, spare_bytes in shortfalls(settings, context.probe().free_memory, ranks, rank_bytes):
+            raise UsageError(
+                f"messages of {format_bytes(size_bytes)} on {plural(ranks, 'rank')} need "
+                f"{format_bytes(needed_bytes)}, but {format_bytes(spare_bytes)} is available on the "
+                f"{'GPU' if on_gpu else 'host'}; lower {key}"
+            )
+    context.store_setting("max_size", max_size)
 
 
-def _all_sizes(options: Options, ranks: int) -> list[int]:
-    return [size for op, datatype in options.sweeps for size in options.message_sizes(op, ranks, datatype)]
+def _goes_to_gpu_size(context: Context) -> bool:
+    """With `size_step` that would make too many sizes, and ranks that share a GPU have no link to fill."""
+    is_chosen = "max_size" in context.plan.given or context.options.size_step
+    if context.settings.device != "cuda" or is_chosen:
+        return False
+    return bool(context.cluster.launcher) or len(context.probe().gpus) >= context.settings.ranks[-1]
+
+
+def _sweeps(context: Context, ranks: int) -> list[Sweep]:
+    return plan_sweeps(context.options, ranks, to_gpu_size=_goes_to_gpu_size(context))
 
 
 def run(context: Context) -> Iterator[Observation]:
-    settings, options = context.settings, context.options
     faults: list[str] = []
-    for ranks in (size for size in settings.ranks if size > 1):
-        for operation, datatype in options.sweeps:
-            if sizes := options.message_sizes(operation, ranks, datatype):
-                by_rank = context.run(time_sizes, operation, datatype, sizes, settings, ranks=ranks)
-                yield from _of_sweep(
-                    sizes, by_rank, {"op": operation, "ranks": ranks, "dtype": datatype}, faults
-                )
-            else:
-                context.warn(f"No size is large enough for {operation} on {plural(ranks, 'rank')}.")
+    try:
+        for ranks in (size for size in context.settings.ranks if size > 1):
+            yield from _run_job(context, ranks, faults)
+    except (Exception, KeyboardInterrupt):
+        yield from [_verdict(faults)] if faults else ()
+        raise
     yield _verdict(faults)
 
 
-def _of_sweep(
-    sizes: Sequence[int], by_rank: Sequence[list[tuple[list[float], int]]], labels: Labels, faults: list[str]
-) -> Iterator[Observation]:
-    medians_s = {}
-    for size_bytes, answers in zip(sizes, zip(*by_rank, strict=True), strict=True):
-        sized, wrong = labels | {"size_bytes": size_bytes}, [count for _, count in answers]
-        for observation in metrics.of_calls([times_s for times_s, _ in answers], sized):
-            if isinstance(observation, Metric) and observation.stats:
-                medians_s[size_bytes] = observation.stats.median
-            yield observation
+def _run_job(context: Context, ranks: int, faults: list[str]) -> Iterator[Observation]:
+    sweeps = _sweeps(context, ranks)
+    for operation in (each.operation for each in sweeps if not each.sizes):
+        context.warn(f"No size is large enough for {operation} on {plural(ranks, 'rank')}.")
+    if not (sweeps := [each for each in sweeps if each.sizes]):
+        return
+    reports = _Reports(context, sweeps, faults)
+    try:
+        executor = replace(context.executor, on_report=reports.take)
+        executor.run(time_sweeps, sweeps, context.settings, ranks=ranks)
+    except (Exception, KeyboardInterrupt):
+        yield from reports.unrecorded()
+        raise
+    for note in reports.notes():
+        context.warn(note)
+
+
+class _End(NamedTuple):
+    """How a sweep ended."""
+
+    operation: str
+    size_bytes: int
+    reason: str | None
+    """Why it ended early."""
+    still_rises: bool
+
+
+class _Reports:
+    """Gathers one job's reports. A sweep is saved when it ends, while the ranks pause."""
+
+    def __init__(self, context: Context, sweeps: Sequence[Sweep], faults: list[str]) -> None:
+        self._context, self._sweeps, self._faults = context, sweeps, faults
+        self._arriving: dict[tuple[int, int], dict[int, SizeTimes]] = defaultdict(dict)
+        self._complete: list[list[SizeTimes]] = []
+        """For each size of the current sweep, every rank's report."""
+        self._ends: list[_End] = []
+
+    def take(self, rank: int, report: SizeTimes) -> None:
+        sweep, key = self._sweeps[report.sweep], (report.sweep, report.size_bytes)
+        self._arriving[key][rank] = report
+        if len(self._arriving[key]) < sweep.ranks:
+            return
+        self._complete.append([each for _, each in sorted(self._arriving.pop(key).items())])
+        if report.reason_to_end or report.size_bytes == sweep.sizes[-1]:
+            for observation in self.unrecorded():
+                self._context.record(observation)
+            self._context.save()
+
+    def unrecorded(self) -> Iterator[Observation]:
+        """Yield the metrics of the sizes that every rank has reported since the last call."""
+        complete, self._complete = self._complete, []
+        if not complete:
+            return
+        last = complete[-1][0]
+        sweep = self._sweeps[last.sweep]
+        labels: Labels = {"op": sweep.operation, "ranks": sweep.ranks, "dtype": sweep.datatype}
+        medians_s = {}
+        for by_rank in complete:
+            for observation in self._of_size(by_rank, labels | {"size_bytes": by_rank[0].size_bytes}):
+                match observation:
+                    case Metric(name=metrics.LATENCY.name, stats=Stats(median=median_s)):
+                        medians_s[by_rank[0].size_bytes] = median_s
+                yield observation
+        if fitted := metrics.fit(medians_s):
+            yield metrics.FITTED_LATENCY.metric(fitted[0], labels)
+            yield metrics.FITTED_BANDWIDTH.metric(fitted[1], labels)
+        self._ends.append(
+            _End(sweep.operation, last.size_bytes, last.reason_to_end, metrics.still_rises(medians_s))
+        )
+
+    def _of_size(self, by_rank: Sequence[SizeTimes], labels: Labels) -> Iterator[Observation]:
+        size_bytes = by_rank[0].size_bytes
+        yield from metrics.of_calls([each.times_s for each in by_rank], labels)
+        if by_rank[0].blocking_s:
+            yield from metrics.of_blocking_calls([each.blocking_s for each in by_rank], labels)
         if size_bytes:
-            yield metrics.WRONG_VALUES.metric(sum(wrong), sized)
-        if culprits := [index for index, count in enumerate(wrong) if count]:
-            faults.append(
-                f"{labels['op']} of {format_bytes(size_bytes)} on {name_ranks(culprits)} of {len(wrong)}"
+            yield metrics.WRONG_VALUES.metric(sum(each.wrong for each in by_rank), labels)
+        if culprits := [rank for rank, each in enumerate(by_rank) if each.wrong]:
+            self._faults.append(
+                f"{labels['op']} of {format_bytes(size_bytes)} on {name_ranks(culprits)} of {len(by_rank)}"
             )
-    if fitted := metrics.fit(medians_s):
-        yield metrics.FITTED_LATENCY.metric(fitted[0], labels)
-        yield metrics.FITTED_BANDWIDTH.metric(fitted[1], labels)
+
+    def notes(self) -> Iterator[str]:
+        job = plural(self._sweeps[0].ranks, "rank")
+        for reason in dict.fromkeys(end.reason for end in self._ends if end.reason):
+            ended = _name(end for end in self._ends if end.reason == reason)
+            yield f"On {job}, the sweep ended early for {ended}: {reason}."
+        if rising := [end for end in self._ends if end.still_rises]:
+            advice = "" if any(end.reason for end in rising) else " Raise max_size to find it."
+            yield (
+                f"On {job}, the bandwidth was still rising at the largest message of {_name(rising)}, so "
+                f"the peak may be higher.{advice}"
+            )
+
+
+def _name(ends: Iterable[_End]) -> str:
+    """Name the operations with their last sizes, as in `reduce and gather (4 GiB); send_recv (2 GiB)`."""
+    by_size = defaultdict(list)
+    for end in ends:
+        by_size[format_bytes(end.size_bytes)].append(end.operation)
+    return "; ".join(f"{name_all(list(dict.fromkeys(ops)))} ({size})" for size, ops in by_size.items())
 
 
 def _verdict(faults: Sequence[str]) -> Check:

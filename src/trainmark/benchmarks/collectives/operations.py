@@ -47,6 +47,13 @@ def real_size(operation: str, asked_bytes: int, ranks: int, datatype: str) -> in
     return asked_bytes // unit * unit
 
 
+def buffer_bytes(operation: str, size_bytes: int, ranks: int) -> int:
+    """The most memory that a rank needs for what it sends and what it receives."""
+    if operation in ("all_to_all", "all_to_all_uneven", "send_recv"):
+        return 2 * size_bytes
+    return size_bytes + size_bytes // ranks if operation in _SHARED else size_bytes
+
+
 def bus_factor(operation: str, ranks: int) -> float:
     """Bus bandwidth / algorithm bandwidth. Bus bandwidth can be compared with a link's rate."""
     if operation == "all_reduce":

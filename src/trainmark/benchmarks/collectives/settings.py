@@ -14,6 +14,9 @@ from trainmark.benchmarks.collectives.operations import (
 from trainmark.core.fields import Bytes, Choice, Count, Many, Maybe, Section
 
 MessageSize = Annotated[Bytes, Field(ge=1, le=2**50)]
+DEFAULT_MAX_SIZE = 128 * 2**20
+GPU_MAX_SIZE = 8 * 2**30
+"""The default on GPUs, whose links need messages of gigabytes to reach their peak."""
 _MAX_SIZES = 10_000
 
 
@@ -24,8 +27,8 @@ class Options(Section):
     """The collectives to measure"""
     min_size: MessageSize = 8
     """The smallest message size"""
-    max_size: MessageSize = 128 * 2**20
-    """The largest message size"""
+    max_size: MessageSize = DEFAULT_MAX_SIZE
+    """The largest message size. On GPUs the default is 8GiB, or as much of that as fits"""
     size_factor: Annotated[Count, Field(ge=2)] = 2
     """The factor from one message size to the next"""
     size_step: Maybe[MessageSize] = None
@@ -40,7 +43,8 @@ class Options(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.min_size > self.max_size:
+        # The default of max_size depends on the device, so `prepare` checks min_size against that.
+        if "max_size" in self.model_fields_set and self.min_size > self.max_size:
             raise ValueError(f"min_size={self.min_size} must be at most max_size={self.max_size}")
         if self.size_step and (self.max_size - self.min_size) // self.size_step >= _MAX_SIZES:
             raise ValueError(f"size_step={self.size_step} makes over {_MAX_SIZES:,} sizes; raise it")
