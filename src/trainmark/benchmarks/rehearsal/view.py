@@ -70,7 +70,7 @@ def _projections(result: Result) -> Iterator[Text]:
     larger = Projection.model_validate(result.settings.get("projection", {}))
     for best in result.select(BEST_INTERVAL.name):
         job, costs = best.labels["job"], Assumptions.rehearsed(result.metrics)
-        who, given = "This job", Projection()
+        who, given = "A long run of this job", Projection()
         if job == "larger":
             host_mtbf = format_span(larger.host_mtbf)
             who = f"A job of {plural(larger.hosts, 'host')} with an MTBF of {host_mtbf} each"
