@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import psutil
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device, _pytree
+from torch.utils import _pytree
 
 MEMORY_BYTES = 4 << 30
 CPU = torch.device("cpu")
-state = SimpleNamespace(index=0, is_stalled=False, is_default=False)
+state = SimpleNamespace(index=0, is_stalled=False)
 _TORCH = str(Path(torch.__file__).parent)
 _WAITS = {"item", "tolist", "cpu", "__float__", "__int__", "__bool__"}
 _ACROSS_DEVICES = {
@@ -101,7 +101,7 @@ class _Devices(TorchFunctionMode):
         result = args[0] if name == "cuda" else function(*args, **kwargs)
         if inputs and result is inputs[0] and asked and on_host[0] != (asked == "cpu"):
             result = result.clone()
-        if asked == "cpu" or (not asked and (all(on_host) if inputs else not state.is_default)):
+        if asked == "cpu" or (not asked and all(on_host)):
             for storage in map(_storage, tensors_in(result)):
                 if storage is not None:
                     storage.is_on_host = True
@@ -113,22 +113,6 @@ class _Devices(TorchFunctionMode):
         if by_torch or name not in ("device", "is_cuda") or tensor.device != CPU or is_on_host(tensor):
             return value
         return torch.device("cuda", state.index) if name == "device" else True
-
-
-class _DeviceContext(_device.DeviceContext):
-    """`with torch.device("cuda")`."""
-
-    def __init__(self, device):
-        self._is_cuda = _kind(device) == "cuda"
-        super().__init__(CPU if self._is_cuda else device)
-
-    def __enter__(self):
-        self._before, state.is_default = state.is_default, self._is_cuda
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        state.is_default = self._before
-        return super().__exit__(*error)
 
 
 class _Event:
@@ -190,7 +174,6 @@ def install():
             return run_backward(*args, **kwargs)
 
     torch.autograd._engine_run_backward = run_backward_with_hooks
-    _device.DeviceContext = _DeviceContext
     for owner, name in (
         (torch.autocast, "__init__"),
         (torch.amp.GradScaler, "__init__"),

@@ -98,6 +98,8 @@ class Job:
             while on_report and self._reports:
                 on_report(*self._reports.pop(0))
             if failure := self._find_failure(now):
+                if self._cluster.nccl_advice and "NCCL" in failure.reason:
+                    failure.reason += f". {self._cluster.nccl_advice}"
                 _LOG.debug("Detected that %s", failure)
                 for status in self._statuses if self._task.debug_log else ():
                     _LOG.debug("rank %d at the failure: %s", status.rank, status.evidence(time.monotonic()))

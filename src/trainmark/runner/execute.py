@@ -18,6 +18,8 @@ from trainmark.cluster.resume import Restart
 from trainmark.cluster.spawner import TRAINING_LIBRARIES
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Check, Gpu, Result, Unknown
+from trainmark.runner.failed_launch import save_failed_launch
+from trainmark.runner.fit import fit_device, fit_sizes, notes_on_cpus
 from trainmark.runner.recorder import Recorder, RunState
 from trainmark.runner.system import describe_system
 from trainmark.runner.transport import find_transports
@@ -41,8 +43,12 @@ def execute(plan: Plan, cluster: Cluster, recorder: Recorder, progress: Progress
     After an interrupt `recorder.result` holds what finished. The exception Restart asks the launcher to
     start the command again.
     """
+    if cluster.join_error:
+        with contextlib.closing(recorder):
+            return save_failed_launch(plan, cluster, recorder)
     if not plan.starts_ranks:
         cluster = Cluster()  # it may describe more ranks than a launcher has started
+    cluster.agent.set_timeout(plan.settings.timeout)
     with contextlib.ExitStack() as resources:
         resources.callback(recorder.close)
         return _Run(cluster, recorder, progress or (lambda *_: None), resources).run(plan)
@@ -106,7 +112,7 @@ class _Run:
         plan, gpus = (plan, []) if plan.standalone else self._fit(plan)
         system = describe_system(cluster, plan, gpus)
         notes = [*(cluster.warnings if plan.starts_ranks else ()), *([_SHARED] if system.shared_gpus else ())]
-        recorder.begin(plan.warned(*notes), system)
+        recorder.begin(plan.warned(*notes, *notes_on_cpus(plan, cluster)), system)
         left = [name for name in plan.benchmarks if name not in plan.skipped and self._prepare(name)]
         try:
             if not plan.standalone:
@@ -124,7 +130,6 @@ class _Run:
         """Under a launcher, this also returns the GPU of each rank."""
         self._show(_PREPARING, "loading torch", None)
         from trainmark.cluster import gpu_discovery
-        from trainmark.runner.fit import fit_device, fit_sizes
 
         cluster, device = self._cluster, plan.settings.device
         if not cluster.launcher:
