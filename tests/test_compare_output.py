@@ -2,6 +2,7 @@
 
 import re
 
+import reports
 from saved_runs import figure, save
 
 
@@ -32,3 +33,23 @@ def test_an_interval_that_holds_any_change_is_not_spelled_out(cli_here):
     _, lines = compared(cli_here, [*overhead, step_time(1, 1.0, 0.05)], [*overhead, step_time(1, 9.0, 0.9)])
     assert any(line.endswith("+0.0 pt too noisy unsure") for line in lines)
     assert any(re.search(r"\+800.0% at least \+\d+\.\d% WORSE", line) for line in lines)
+
+
+def test_a_new_slow_host_is_named_in_the_first_line_and_links_by_their_hosts(cli_here):
+    def saved(name, result):
+        hosts = [each.name for each in result.system.hosts]
+        links = [
+            each.model_copy(
+                update={
+                    "labels": each.labels | {f"{end}_host": hosts[each.labels[end]] for end in each.labels}
+                }
+            )
+            for each in result.select("link_bandwidth")
+        ]
+        return save(name, **dict(result) | {"metrics": links})
+
+    slow = reports.slow_host("abcd")
+    healthy = reports.slow_host("abcd", slow_rate=12e9).model_copy(update={"findings": [], "checks": []})
+    done = cli_here("compare", saved("a", healthy), saved("b", slow))
+    assert done.code == 1 and done.out.startswith("REGRESSION  Host d is slower than in the baseline\n")
+    assert re.search("a -> d +12 GB/s +20 MB/s", done.out)

@@ -117,9 +117,6 @@ def format_rate(bytes_per_s: float) -> str:
     return f"{format_number(bytes_per_s / size)} {unit}"
 
 
-format_link_rate = format_rate
-
-
 def format_value(value: float, unit: str) -> str:
     match unit:
         case "seconds":

@@ -147,6 +147,8 @@ def _counts(comparison: Comparison) -> Iterator[Text]:
 
 def _verdict(comparison: Comparison) -> Text:
     line = plain(*_VERDICTS[comparison.verdict])
+    if comparison.headlines:
+        line += plain(f"  {'; '.join(comparison.headlines)}", "bold default")
     if unfair := sum(each.kind != "software" for each in comparison.differences):
         line.append(f"  Unfair: {plural(unfair, 'difference')} in settings or hardware.", "not bold yellow")
     return line

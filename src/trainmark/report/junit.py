@@ -15,7 +15,7 @@ def render(result: Result) -> str:
     views = Views(result)
     declarations, summary = views.declarations, Summary(views)
     root = Element("testsuites")
-    device = "shared GPU" if result.system.shared_gpus else wording.device_kind(declarations)
+    device = "shared GPU" if result.system.shared_gpus else declarations.device
     suite = SubElement(root, "testsuite", name=f"trainmark ({device})")
     if result.started:
         suite.set("timestamp", f"{result.started:%Y-%m-%dT%H:%M:%S}")

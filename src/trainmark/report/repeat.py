@@ -69,7 +69,7 @@ def _from_shared_settings(declarations: Declarations) -> Command:
     if result.benchmarks == scorecard and not result.plug_ins:
         words = ["validate"]
     sizes = ",".join(map(str, (defaults | stored)["ranks"]))
-    if result.system.device == "emulated" and not declarations.is_emulated:  # there was no model to emulate
+    if result.system.device != declarations.device:  # there was no model to emulate
         return Command(words, ["-n", sizes], values, ["On hosts that have GPUs, add --device cpu."])
     return Command(words, ["-n", sizes, "--device", result.system.device], values)
 

@@ -12,7 +12,6 @@ from trainmark.report.views import Views
 MAX_FINDINGS = 20
 """The most findings that one list shows."""
 _GRAVEST_FIRST = ("fail", "inconclusive", "skipped")
-_SLOW_KINDS = ("slow_host", "slow_link", "slow_rank")
 
 
 class Miss(NamedTuple):
@@ -92,9 +91,7 @@ class Summary:
             yield f"The verdict covers only the checks of {name_all(result.benchmarks or ['this run'])}."
             if all(each.value is None and each.target is None for each in result.checks):
                 yield "No metric had a target."
-            if any(each.kind in _SLOW_KINDS for each in result.findings) and not any(
-                map(_is_peers, result.checks)
-            ):
+            if self._declarations.slow_peers:
                 yield "The slow hosts, links or ranks that it found were not judged."
 
     def _miss(self, check: Check) -> Miss:
@@ -107,15 +104,8 @@ class Summary:
 
     def _slow_peers(self, check: Check) -> list[str]:
         """The findings on which the check `peers` failed, with the worst first."""
-        if not (_is_peers(check) and check.verdict == "fail"):
-            return []
-        slow = [each for each in self._views.result.findings if each.kind in _SLOW_KINDS]
-        slow.sort(key=lambda each: each.slower_by or 0, reverse=True)
-        return [each.message for each in slow if (each.slower_by or 0) > (check.target or 0)]
-
-
-def _is_peers(check: Check) -> bool:
-    return check.name == PEERS.name and not check.benchmark
+        is_peers = check.name == PEERS.name and not check.benchmark and check.verdict == "fail"
+        return [each.message for each in self._declarations.slow_peers] if is_peers else []
 
 
 def _word(result: Result) -> str:

@@ -168,6 +168,8 @@ def _verdict_line(views: Views, summary: Summary, width: int) -> Text:
 
 def _verdict(views: Views, summary: Summary, width: int) -> Iterator[Text]:
     if not views.declarations.measured_nothing:
+        if any(views.text_blocks()) or views.listed:  # it follows a scorecard directly
+            yield Text()
         yield _verdict_line(views, summary, width)
         if summary.scope:
             yield plain(" ".join(summary.scope))

@@ -39,12 +39,6 @@ def caveat(declarations: Declarations) -> Caveat | None:
     return None
 
 
-def device_kind(declarations: Declarations) -> str:
-    """The result's device, except that a run without a model emulated nothing."""
-    device = declarations.result.system.device
-    return "cpu" if device == "emulated" and not declarations.is_emulated else device
-
-
 def device(declarations: Declarations) -> str:
     """The first words of the line that says what ran."""
     system = declarations.result.system
@@ -88,6 +82,11 @@ def metric_row(metric: Metric) -> list[str]:
 
 
 def show_labels(labels: Labels) -> str:
+    """A link between two hosts is given by their names alone."""
+    source, target = labels.get("source_host"), labels.get("target_host")
+    if source and target and source != target:
+        rest = {key: value for key, value in labels.items() if not key.startswith(("source", "target"))}
+        return f"{source} -> {target} {show_labels(rest)}".rstrip()
     return " ".join(f"{key}={value}" for key, value in labels.items())
 
 

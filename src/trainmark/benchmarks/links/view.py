@@ -36,7 +36,9 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
         f"{show(each.median)} ({show(each.min)} to {show(each.max)})"
         for each, show in ((rate, format_rate), (latency, format_seconds))
     ]
-    yield Text(f"{plural(rate.count // 2, 'link')}: {spreads[0]}, latency {spreads[1]}.", kind="conclusion")
+    hosts = result.system.hosts
+    links = plural(rate.count // 2, "link") + (f" within {hosts[0].name}" if len(hosts) == 1 else "")
+    yield Text(f"{links}: {spreads[0]}, latency {spreads[1]}.", kind="conclusion")
 
 
 def _end_names(result: Result) -> dict[int, str]:

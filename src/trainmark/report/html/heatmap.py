@@ -16,13 +16,15 @@ _MAX_CELLS = 64
 _MAX_NAMES = 16
 _SLOWER = (1.1, 1.4, 2.0, 4.0)
 """The limits of the shades, as multiples of the usual. They are fixed, so that an even network is pale."""
+_LONGER = (1.5, 2.5, 5.0, 10.0)
+"""The limits for times, which vary more between healthy links than rates do."""
 _SHADES = ("ffffff", "dbe7f3", "f5c26b", "e07b39", "a8322d", "3d0c11")
 """The first is for what was not measured. They darken in turn, and so keep their order in grey."""
 
 
 def heat_map(chart: HeatMap) -> Html:
     rows, rates = chart.rows, chart.unit != "seconds"
-    show = format_rate if rates else format_seconds
+    show, factors = (format_rate, _SLOWER) if rates else (format_seconds, _LONGER)
     usual = _usual(chart)
     group = math.ceil(len(rows) / _MAX_CELLS)
     cells = [bytearray(math.ceil(len(rows) / group)) for _ in range(0, len(rows), group)]
@@ -30,9 +32,9 @@ def heat_map(chart: HeatMap) -> Html:
         line = cells[source // group]
         for target, value in enumerate(row):
             if value is not None:
-                shade = 1 + bisect.bisect(_SLOWER, usual / value if rates else value / usual)
+                shade = 1 + bisect.bisect(factors, usual / value if rates else value / usual)
                 line[target // group] = max(line[target // group], shade)
-    limits = [show(usual / each if rates else usual * each) for each in _SLOWER]
+    limits = [show(usual / each if rates else usual * each) for each in factors]
     better, worse = ("over", "under") if rates else ("under", "over")
     words = [f"{better} {limits[0]}", *(f"{worse} {each}" for each in limits)]
     keys = [
@@ -42,7 +44,7 @@ def heat_map(chart: HeatMap) -> Html:
     names = short_names(chart.names, charts.LONGEST_NAME)
     image = tag("image", href=_png(cells), width="100%", height="100%", preserveAspectRatio="none")
     svg = tag("svg", image, _labels(names, len(cells) * group), width="100%", height="100%")
-    caption = f"From each row to each column; darker is slower. The usual link has {show(usual)}."
+    caption = "From each row to each column. Darker is slower, which alone proves no fault."
     links = (
         (value, source, target)
         for source, row in zip(chart.names, rows, strict=True)
@@ -50,7 +52,7 @@ def heat_map(chart: HeatMap) -> Html:
         if value is not None
     )
     slowest, start, end = min(links) if rates else max(links)
-    caption += f" The slowest has {show(slowest)}, from {start} to {end}."
+    caption += f" The usual link has {show(usual)}. The slowest has {show(slowest)}, from {start} to {end}."
     if group > 1:
         caption += f" A cell shows the slowest link between {group} sources and {group} targets."
     plot = tag(
