@@ -95,7 +95,9 @@ def test_an_undecided_run_has_no_figure_in_its_headline(kind, fields):
 
 
 def test_a_pass_says_what_passed(shown):
-    assert "PASS Resumed in place; Goodput 56.0% (no target)" in shown(stored("rehearsal"))
+    assert "PASS Resumed in place" in shown(stored("rehearsal"))
+    tuned = changed("tune", verdict="pass", checks=[Check(name="peers", verdict="pass")])
+    assert "PASS Hosts, links and ranks; No certain gain over the default (no target)" in shown(tuned)
     checks = [each.model_copy(update={"verdict": "pass"}) for each in stored("validate").checks]
     text = shown(changed("validate", verdict="pass", checks=checks))
     assert "PASS Score 67.0 of 100" in text and "Passed: Scaling efficiency; Communication overhead;" in text

@@ -13,7 +13,7 @@
     <testcase classname="trainmark.checks" name="resumed_in_place">
       <system-out>after 2 restarts</system-out>
     </testcase>
-    <system-out>PASS  Resumed in place; Goodput 56.0% (no target)
+    <system-out>PASS  Resumed in place
 EMULATED compute: no claim about GPUs or their links
 The verdict covers only the checks of rehearsal.
 No metric had a target.
