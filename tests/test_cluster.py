@@ -81,6 +81,18 @@ def test_hosts_of_one_name_are_told_apart():
     assert [each.host.name for each in slots] == ["pod@10.0.0.1", "pod@10.0.0.2"]
 
 
+def test_a_hosts_name_does_not_depend_on_where_rank_0_is():
+    first, second = slot("pod", 1, "1"), slot("pod", 1, "2")
+    # With the second as rank 0, they met over the other network.
+    swapped = [replace(each, address=each.interfaces[0].address) for each in (second, first)]
+    swapped[1] = replace(swapped[1], supervisor_address=swapped[0].address)
+    names = [
+        {each.kernel: each.host.name for each in membership.assign_addresses(order)}
+        for order in ([first, second], swapped)
+    ]
+    assert names[0] == names[1] and len(set(names[0].values())) == 2
+
+
 def test_solo_steps_take_no_longer_on_more_hosts():
     blocks = [each for each in schedule(Settings(ranks=5, steps=3), [2, 3]) if each.size == 1]
     assert [each.members for each in blocks] == [[0, 2], [1, 3], [4]]

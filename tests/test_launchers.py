@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -18,6 +19,8 @@ import trainmark
 pytestmark = pytest.mark.root
 
 VALIDATE = ["validate", *TINY_WORDS, "duration=100ms", "--exit-zero"]
+IO = ["io", "default", "reader.data_loader=synthetic", "workflow.generate_data=false", "train.epochs=1"]
+IO += ["train.computation_time=0", "evaluation.eval_time=0", "--exit-zero"]
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # sbatch --wait looks only every half minute.
 SUBMIT = 'sbatch -N2 -o job.log "$0" "$@"; while squeue -h | grep -q .; do sleep 0.2; done; cat job.log >&2'
@@ -138,8 +141,9 @@ def test_torchrun_does_not_repeat_a_run_that_has_ended(launch, hosts):
 
 def test_a_rank_that_never_joins_is_named(launch, hosts):
     first, second = hosts.by_hand([0, 1])
-    said, _ = launch([first], "validate", "--timeout=1", code=3)
-    assert "rank 1 never joined at node0, port 29" in said
+    said, result = launch([first], "validate", "--timeout=1", code=3)
+    assert "rank 1 never joined at node0, port 29" in said and result.status == "failed"
+    assert (result.folder / "report.html").exists() and "Only rank 0 on node0" in result.errors[0].message
     said, _ = launch([second], "validate", "timeout=1", code=3)
     assert "rank 1 found no rank 0 at node0, port 29" in said
 
@@ -153,11 +157,45 @@ def test_a_rank_that_never_joins_is_named_under_mpi(start, hosts, launcher, rank
         *getattr(hosts, launcher)("node0,node1", 2), "sh", "-c", script, python=False, env=ON_PATH
     )
     said = hosts.shared / launcher
-    assert "rank 1" in wait_for(lambda: said.exists() and said.read_text())
+    wait_for(lambda: said.exists() and "never joined" in said.read_text())
     for process in command.family():
         if process.name() == "sleep":
             process.kill()
     assert command.finish().code and "rank 1 never joined at 10.77.0.1" in said.read_text()
+    assert "No rank came from node1, which mpiexec's command lists" in said.read_text()
+
+
+def test_slurms_node_that_never_joins_is_named(launch, slurm):
+    script = '[ $SLURMD_NODENAME = node1 ] || exec trainmark "$@"'
+    _, result = launch([[*slurm, "srun", "-N2", "-n4", "sh", "-c", script, "sh"]], *IO, "--timeout=5", code=3)
+    [error] = result.errors
+    assert error.host == "node1" and "ranks 2 and 3 never joined" in error.message
+    assert layout(result) == [("node0", 2, None)]
+
+
+@pytest.mark.parametrize(
+    ("srun", "typed", "ranks"),
+    [
+        ("-n4 --pty bash --norc", "trainmark {}", 1),
+        ("-n2 --pty bash --norc", "srun --overlap trainmark {}", 2),
+        ("-n2 --pty trainmark {}", "", 2),
+        ("-n2 --pty bash --norc", "sbatch -N1 -n1 -w node0 --wrap 'trainmark {}'", 1),
+    ],
+)
+def test_a_command_in_slurms_interactive_shell_waits_for_no_other_task(
+    start, hosts, slurm, srun, typed, ranks
+):
+    out = hosts.shared / next(_names)
+    asked = shlex.join([*IO, "--timeout=20", "-o", str(out)])
+    # `script` gives srun a terminal, and the input is kept open until the result is there.
+    (keys := hosts.shared / "keys").write_text(f"{typed.format(asked)}; exit\n" if typed else "")
+    session = f'(cat {keys}; until [ -e {out}/report.html ]; do sleep 0.1; done) | script -qec "$0" /dev/null'
+    done = start(
+        *slurm, "sh", "-c", session, f"srun -N2 {srun.format(asked)}", python=False, env=ON_PATH
+    ).finish()
+    result = trainmark.load(out)
+    assert (result.status, result.settings["ranks"]) == ("complete", ranks), done.out
+    assert any("interactive shell" in each for each in result.warnings) == (ranks == 1)
 
 
 def changed(launchers, *variables):
@@ -175,8 +213,8 @@ def test_a_split_world_is_named(launch, hosts):
 
 
 def test_a_process_with_another_secret_cannot_join(launch, hosts):
-    said, _ = launch(changed(hosts.by_hand([0, 1]), "TRAINMARK_SECRET=x"), "validate", "timeout=4", code=3)
-    assert "rank 1 never joined" in said and "another TRAINMARK_SECRET" in said
+    said, _ = launch(changed(hosts.by_hand([0, 1]), "TRAINMARK_SECRET=x"), "validate", "timeout=50", code=3)
+    assert "rank 1 never joined" in said and "another TRAINMARK_SECRET" in said and "50 s" not in said
 
 
 def test_other_versions_and_settings_are_named(launch, hosts):
