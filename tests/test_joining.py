@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from support import program, wait_for
-from workloads import words
 
 import trainmark
 from trainmark.cluster import node_agent
@@ -35,7 +34,8 @@ def gethostbyname(name):
 socket.gethostbyname = gethostbyname
 socket.gethostname = lambda: os.environ.get("HOST", "here")
 """
-IO = words(generate=True, files=4, size="4KiB")
+IO = ["io", "default", "reader.data_loader=synthetic", "workflow.generate_data=false", "train.epochs=1"]
+IO += ["train.computation_time=0", "evaluation.eval_time=0"]
 
 
 def free_port():
@@ -161,10 +161,10 @@ def test_a_failed_launch_does_not_replace_a_result(rank):
 
 def test_a_process_that_freezes_after_joining_is_given_up(rank):
     asked = [*IO, "--verbose", "-o", "out"]
-    first, second = (rank(index, *asked, WORLD_SIZE=3, timeout=15) for index in (0, 1))
+    first, second = (rank(index, *asked, WORLD_SIZE=3, timeout=10) for index in (0, 1))
     wait_for(lambda: "rank 1 has joined" in first.output()[1])
     second.process.send_signal(signal.SIGSTOP)
-    third = rank(2, *asked, WORLD_SIZE=3, timeout=15)
+    third = rank(2, *asked, WORLD_SIZE=3, timeout=10)
     codes = [first.finish().code, third.finish().code]
     second.process.send_signal(signal.SIGCONT)
     assert [*codes, second.finish().code] == [3, 3, 3]

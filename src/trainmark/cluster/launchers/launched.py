@@ -27,6 +27,8 @@ T = TypeVar("T")
 _LOG = logging.getLogger(__name__)
 _FAILED_EXIT_CODE = 3
 _CLOCK_READINGS = 5
+_POLL_S = 0.2
+_LAST_LOOK_S = 0.002
 _CLEANUP_TIMEOUT_S = 5.0
 _REPLY_MARGIN_S = 3.0  # an agent gives up first, so that it can say what has stalled
 
@@ -59,6 +61,7 @@ class LaunchedCluster(Cluster):
         """The channel to each node agent, by rank. Rank 0's agent is in this process, and needs none."""
         self._lost: set[int] = set()
         self._slots: list[Slot] = []
+        self._host_names = [facts.name()]
         self._listener: AuthListener | None = None
         self._request_id = 0
         self._notes: list[str] = []
@@ -91,13 +94,14 @@ class LaunchedCluster(Cluster):
 
     def _place(self, hellos: Sequence[membership.Hello]) -> None:
         """Learn each process's slot, and number the ranks host by host."""
-        self._agents = self._arrivals.channels
+        self._agents, self._host_names = self._arrivals.channels, [each["host"] for each in hellos]
         self.restarts_left = min(each["restarts_left"] for each in hellos)
         self._slots = self.ask(range(len(hellos)), NodeAgent.describe)
         slots = [self._slots[0], *map(self._measure_slot, range(1, len(hellos)))]
         order = membership.order_by_host(slots)
         self._agents = {rank: self._agents[theirs] for rank, theirs in enumerate(order) if rank}
         self._slots = membership.assign_addresses([slots[theirs] for theirs in order])
+        self._host_names = [slot.host.name for slot in self._slots]
         for rank, slot in enumerate(self._slots):
             message = "rank %d (the launcher's %d) is on %s at %s, with a clock offset of %+.6f s"
             _LOG.debug(message, rank, order[rank], slot.host.name, slot.address, slot.clock_offset_s)
@@ -124,18 +128,19 @@ class LaunchedCluster(Cluster):
         self._raise_if_lost(range(ranks))
         yield self.agent.fork_server.fork(preload, output_fds)
         arrived: dict[tuple[int, str], Channel] = {}
-        deadline = time.monotonic() + self._reply_timeout_s
+        silent_s = 0.0  # polls are counted, so that a suspended job loses no process
         try:
             for rank in range(1, ranks):
                 while not ((rank, "server") in arrived and (rank, "rank") in arrived):
                     with contextlib.suppress(queue.Empty):
-                        fork, end, channel = self._forked.get(timeout=0.2)
+                        fork, end, channel = self._forked.get(timeout=_POLL_S)
                         if fork.request_id == self._request_id:
                             arrived[fork.rank, end] = channel
                         else:
                             channel.socket.close()
                         continue
-                    if time.monotonic() > deadline or self._agents[rank].is_closed():
+                    silent_s += _POLL_S
+                    if silent_s > self._reply_timeout_s or self._agents[rank].is_closed():
                         self._lost.add(rank)
                         self._raise_if_lost([rank])
                 arrived[rank, "server"].send(list(preload))
@@ -169,7 +174,6 @@ class LaunchedCluster(Cluster):
         for rank in filter(None, ranks):
             self._send(rank, Call(self._request_id, method, args))
         answers, failures = dict[int, T](), dict[int, str]()
-        deadline = time.monotonic() + timeout_s
         if 0 in ranks:
             try:
                 answers[0] = method(self.agent, *args)
@@ -177,9 +181,11 @@ class LaunchedCluster(Cluster):
                 failures[0] = str(error)
         for rank in (each for each in ranks if each and each not in self._lost):
             try:
-                self._agents[rank].socket.settimeout(max(0.002, deadline - time.monotonic()))
-                while (reply := self._agents[rank].receive())[0] != self._request_id:
+                while (reply := self._agents[rank].receive(timeout_s))[0] != self._request_id:
                     pass  # a late answer to a request that timed out
+            except TimeoutError:
+                timeout_s = _LAST_LOOK_S  # the others have had as long
+                continue
             except (EOFError, OSError):
                 continue
             _, failure, answer = reply
@@ -230,8 +236,7 @@ class LaunchedCluster(Cluster):
     def _send(self, rank: int, message: object) -> None:
         if rank not in self._lost:
             try:
-                self._agents[rank].socket.settimeout(self._reply_timeout_s)
-                self._agents[rank].send(message)
+                self._agents[rank].send(message, self._reply_timeout_s)
             except OSError:
                 self._lost.add(rank)
 
@@ -240,5 +245,5 @@ class LaunchedCluster(Cluster):
             raise RunError(f"the process that the launcher started for {self._name(lost)} is gone or frozen")
 
     def _name(self, ranks: Sequence[int]) -> str:
-        hosts = list(dict.fromkeys(self._slots[rank].host.name for rank in ranks)) if self._slots else []
-        return name_ranks(ranks) + (f" on {name_all(hosts)}" if hosts else "")
+        hosts = dict.fromkeys(self._host_names[rank] for rank in ranks)
+        return f"{name_ranks(ranks)} on {name_all(list(hosts))}"
