@@ -66,10 +66,11 @@ class Conditions:
     def explain(self, settings: Settings, ranks: int) -> tuple[str, str]:
         """The caution and the advice that go with an excuse."""
         if self.crowded(settings, ranks):
-            fitting = max(1, int(self.cores // self.threads))
+            fitting = int(self.cores // self.threads)
+            fewer = f"-n {fitting}, " if fitting > 1 and self.slots is None else ""  # 1 rank has no peers
             return (
                 "There are too few cores, so the ranks took turns.",
-                f"Use -n {fitting}, a host with more cores, or --device emulated.",
+                f"Use {fewer}more cores for each rank, or --device emulated.",
             )
         return (
             f"Other work used {self.load}, and may have added to the loss.",
