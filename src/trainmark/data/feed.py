@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainmark.core.errors import DataError
+from trainmark.core.run_queue import CoreWait
 from trainmark.data.content import Content
 from trainmark.data.dataset.inventory import Files
 from trainmark.data.files import PAGE_BYTES, File, Reader, ReadStats, unreadable
@@ -131,9 +132,9 @@ class Feed:
         memory: memoryview | None = None,
     ) -> Iterator[Batch]:
         """Yield one stream's batches. With `buffers`, a batch's memory is reused that many batches later."""
-        start = perf_counter()
+        waiting, start, cpu_s = CoreWait(), perf_counter(), time.thread_time()
         reader = Reader(self.open_store(), self.workload.reader.transfer_size, memory)
-        source = records(reader) if records else self._read(reader, self.runs(epoch, index))
+        source = records(reader) if records else self.read(reader, self.runs(epoch, index))
         if (preprocessor := Preprocessor(self, epoch, index)).needed:
             source = (preprocessor.apply(number, sample, reader.cost) for number, sample in source)
         if self._uses_shuffle_buffer and not records:
@@ -147,26 +148,29 @@ class Feed:
                 ids, data = collator.collate(source)
                 if left == 1:
                     next(source, None)  # closes the files
+                    reader.cost.core_wait_s = waiting.read_s() or 0.0
                 stats, reader.cost = reader.cost, ReadStats()
                 stats.retries = (reader.store.retries or 0) - retries
                 retries += stats.retries
                 stats.ended = perf_counter()
                 stats.busy_s = stats.ended - start
+                stats.cpu_s = time.thread_time() - cpu_s
                 yield Batch(ids, data, stats)
-                start = perf_counter()
+                start, cpu_s = perf_counter(), time.thread_time()
         except DataError as error:
             yield Batch([], failure=str(error))
 
     def find_read_error(self, runs: Iterable[Run]) -> DataError | None:
         """Find the first file that our own reader fails on, for a library whose error names no file."""
         try:
-            for _ in self._read(Reader(self.open_store()), runs, decode=True):
+            for _ in self.read(Reader(self.open_store()), runs, decode=True):
                 pass
         except DataError as error:
             return error
         return None
 
-    def _read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
+    def read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
+        """Yield these samples, without preprocessing or batching them."""
         settings, per_file = self.workload.reader, self.phase.samples_per_file
         codec, name_of, in_file = self.open_format(), self.files.namer(), self.files.series.samples_per_file
         if codec.access == "none":

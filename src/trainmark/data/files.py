@@ -33,6 +33,10 @@ class ReadStats:
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
+    cpu_s: float = 0.0
+    """The CPU time of the reader's thread."""
+    core_wait_s: float = 0.0
+    """How long the reader waited for a core, as far as the kernel says. A stream's last batch has it all."""
     retries: int = 0
     ended: float = 0.0
     """When the last sample was ready, on a clock that a host's processes share."""
@@ -47,6 +51,8 @@ class ReadStats:
         self.read_s += other.read_s
         self.preprocess_s += other.preprocess_s
         self.verify_s += other.verify_s
+        self.cpu_s += other.cpu_s
+        self.core_wait_s += other.core_wait_s
         self.retries += other.retries
         self.ended = max(self.ended, other.ended)
         self.latencies_s += other.latencies_s

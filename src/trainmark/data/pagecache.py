@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import psutil
@@ -16,6 +17,19 @@ CAN_EVICT = hasattr(os, "posix_fadvise")
 _IN_MEMORY = {"tmpfs", "ramfs"}
 # On these file systems the kernel counts every read from storage against the process that caused it.
 _ACCOUNTED = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "nfs", "nfs4", "vfat", "exfat"}
+# These cache a file's data only in the page cache. Any other may have a cache that no call here can see or
+# empty, as GPFS, ZFS, BeeGFS and the daemon behind a FUSE mount do.
+_PAGE_CACHE_ONLY = _ACCOUNTED | {
+    "overlay",
+    "squashfs",
+    "erofs",
+    "lustre",
+    "ceph",
+    "cifs",
+    "smb3",
+    "apfs",
+    "hfs",
+}
 _WINDOW_BYTES = 256 << 10
 _WINDOWS = 16
 
@@ -40,31 +54,53 @@ def keep_uncached(path: Path | None) -> Iterator[None]:
             evict(path, sync=False)
 
 
-def method_for(folder: Path | None) -> str | None:
-    """Choose how to measure cache hits: `kernel` if the kernel's per-process I/O accounting covers this
-    folder's file system, and otherwise `residency`, which uses mincore. `memory` uses mincore on a RAM
-    disk, where the accounting would count only unrelated reads, such as those of the program's own code."""
-    if folder is None:
-        return None
+def file_system_of(folder: Path) -> str:
+    """Return the type of a folder's file system, as `mount` shows it."""
     real = folder.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
     innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    file_system = innermost.fstype if innermost else None
+    return innermost.fstype if innermost else "of unknown type"
+
+
+def method_on(file_system: str) -> str | None:
+    """Choose how to measure cache hits, or return None if they cannot be measured.
+
+    `kernel` uses the kernel's per-process I/O accounting, and `residency` uses mincore. `memory` is for a
+    RAM disk, where every read is a hit.
+    """
     if file_system in _IN_MEMORY:
         return "memory"
-    return "kernel" if file_system in _ACCOUNTED and ReadCounter().available else "residency"
+    if file_system in _ACCOUNTED and ReadCounter().available:
+        return "kernel"
+    return "residency" if file_system in _PAGE_CACHE_ONLY else None
+
+
+def method_for(folder: Path | None) -> str | None:
+    return method_on(file_system_of(folder)) if folder else None
 
 
 def resident_share(paths: Iterable[Path]) -> float | None:
-    """Estimate the cached fraction of these files from windows spread over each, without reading them."""
+    """Estimate the cached fraction of these files from windows spread over each, without reading them.
+
+    Return None if the kernel does not show it for any of them.
+    """
     resident = total = 0.0
     for path in paths:
-        with contextlib.suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
+        with contextlib.suppress(OSError, ValueError), _open_to_inspect(path) as file:
             size = os.fstat(file.fileno()).st_size
             with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as mapping:
                 resident += size * _resident_pages(np.frombuffer(mapping, np.uint8).ctypes.data, size)
             total += size
     return resident / total if total else None
+
+
+def _open_to_inspect(path: Path) -> BinaryIO:
+    """Raise PermissionError if mincore would call every page cached, whatever the truth.
+
+    Linux does that unless the user may write the file, or counts as its owner, which O_NOATIME tests.
+    """
+    flags = 0 if os.access(path, os.W_OK, effective_ids=True) else getattr(os, "O_NOATIME", 0)
+    return os.fdopen(os.open(path, os.O_RDONLY | flags), "rb", buffering=0)
 
 
 def _resident_pages(address: int, size: int) -> float:

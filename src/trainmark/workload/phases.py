@@ -69,6 +69,12 @@ def phases_of(workload: Workload) -> list[Phase]:
     return phases
 
 
+def counted_steps(workload: Workload, phase: Phase) -> range:
+    """The steps that count towards utilization. If the exclusions would leave none, all count."""
+    excluded = workload.output.metric
+    return range(excluded.exclude_start_steps, phase.steps - excluded.exclude_end_steps) or range(phase.steps)
+
+
 def least_files(workload: Workload, sample_bytes: float, memory_bytes: int) -> int:
     """Return MLPerf Storage's minimum number of training files, or more if the run's steps need more."""
     per_file, per_step = workload.dataset.num_samples_per_file, workload.ranks * workload.reader.batch_size

@@ -1,6 +1,7 @@
 """Every key of a workload, with its default and its range. The names and defaults are DLIO's."""
 
 import math
+import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -62,6 +63,13 @@ class Storage(Section):
     flush_command: Maybe[PathText] = None
     """A command that empties the file system's own cache; it runs on each host before each epoch and load"""
     storage_options: StorageOptions = Field(default_factory=StorageOptions)
+
+    @field_validator("flush_command")
+    @classmethod
+    def _check_command(cls, command: str | None) -> str | None:
+        if command is not None and not shlex.split(command):
+            raise ValueError("must name a program")
+        return command
 
 
 class Hdf5(Section):

@@ -18,6 +18,8 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     ]
     yield Heading("Hosts' counters")
     yield Table([["During", *(each.title for each in columns)], *rows], only="page")
+    if rows and any(host.rdma_ports for host in result.system.hosts):
+        yield Text("The traffic over RDMA is not counted, and is unknown.", kind="page_note")
     if rows and len(result.system.hosts) > 1:
         yield Text(
             "The median host, and below it the lowest and the highest where they differ.", kind="page_note"

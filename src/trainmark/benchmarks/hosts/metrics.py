@@ -17,18 +17,18 @@ SENT = MetricDef(
     "Sent",
 )
 GPU_UTILIZATION = MetricDef(
-    "gpu_utilization", "fraction", "The lowest mean among the job's GPUs", "GPU utilization"
+    "gpu_utilization", "fraction", "The lowest mean among the job's GPUs, while they work", "GPU utilization"
 )
-GPU_CLOCK = MetricDef("gpu_clock", "Hz", "The lowest mean among the job's GPUs")
+GPU_CLOCK = MetricDef("gpu_clock", "Hz", "The lowest mean among the job's GPUs, while they work")
 GPU_TEMPERATURE = MetricDef("gpu_temperature", "C", "The highest temperature of any GPU", "GPU temperature")
 GPU_THROTTLED = MetricDef(
     "gpu_throttled",
     "fraction",
-    "The largest share of the time that heat or its power supply slowed a GPU",
+    "The largest share of its working time that heat or its power supply slowed a GPU",
     "GPU throttled",
 )
 GPU_POWER_CAPPED = MetricDef(
     "gpu_power_capped",
     "fraction",
-    "The largest share of the time that a GPU was at its power cap, which is usual under load",
+    "The largest share of its working time that a GPU was at its power cap, which is usual under load",
 )

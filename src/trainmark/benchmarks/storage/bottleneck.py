@@ -1,35 +1,38 @@
-"""The verdict on a phase's utilization, and what was in the way."""
+"""The verdict on a phase's utilization, and what accounts for the time that it lost."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from trainmark.analysis.stragglers import RankToHost
-from trainmark.analysis.verdicts import NOTICEABLE_CORES
-from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
+from trainmark.analysis import causes
+from trainmark.analysis.causes import MOST, Candidate
+from trainmark.benchmarks.storage.client_load import SATURATED, Load
+from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.core.result import Check, Finding
-from trainmark.core.units import format_bytes, format_seconds, plural
+from trainmark.core.units import format_rate, format_seconds, name_ranks, plural
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
-_SATURATED = 0.85
-_MOSTLY = 0.5
 _MOSTLY_CACHED = 0.9
-_SLOWER_READER = 1.5
-_SLOWER_COMPUTE = 1.08
-_NOTABLE_SHARE, _NOTABLE_S = 0.1, 0.1
 _THREADED_LOADERS = ("native", "tensorflow")
+_USE_PROCESSES = "Use reader.data_loader=pytorch, whose readers are processes"
+_SLOW_KINDS = ("slow_rank", "slow_host")
 
 
 class Cause(NamedTuple):
     kind: str
+    """The kind of its finding, which is `several_causes` if nothing accounts for most of the loss."""
     text: str
-    advice: str
-    ranks: tuple[int, ...] = ()
-    slow_at: Literal["compute", "loading"] | None = None
-    slower_by: float | None = None
+    advice: str | None
+
+
+class _Part(NamedTuple):
+    """A part of the loss, with the kind of finding that it makes if it is the cause."""
+
+    kind: str
+    candidate: Candidate
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,31 @@ class PhaseEvidence:
     workload: Workload
     phase: Phase
     sums: PhaseStats
-    cores: float
-    rank_to_host: RankToHost | None = None
-
-    def name(self, rank: int) -> str:
-        return self.rank_to_host.name(rank) if self.rank_to_host else f"rank {rank}"
+    loads: Sequence[Load]
+    slow: Sequence[Finding] = ()
+    """The ranks and hosts that are confirmed to be slower than their peers."""
 
     @property
-    def busy_cores(self) -> float:
-        return self.sums.total.cpu_s / self.sums.elapsed_s
+    def disturbed(self) -> Load | None:
+        """The machine on which other work may have cost the most."""
+        found = (each for each in self.loads if each.is_disturbed)
+        return max(found, key=lambda each: each.other_cores / each.cpus, default=None)
 
     @property
-    def is_saturated(self) -> bool:
-        return self.busy_cores + self.sums.other_cores > _SATURATED * self.cores
+    def full(self) -> Load | None:
+        """Of the machines that had no idle core, the one that the ranks kept busiest."""
+        found = (each for each in self.loads if each.is_full)
+        return max(found, key=lambda each: each.own_cores / each.cores, default=None)
+
+    def is_spoiled(self, cause: Cause) -> bool:
+        """Whether a miss with this cause might not happen on a quiet host."""
+        needs_cores = cause.kind in ("client_cpu", "decoding", "several_causes")
+        crowded = any(each.is_disturbed and each.is_full for each in self.loads)
+        return cause.kind == "other_work" or (needs_cores and crowded)
 
 
 def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
+    """Return the check, and a finding for the cause of a miss unless a slow rank's finding is that."""
     sums, phase, threshold = evidence.sums, evidence.phase, evidence.workload.metric.au
     check = Check(name=PHASE_CHECKS[phase.name].name, verdict="skipped", target=threshold, unit="fraction")
     if not phase.compute.expected_s:
@@ -61,179 +73,199 @@ def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
     update: dict[str, object] = {"value": sums.utilization, "verdict": "pass", "reason": reason}
     if sums.utilization >= threshold:
         return check.model_copy(update=update), None
-    cause = _slow_rank(evidence) or between_steps(evidence) or in_readers(evidence, sums.total)
-    update |= {"verdict": "fail", "cause": cause.text, "advice": cause.advice}
-    crowded = sums.other_cores >= NOTICEABLE_CORES and evidence.is_saturated
-    if crowded and cause.kind in ("client_cpu", "decoding"):
-        others = f"other work used {sums.other_cores:.1f} of {plural(evidence.cores, 'core')}"
-        update |= {"verdict": "inconclusive", "reason": f"{reason}; {others}"}
-    return check.model_copy(update=update), Finding(
-        kind=cause.kind,
-        ranks=list(cause.ranks),
-        cause=cause.slow_at,
-        slower_by=cause.slower_by,
-        message=cause.text,
+    cause = find_cause(evidence, sums.utilization)
+    verdict = "inconclusive" if evidence.is_spoiled(cause) else "fail"
+    update |= {"verdict": verdict, "cause": cause.text, "advice": cause.advice}
+    if busy := evidence.disturbed:
+        update["reason"] = f"{reason}; {busy.other_work}"
+    hosts = [busy.host] if busy and cause.kind == "other_work" else []
+    finding = None if cause.kind in _SLOW_KINDS else Finding(kind=cause.kind, hosts=hosts, message=cause.text)
+    return check.model_copy(update=update), finding
+
+
+def find_cause(evidence: PhaseEvidence, utilization: float) -> Cause:
+    """Explain a utilization. If it is below the measured one, the readers fell behind by the difference."""
+    counted_s = statistics.fmean(each.counted_s for each in evidence.sums.ranks)
+    behind_s = (evidence.sums.utilization - utilization) * counted_s
+    parts, loss_s = list(_parts(evidence, counted_s, behind_s)), (1 - utilization) * counted_s
+    candidates = [each.candidate for each in parts]
+    main = causes.main_cause(candidates, loss_s)
+    kind = next((each.kind for each in parts if each.candidate is main), "several_causes")
+    return Cause(kind, *causes.explain(candidates, loss_s))
+
+
+def _parts(evidence: PhaseEvidence, counted_s: float, behind_s: float) -> Iterator[_Part]:
+    """Divide the time that the mean rank did not compute. A wait at the barrier goes to what held it up."""
+    sums, total, ranks = evidence.sums, evidence.sums.total, len(evidence.sums.ranks)
+    compute_s, wait_s, barrier_s = total.compute_s / ranks, total.wait_s / ranks, total.barrier_s / ranks
+    lost_s = counted_s - compute_s
+    slow = [each for each in evidence.slow if each.cause == "compute"]
+    for_compute_s = min(barrier_s, max(0.0, sums.longest_computes_s - compute_s))
+    for_slow_s = min(for_compute_s, max(each.compute_s for each in sums.ranks) - compute_s) if slow else 0.0
+    uneven_s = 0.0 if evidence.phase.compute.constant else for_compute_s - for_slow_s
+    wait_s += min(barrier_s - for_compute_s, max(0.0, sums.longest_waits_s - wait_s))
+    readers_s = min(total.busy_s, wait_s * (1 - total.handover_s / total.wait_s)) if total.wait_s else 0.0
+    between_s = max(0.0, lost_s - for_slow_s - uneven_s - readers_s)
+    scale = 1.0
+    if slow and for_slow_s:
+        # Its longer compute counts as utilization too, so it costs less than the others wait, or nothing.
+        usual_s = statistics.median_low(each.compute_s for each in sums.ranks)
+        cost_s = max(0.0, usual_s / (usual_s + lost_s - for_slow_s) - sums.utilization) * counted_s
+        scale = (lost_s - cost_s) / (lost_s - for_slow_s) if lost_s > for_slow_s else 0.0
+        yield _slow_part(slow, cost_s, "Check what else runs where that rank does.")
+    text = "Uneven compute: each step waits for the rank that drew the longest time."
+    advice = "No storage can mend this; narrow train.computation_time, or lower metric.au."
+    yield _Part("uneven_compute", Candidate("uneven compute", scale * uneven_s, text, advice))
+    # A reader's thread that holds the GIL keeps the rank from waking, so that loss shows between steps.
+    holds_gil = (
+        _is_threaded(evidence) and _decodes(evidence) and total.decode_s > max(MOST * total.busy_s, lost_s)
+    )
+    if holds_gil and between_s > readers_s:
+        yield from _in_readers(evidence, scale * (readers_s + between_s) + behind_s, holds_gil=True)
+    else:
+        yield from _in_readers(evidence, scale * readers_s + behind_s, holds_gil=False)
+        yield _between_steps(evidence, scale * between_s, between_s / sums.ranks[0].counted_steps)
+
+
+def _slow_part(slow: Sequence[Finding], lost_s: float, advice: str) -> _Part:
+    worst = max(slow, key=lambda each: each.slower_by or 0.0)
+    what, name = ("host", worst.hosts[0]) if worst.kind == "slow_host" else ("rank", name_ranks(worst.ranks))
+    return _Part(
+        worst.kind, Candidate(f"waiting for {name}", lost_s, f"A slow {what}. {worst.message}", advice)
     )
 
 
-def _lost_s(ranks: Sequence[EpochStats]) -> float:
-    return statistics.fmean(each.counted_s - each.compute_s for each in ranks)
+def _between_steps(evidence: PhaseEvidence, lost_s: float, step_s: float) -> _Part:
+    total, full = evidence.sums.total, evidence.full
+    text = f"The client: each step loses {format_seconds(step_s)} to taking its batch, waking and the barrier"
+    advice = "Steps this short cannot be emulated here; raise the batch size and the compute time together."
+    if full and full.is_filled_by_ranks:
+        text, advice = f"{text}, while {full.own_work}", _advise_cores(evidence, full)
+    elif evidence.disturbed:
+        advice = "Run again when the host is quiet."
+    elif total.handover_s / total.counted_steps > MOST * step_s and _could_be_native(evidence):
+        advice = "Use reader.data_loader=native, whose batches need no handing over between processes."
+    return _Part("client_cpu", Candidate("the client's work between steps", lost_s, f"{text}.", advice))
 
 
-def _outlier(ranks: Sequence[EpochStats], measure: Callable[[EpochStats], float]) -> tuple[int, float, float]:
-    """Return the rank with the highest value, that value, and the median of the other ranks' values."""
-    values = list(map(measure, ranks))
-    rank = values.index(max(values))
-    return rank, values[rank], statistics.median(values[:rank] + values[rank + 1 :])
+def _in_readers(evidence: PhaseEvidence, lost_s: float, *, holds_gil: bool) -> Iterator[_Part]:
+    """Divide the wait for the readers as their own time was divided."""
+    total, busy = evidence.sums.total, evidence.disturbed
+    if not total.busy_s:
+        return
+    slow = [each for each in evidence.slow if each.cause == "loading"]
+    if slow_s := min(lost_s, max((_excess_s(evidence, each) for each in slow), default=0.0)):
+        yield _slow_part(slow, slow_s, "Check its way to the storage: its network, its mount and its disks.")
+        lost_s -= slow_s
+    if busy:
+        waiting = min(1.0, total.core_wait_s / total.busy_s)
+        other_s = lost_s * waiting * busy.other_cores / (busy.other_cores + busy.own_cores)
+        text = f"Other work on {busy.host}: the readers waited for a core in {waiting:.0%} of their time."
+        yield _Part(
+            "other_work",
+            Candidate(f"other work on {busy.host}", other_s, text, "Run again when the host is quiet."),
+        )
+        lost_s -= other_s
+
+    def part(kind: str, name: str, spent_s: float, advice: str) -> _Part:
+        each = f"{format_seconds(spent_s / total.samples)} a sample"
+        text = f"{name.capitalize()} takes {spent_s / total.busy_s:.0%} of the readers' time, {each}."
+        return _Part(kind, Candidate(name, lost_s * spent_s / total.busy_s, text, advice))
+
+    yield part("preprocessing", "preprocessing", total.preprocess_s, f"{_advise_readers(evidence)}.")
+    yield part("client_cpu", "verifying", total.verify_s, "Time it without reader.verify.")
+    # Threads share the GIL, so a read that has ended may wait for another reader's decoding.
+    gil_bound = holds_gil or (_is_threaded(evidence) and total.user_s > SATURATED * total.metered_s)
+    remedy = _USE_PROCESSES if gil_bound else _advise_readers(evidence)
+    remedy = "Use more hosts or more cores" if evidence.full else remedy
+    advice = f"{remedy}, or measure the storage alone with reader.decode=false."
+    decoding = part("decoding", "decoding", total.decode_s, advice)
+    if not _decodes(evidence):
+        decoding = part("client_cpu", "batching", total.decode_s, f"{remedy}.")
+    reading_s = lost_s * total.read_s / total.busy_s
+    if gil_bound and _decodes(evidence) and total.decode_s > MOST * total.read_s:
+        text = f"{decoding.candidate.cause} It holds the GIL, for which the reads wait too."
+        yield _Part("decoding", Candidate("decoding", decoding.candidate.lost_s + reading_s, text, advice))
+    else:
+        yield decoding
+        yield _reading(evidence, reading_s, gil_bound=gil_bound)
 
 
-def _slow_rank(evidence: PhaseEvidence) -> Cause | None:
-    ranks = evidence.sums.ranks
-    if len(ranks) < 2:
-        return None
-    lost_s = _lost_s(ranks)
-    rank, own_s, usual_s = _outlier(ranks, lambda each: each.compute_s)
-    uneven = own_s > _SLOWER_COMPUTE * usual_s and own_s - usual_s > _MOSTLY * lost_s
-    if uneven and evidence.phase.compute.constant:
+def _excess_s(evidence: PhaseEvidence, slow: Finding) -> float:
+    """How much sooner a slow rank's readers would have been done at its peers' rate."""
+    excess, ranks = slow.slower_by or 0.0, [evidence.sums.ranks[rank] for rank in slow.ranks]
+    read_s = max(each.read_s * each.counted_steps / each.steps for each in ranks)
+    excess_s = read_s * excess / (1 + excess) / min(evidence.workload.readers, evidence.phase.steps)
+    # Without a barrier only its own ranks wait.
+    return excess_s * (1 if evidence.phase.name == "train" else len(ranks) / len(evidence.sums.ranks))
+
+
+def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Part:
+    """Time in reads is the storage's, unless the client's own work is shown to have filled it."""
+    workload, sums, total, full = evidence.workload, evidence.sums, evidence.sums.total, evidence.full
+    share = f"reading takes {total.read_s / total.busy_s:.0%} of the readers' time"
+    more_readers = _advise_readers(evidence)
+
+    def client(evidence_text: str, advice: str) -> _Part:
+        text = f"The client's CPU: {share}, and {evidence_text}."
+        return _Part("client_cpu", Candidate("the client's work in reading", lost_s, text, advice))
+
+    # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
+    pair = workload.loader_key, workload.format_key
+    is_opaque = pair == ("tensorflow", "tfrecord") or workload.loader_key == "native_dali"
+    if is_opaque and total.user_s > MOST * min(total.metered_s, total.read_s):
+        each = format_seconds(total.user_s / total.samples)
+        text = f"The loader's own work: reading and parsing take {each} of CPU time a sample."
+        advice = "Run with reader.data_loader=native, which times the storage apart."
+        return _Part("decoding", Candidate("the loader's own work", lost_s, text, advice))
+    if full and (full.is_filled_by_ranks or total.cpu_s > MOST * total.busy_s):
+        others = "" if full.is_filled_by_ranks else ", where other work took the rest"
+        return client(full.own_work + others, _advise_cores(evidence, full))
+    if gil_bound:
+        return client("each rank's threads kept a core busy under one GIL", f"{_USE_PROCESSES}.")
+    if sums.cached_fraction >= _MOSTLY_CACHED:
+        return client(f"{sums.cached_fraction:.0%} of the bytes came from memory", f"{more_readers}.")
+    if total.core_wait_s > MOST * total.read_s and not evidence.disturbed:
+        return client("most of that was a wait for a core", "Use more hosts, or give the ranks more cores.")
+    got = total.bytes_read / sums.reading_s
+    wanted = total.bytes_read / sums.ranks[0].steps / evidence.phase.compute.expected_s * workload.metric.au
+    text = (
+        f"The storage: {share}, and gave {format_rate(got)} where the threshold needs {format_rate(wanted)}."
+    )
+    advice = f"{more_readers}; if the rate stays, the storage is at its limit."
+    if got >= wanted:
         text = (
-            f"A slow rank: {evidence.name(rank)} computes {own_s / usual_s - 1:.0%} longer, and the others "
-            "wait for it."
+            f"The storage: {share}. Its mean rate of {format_rate(got)} would do, but some batches came late."
         )
-        advice = "Check what else runs where that rank does."
-        return Cause("slow_rank", text, advice, (rank,), "compute", own_s / usual_s - 1)
-    # With a barrier, a slightly slower rank shows all the waiting, so its readers must be slow too.
-    rank, own_s, usual_s = _outlier(ranks, lambda each: each.busy_s)
-    waits_most = _outlier(ranks, lambda each: each.wait_s)[0] == rank
-    if waits_most and own_s > _SLOWER_READER * usual_s > 0 and ranks[rank].wait_s > _MOSTLY * lost_s:
-        if own_s / (ranks[rank].bytes_read or 1) < _SLOWER_READER * usual_s / _usual_bytes(ranks):
-            return None  # it merely drew larger files
-        inner = in_readers(evidence, ranks[rank])
-        times = own_s / usual_s
-        text = f"A slow rank: {evidence.name(rank)} takes {times:.1f} times as long to load as the others. "
-        advice = "Check that rank's files and its way to them."
-        return Cause("slow_rank", text + inner.text, advice, (rank,), "loading", times - 1)
-    return None
-
-
-def slow_ranks(
-    sums: PhaseStats, rank_to_host: RankToHost, *, readers: int, even_compute: bool
-) -> Iterator[Finding]:
-    """Find the slow ranks, even if they hold nothing up yet. Times are per byte, as files differ in size."""
-    usual_compute_s = statistics.median_low(each.compute_s for each in sums.ranks)
-    usual_s_per_byte = statistics.median_low(each.read_s / (each.bytes_read or 1) for each in sums.ranks)
-    notable_s = max(_NOTABLE_S, _NOTABLE_SHARE * sums.elapsed_s) * max(1, readers)
-    for rank, each in enumerate(sums.ranks):
-        if (
-            even_compute
-            and usual_compute_s
-            and (excess := each.compute_s / usual_compute_s - 1) > _SLOWER_COMPUTE - 1
-        ):
-            yield rank_to_host.slow_rank(
-                rank, "compute", excess, f"computes {excess:.0%} longer than its peers"
-            )
-        usual_s = usual_s_per_byte * each.bytes_read
-        if usual_s and each.read_s - usual_s > max(notable_s, (_SLOWER_READER - 1) * usual_s):
-            predicate = f"takes {each.read_s / usual_s:.1f} times as long as its peers to read as much"
-            yield rank_to_host.slow_rank(rank, "loading", each.read_s / usual_s - 1, predicate)
-
-
-def _usual_bytes(ranks: Sequence[EpochStats]) -> float:
-    return statistics.median_low(each.bytes_read for each in ranks) or 1
-
-
-def between_steps(evidence: PhaseEvidence) -> Cause | None:
-    """Explain a loss during which no rank was waiting for its readers."""
-    sums, total = evidence.sums, evidence.sums.total
-    lost_s, steps = _lost_s(sums.ranks), sums.ranks[0].counted_steps
-    # One rank's wait holds up all the others, unless there is no barrier.
-    explained_s = min(total.wait_s, 2 * total.busy_s) / (
-        1 if evidence.phase.name == "train" else len(sums.ranks)
-    )
-    if explained_s > _MOSTLY * lost_s:
-        return None
-    if not evidence.phase.compute.constant and total.barrier_s / len(sums.ranks) > _MOSTLY * lost_s:
-        return Cause(
-            "uneven_compute",
-            "Uneven compute: each step waits for the rank that drew the longest time.",
-            "No storage can mend this; narrow train.computation_time, or lower metric.au.",
+        advice = (
+            f"Raise reader.prefetch_size from {workload.reader.prefetch_size}, to ride out the slow reads."
         )
-    workload = evidence.workload
-    # A reader's thread that holds the GIL keeps the rank from waking, so the loss shows between steps.
-    if (
-        workload.loader_key in _THREADED_LOADERS
-        and total.decode_s > max(_MOSTLY * total.busy_s, lost_s)
-        and _decodes(evidence)
-    ):
-        return in_readers(evidence, total, gil_bound=True)
-    return Cause(
-        "client_cpu",
-        f"The client's CPU: each step loses {format_seconds(lost_s / steps)} to handing over batches, waking "
-        f"up and the barrier, with {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} busy.",
-        f"Use {_advise_native_loader(evidence)}fewer ranks on a host, or a host with more cores.",
-    )
+    return _Part("storage", Candidate("reading from the storage", lost_s, text, advice))
+
+
+def _is_threaded(evidence: PhaseEvidence) -> bool:
+    return evidence.workload.loader_key in _THREADED_LOADERS and evidence.workload.reader.read_threads > 0
 
 
 def _decodes(evidence: PhaseEvidence) -> bool:
     return evidence.workload.reader.decode and evidence.sums.total.bytes_read > 0
 
 
-def _advise_native_loader(evidence: PhaseEvidence) -> str:
-    return "" if evidence.workload.loader_key in ("native", "synthetic") else "reader.data_loader=native, "
+def _could_be_native(evidence: PhaseEvidence) -> bool:
+    return evidence.workload.loader_key not in ("native", "synthetic")
 
 
-def in_readers(evidence: PhaseEvidence, stats: EpochStats, *, gil_bound: bool = False) -> Cause:
-    workload, sums = evidence.workload, evidence.sums
-    reader = workload.reader
-    parts = {
-        "read": stats.read_s,
-        "decode": stats.decode_s,
-        "preprocess": stats.preprocess_s,
-        "verify": stats.verify_s,
-    }
-    largest = max(parts, key=parts.__getitem__)
-    saturated = evidence.is_saturated
-    # Threads share the GIL, so a read that has ended may wait for another reader's decoding.
-    gil_bound |= workload.loader_key in _THREADED_LOADERS and stats.user_s > _SATURATED * stats.elapsed_s
-    if largest == "read" and gil_bound and reader.decode and stats.decode_s > _MOSTLY * stats.read_s:
-        largest = "decode"
-    share = f"{parts[largest] / (stats.busy_s or 1):.0%} of the readers' time"
-    each = f"{format_seconds(parts[largest] / stats.samples)} a sample"
-    more_readers = f"Raise reader.read_threads from {reader.read_threads}"
-    if largest == "preprocess":
-        return Cause("preprocessing", f"Preprocessing takes {share}, {each}.", f"{more_readers}.")
-    if largest == "verify":
-        return Cause(
-            "client_cpu", f"The client's CPU: verifying takes {share}.", "Time it without reader.verify."
-        )
-    if largest == "decode" and _decodes(evidence):
-        remedy = "Use a host with more cores" if saturated else more_readers
-        if gil_bound and not saturated:
-            remedy = "Use reader.data_loader=pytorch, whose readers are processes"
-        text = f"Decoding takes {share}, {each}."
-        return Cause("decoding", text, f"{remedy}, or measure the storage alone with reader.decode=false.")
-    # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
-    pair = workload.loader_key, workload.format_key
-    opaque = pair == ("tensorflow", "tfrecord") or workload.loader_key == "native_dali"
-    if largest == "read" and opaque and stats.user_s > _MOSTLY * min(stats.elapsed_s, stats.read_s):
-        return Cause(
-            "decoding",
-            f"The loader's own work: {reader.data_loader} kept {evidence.busy_cores:.1f} of "
-            f"{plural(evidence.cores, 'core')} busy reading and parsing, {each}.",
-            "Run with reader.data_loader=native, which times the storage apart.",
-        )
-    if largest == "read" and not saturated and not gil_bound and sums.cached_fraction < _MOSTLY_CACHED:
-        wanted = stats.bytes_read / stats.steps / evidence.phase.compute.expected_s * workload.metric.au
-        wanted *= len(sums.ranks) if stats.steps == sums.total.steps else 1
-        got = stats.bytes_read / sums.elapsed_s
-        text = (
-            f"The storage: reading takes {share}, and gave {format_bytes(got)}/s where the threshold needs "
-            f"{format_bytes(wanted)}/s."
-        )
-        return Cause("storage", text, f"{more_readers}; if the rate stays, the storage is at its limit.")
-    cached = f", and {sums.cached_fraction:.0%} of the bytes came from memory" if not saturated else ""
-    remedy = "Use reader.data_loader=pytorch, whose readers are processes" if gil_bound else more_readers
-    return Cause(
-        "client_cpu",
-        f"The client's CPU: {evidence.busy_cores:.1f} of {plural(evidence.cores, 'core')} were busy{cached}.",
-        f"Use {_advise_native_loader(evidence)}more hosts or more cores." if saturated else f"{remedy}.",
+def _advise_readers(evidence: PhaseEvidence) -> str:
+    threads = evidence.workload.reader.read_threads
+    if threads >= evidence.phase.steps:
+        return "Each step has its own reader already, so use more files"
+    return f"Raise reader.read_threads from {threads}"
+
+
+def _advise_cores(evidence: PhaseEvidence, load: Load) -> str:
+    native = "reader.data_loader=native, or " if _could_be_native(evidence) else ""
+    return (
+        f"Use {native}a host with more cores."
+        if load.ranks == 1
+        else f"Use {native}more hosts or more cores."
     )

@@ -15,18 +15,21 @@ class Trial:
     """The utilization that would hold over a long run."""
     cause: bottleneck.Cause | None
     """Why it missed the threshold, or None if it reached it."""
+    caution: str = ""
+    """What other work did on a host meanwhile, if that may have mattered."""
+    is_spoiled: bool = False
+    """Whether it might have reached the threshold on a quiet host."""
 
 
 def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
     """Prefetching during the first step flatters a short epoch, so the readers' own rate must keep up too."""
-    phase, total = evidence.phase, evidence.sums.total
+    phase = evidence.phase
     supplied_s = max(each.supplied_s for each in evidence.sums.ranks)
     pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
     if (utilization := min(evidence.sums.utilization, pace)) >= evidence.workload.metric.au:
         return Trial(utilization, None)
-    # Storage at its limit serves ranks unevenly, so no single rank is blamed here.
-    elsewhere = evidence.sums.utilization < evidence.workload.metric.au and bottleneck.between_steps(evidence)
-    return Trial(utilization, elsewhere or bottleneck.in_readers(evidence, total))
+    cause, busy = bottleneck.find_cause(evidence, utilization), evidence.disturbed
+    return Trial(utilization, cause, f", while {busy.other_work}" if busy else "", evidence.is_spoiled(cause))
 
 
 def bounds(trials: Mapping[int, Trial]) -> tuple[int, int | None]:
@@ -49,14 +52,17 @@ def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding
     if missed != fed + 1 or (cause := trials[fed + 1].cause) is None:
         update = {"verdict": "pass" if stop.kind == "asked_limit" else "inconclusive", "cause": stop.message}
         return check.model_copy(update=update | {"reason": "or more"}), stop
-    at = f"With {plural(missed, 'accelerator')} utilization fell to {trials[missed].utilization:.1%}."
+    trial = trials[missed]
+    at = f"With {plural(missed, 'accelerator')} utilization fell to {trial.utilization:.1%}{trial.caution}."
     if cause.kind == "storage":
         finding = Finding(kind="storage_limit", message=f"{at} {cause.text}")
         update = {"verdict": "pass" if fed else "fail"}
     else:
         culprit = "The workload" if cause.kind == "uneven_compute" else "The client"
-        finding = Finding(
-            kind="client_limit", message=f"{culprit} was the limit, not the storage. {at} {cause.text}"
-        )
-        update = {"verdict": "inconclusive" if fed else "fail", "reason": "or more" if fed else ""}
+        limit = f"{culprit} was the limit, not the storage."
+        if cause.kind == "several_causes":
+            limit = "The storage may feed more."
+        finding = Finding(kind="client_limit", message=f"{limit} {at} {cause.text}")
+        update = {"verdict": "inconclusive" if fed or trial.is_spoiled else "fail"}
+        update["reason"] = "or more" if fed else ""
     return check.model_copy(update=update | {"cause": finding.message, "advice": cause.advice}), finding

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trainmark.analysis import stats
-from trainmark.benchmarks.storage import metrics
-from trainmark.core.result import Finding, Labels, Metric, Samples
+from trainmark.analysis import causes, stats
+from trainmark.benchmarks.storage import caches, metrics
+from trainmark.core.result import Finding, Labels, Metric, Samples, Unknown
 from trainmark.core.units import format_bytes
 from trainmark.workload.schema import Workload
 from trainmark.workload.shards import Layout
 
-_LIMITING_SHARE = 0.1
+_NOTABLE_SHARE = 0.1
 _MIN_SHARE_BYTES = 32 << 20
 """With a smaller share on each rank, the wait for bytes is only the time for a thread to wake."""
 _NOTABLY_CACHED = 0.05
@@ -32,6 +32,8 @@ class CheckpointRecord:
     paged_bytes: int = 0
     fetched_bytes: float = 0.0
     retries: int = 0
+    cache_unknown: str | None = None
+    """Why `fetched_bytes` is only an upper bound, if it is."""
 
     @classmethod
     def of_all(cls, ranks: Sequence["CheckpointRecord"]) -> "CheckpointRecord":
@@ -48,6 +50,7 @@ class CheckpointRecord:
             sum(each.paged_bytes for each in ranks),
             sum(each.fetched_bytes for each in ranks),
             sum(each.retries for each in ranks),
+            next(filter(None, (each.cache_unknown for each in ranks)), None),
         )
 
 
@@ -83,7 +86,7 @@ class CheckpointCollector:
             yield metrics.CHECKPOINT_BANDWIDTH.metric(size_bytes * len(records) / sum(times_s), labels)
             if phase == "save" and self._layout.kind != "dcp":
                 yield metrics.MAKING_SHARE.metric(self._making_share, labels)
-            if phase == "load" and self._sees_cache:
+            if phase == "load" and self._sees_cache and not self._cache_unknown:
                 yield metrics.CACHED.metric(self.cached_fraction, labels)
             if self._counts_retries:
                 yield metrics.RETRIES.metric(sum(each.retries for each in records), labels)
@@ -94,12 +97,29 @@ class CheckpointCollector:
                 yield metrics.BLOCKED_TIME.metric(spread.mean, labels, stats=spread)
 
     def findings(self) -> Iterator[Finding]:
-        if self._making_share > _LIMITING_SHARE and self._layout.largest_rank_bytes >= _MIN_SHARE_BYTES:
+        """Only a wait for the random bytes that takes most of the saves' time is called their limit."""
+        share = self._making_share
+        if share > _NOTABLE_SHARE and self._layout.largest_rank_bytes >= _MIN_SHARE_BYTES:
+            effect = "limited" if share > causes.MOST else "lowered"
             yield Finding(
                 kind="checkpoint_client_cpu",
-                message=f"The client limited the rate of saving: {self._making_share:.0%} of the time went "
-                "to waiting for the bytes to be made, so the storage may be faster. Use more cores or hosts.",
+                message=f"The client {effect} the rate of saving: {share:.0%} of the time went to waiting "
+                "for the bytes to be made, so the storage may be faster. Use more cores or hosts.",
             )
+
+    def unknown(self) -> Iterator[Unknown]:
+        if reason := self._cache_unknown:
+            message = caches.unknown_share("the loaded checkpoints", self.cached_fraction, reason)
+            yield Unknown(name=metrics.CACHED.name, message=message)
+
+    @property
+    def least_cached(self) -> float | None:
+        """The share of the loads that is known to have been cached, if the rest is unknown."""
+        return self.cached_fraction if self._cache_unknown else None
+
+    @property
+    def _cache_unknown(self) -> str | None:
+        return next(filter(None, (each.cache_unknown for each in self.finished.get("load", []))), None)
 
     def warnings(self) -> Iterator[str]:
         if self._sees_cache and self.cached_fraction > _NOTABLY_CACHED:

@@ -2,21 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainmark.analysis import stragglers
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage import bottleneck, epoch_stats
+from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_stats, peers
 from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.epochs import EpochRecord
-from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
+from trainmark.benchmarks.storage.metrics import CACHED, PHASE_CHECKS
 from trainmark.cluster.base import Cluster
-from trainmark.core.result import Check, Finding, Labels, Metric, Samples
+from trainmark.core.result import Check, Finding, Labels, Metric, Samples, Unknown
 from trainmark.core.units import format_bytes, plural
-from trainmark.workload.phases import Phase
+from trainmark.workload.phases import Phase, counted_steps
 from trainmark.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.5
-_MOSTLY_BUSY = 0.5
 _READ_AHEAD_SHARE = 0.25
 _NOTABLE_AMPLIFICATION = 1.5
 _NOTABLE_READ_AHEAD = 2
@@ -25,14 +25,16 @@ _STRAY_BYTES = 8 << 20
 
 class EpochCollector:
     def __init__(self, workload: Workload, phases: Sequence[Phase], cluster: Cluster) -> None:
-        self._cores = cluster.cores(workload.ranks)
-        self._rank_to_host = stragglers.RankToHost(cluster.hosts(workload.ranks))
+        self._machines = cluster.machines(workload.ranks)
+        self.rank_to_host = stragglers.RankToHost(cluster.hosts(workload.ranks))
         self.sees_cache = self.counts_retries = False
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
         self.sums_by_phase: dict[str, PhaseStats] = {}
         """The sums over each phase's epochs so far."""
+        self.slow_readers: list[Finding] = []
+        """The ranks and hosts that were confirmed to read slowly, once the epochs are over."""
         self._cached_epochs: list[int] = []
 
     def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
@@ -42,9 +44,7 @@ class EpochCollector:
         if len(self._arriving[key]) < self._workload.ranks:
             return
         records = [record for _, record in sorted(self._arriving.pop(key).items())]
-        waits = Timings.merged(each.waits for each in records)
-        reads = Timings.merged(each.reads for each in records)
-        sums = PhaseStats.of_epoch([each.stats for each in records], waits, reads)
+        sums = _of_epoch(records, counted_steps(self._workload, self._phases[name]))
         self.sums_by_phase[name] = self.sums_by_phase[name] + sums if name in self.sums_by_phase else sums
         if name == "train" and sums.cached_fraction > _MOSTLY_CACHED:
             self._cached_epochs.append(record.epoch)
@@ -70,32 +70,37 @@ class EpochCollector:
             sums, self._phases[name], labels, sees_cache=self.sees_cache, counts_retries=self.counts_retries
         )
 
+    def evidence(self, name: str) -> bottleneck.PhaseEvidence:
+        sums = self.sums_by_phase[name]
+        loads = client_load.loads(sums, self._machines, self.rank_to_host)
+        return bottleneck.PhaseEvidence(
+            self._workload, self._phases[name], sums, loads, self.slower_than_peers()
+        )
+
+    def slower_than_peers(self) -> list[Finding]:
+        """The slow ranks and hosts, whether or not they cost any utilization."""
+        timed = next((sums for sums in self.sums_by_phase.values() if sums.total.drawn_s), None)
+        slow = peers.slow_at_compute(timed, self.rank_to_host, self._workload.tolerance) if timed else ()
+        return [*slow, *self.slow_readers]
+
+    def unknown(self) -> Iterator[Unknown]:
+        if sums := next((each for each in self.sums_by_phase.values() if each.cache_unknown), None):
+            message = caches.unknown_share("the data", sums.cached_fraction, sums.cache_unknown or "")
+            yield Unknown(name=CACHED.name, message=message)
+
     def conclusions(self) -> Iterator[Check | Finding]:
+        yield from self.slower_than_peers()
         for name, phase in self._phases.items():
             if (sums := self.sums_by_phase.get(name)) is None:
                 yield Check(name=PHASE_CHECKS[name].name, verdict="skipped", reason="no epoch finished")
                 continue
-            check, finding = bottleneck.judge(
-                bottleneck.PhaseEvidence(self._workload, phase, sums, self._cores, self._rank_to_host)
-            )
+            check, finding = bottleneck.judge(self.evidence(name))
             if check.verdict == "pass" and sums.epochs < len(phase.epochs):
                 reason = f"over {sums.epochs} of {plural(len(phase.epochs), 'epoch')}"
                 check = check.model_copy(update={"verdict": "inconclusive", "reason": reason})
             yield check
-            yield from self._findings(phase, sums, finding)
-
-    def _findings(self, phase: Phase, sums: PhaseStats, cause: Finding | None) -> Iterator[Finding]:
-        """Yield the cause of a miss, and the slow ranks whether or not they are that cause."""
-        if cause:
-            yield cause.model_copy(update={"hosts": [self._rank_to_host.host(rank) for rank in cause.ranks]})
-        if phase.name == "train":
-            readers, even = self._workload.readers, phase.compute.constant
-            for each in bottleneck.slow_ranks(sums, self._rank_to_host, readers=readers, even_compute=even):
-                crowded = (
-                    each.cause == "loading" and sums.total.cpu_s > _MOSTLY_BUSY * self._cores * sums.elapsed_s
-                )
-                if not crowded and not (cause and (cause.ranks, cause.cause) == (each.ranks, each.cause)):
-                    yield each
+            if finding:
+                yield finding
 
     def storage_warnings(self) -> Iterator[str]:
         if (sums := self.sums_by_phase.get("train")) is None or not sums.total.bytes_read:
@@ -132,3 +137,20 @@ class EpochCollector:
                 f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
                 "during the first, which utilization leaves out. Use more files before relying on it."
             )
+
+
+def _of_epoch(records: Sequence[EpochRecord], counted: range) -> PhaseStats:
+    def longest_s(by_rank: Sequence[Sequence[float]], least_s: float) -> float:
+        """Sum each step's longest time. Only the first steps' times were kept, and they stand for all."""
+        times_s = list(map(max, zip(*by_rank, strict=True)))[counted.start : counted.stop]
+        return max(least_s, sum(times_s) * len(counted) / len(times_s)) if times_s else least_s
+
+    sums = PhaseStats.of_epoch([each.stats for each in records])
+    return replace(
+        sums,
+        longest_waits_s=longest_s([each.waits.first for each in records], sums.longest_waits_s),
+        longest_computes_s=longest_s([each.computes_s for each in records], sums.longest_computes_s),
+        cache_unknown=next(filter(None, (each.cache_unknown for each in records)), None),
+        waits=Timings.merged(each.waits for each in records),
+        reads=Timings.merged(each.reads for each in records),
+    )

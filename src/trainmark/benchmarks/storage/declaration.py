@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainmark.benchmarks.base import Benchmark, Lazy, Needs, Plan, metrics_in
-from trainmark.benchmarks.storage import metrics, plan_metrics, samples, view
+from trainmark.benchmarks.storage import metrics, plan_metrics, samples, scope, view
 from trainmark.core.settings import Settings
 from trainmark.workload.reading import WorkloadRequest
 
@@ -28,6 +28,7 @@ benchmark = Benchmark(
     metrics=[*metrics_in(metrics), *metrics.PROFILING],
     checks=[*metrics.PHASE_CHECKS.values(), metrics.FED, metrics.UNDERSTOOD],
     view=view.view,
+    scope=scope.scope,
     series=samples.job_steps,
     track=samples.track,
     repeat=Lazy(f"{__package__}.repeat", "repeat"),

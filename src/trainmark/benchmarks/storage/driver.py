@@ -5,11 +5,10 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from trainmark.analysis import stats
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.hosts import measure as hosts
-from trainmark.benchmarks.storage import epochs, metrics, preflight, saving
+from trainmark.benchmarks.storage import caches, epochs, peers, preflight, profiling, saving
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.checkpoints import Checkpoints
 from trainmark.benchmarks.storage.collector import EpochCollector
@@ -20,14 +19,14 @@ from trainmark.cluster.channel import Heartbeat
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Finding, Labels, Metric, Samples
-from trainmark.data import pagecache
+from trainmark.core.result import Finding, Metric, Samples, Unknown
 from trainmark.data.catalog import LOADERS
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import schedule_of
 
 Record = epochs.EpochRecord | CheckpointRecord
+Recording = Callable[[Metric | Samples | Unknown], None]
 OnRecord = Callable[[int, Record], None]
 """Is given each rank's records as they arrive. Those of epochs then list every step."""
 
@@ -71,6 +70,7 @@ class Driver:
             self.libraries += (module,) if workload.loader_key in LOADERS.built_in else ()
 
     def __enter__(self) -> "Driver":
+        caches.refuse_missing_command(self.workload, self.cluster)
         if self.checkpoints:
             self.checkpoints.check()
         if self.dataset:
@@ -81,16 +81,19 @@ class Driver:
         if self.dataset:
             self.dataset.unlock()
 
-    def run(self, context: Context, stage: str, record: Callable[[Metric | Samples], None]) -> None:
+    def run(self, context: Context, stage: str, record: Recording) -> None:
         """`stage` is what the progress line calls the work that follows generating."""
-        dataset, checkpoints = self.dataset, self.checkpoints
+        dataset, checkpoints, profile = self.dataset, self.checkpoints, profiling.Profile()
 
         def on_heartbeat(heartbeat: Heartbeat) -> None:
             if heartbeat.done is not None and heartbeat.phase != "returning its value":
                 generates = heartbeat.phase == "generating"
                 context.progress("generating" if generates else stage, heartbeat.phase, heartbeat.done)
 
-        def on_report(rank: int, report: Record) -> None:
+        def on_report(rank: int, report: Record | profiling.TimedSpan) -> None:
+            if isinstance(report, profiling.TimedSpan):
+                profile.take(report)
+                return
             if self._on_record:
                 self._on_record(rank, report)
             observations: Iterator[Metric | Samples]
@@ -111,7 +114,7 @@ class Driver:
             group=self.has_group,
             on_report=on_report,
         )
-        with self._monitoring(record):
+        with self._monitoring(profile, record):
             for metric in dataset.generate(executor) if dataset else ():
                 record(metric)
             with checkpoints.removing_drafts() if checkpoints else contextlib.nullcontext():
@@ -123,52 +126,45 @@ class Driver:
             dataset.remove()
 
     def _train(self, executor: JobExecutor, dataset: Dataset) -> None:
-        workload, folder = self.workload, dataset.store.folder
-        method = pagecache.method_for(folder) if dataset.reads else None
-        self.collector.sees_cache = method is not None
-        self.collector.counts_retries = dataset.store.retries is not None
-        if workload.reader.odirect and method == "residency":
-            method = None  # what is resident does not serve a direct read
+        workload, collector = self.workload, self.collector
+        collector.sees_cache = dataset.reads and dataset.store.folder is not None
+        collector.counts_retries = dataset.store.retries is not None
+        cpus = {each.ranks[0]: each.cpus for each in self.cluster.machines(workload.ranks)}
         job = self.checkpoints.job if self.checkpoints else None
         feeds, lists_steps = dataset.feeds(self.random_seed), self._on_record is not None
         scratch = folders.make(self.cluster, workload.ranks, None, "trainmark-")
         try:
-            training = epochs.Training(feeds, dataset.is_evicted(), method, scratch, job, lists_steps)
+            training = epochs.Training(feeds, dataset.is_evicted(), cpus, scratch, job, lists_steps)
             executor.run(epochs.train, training, ranks=workload.ranks)
         finally:
             folders.remove(self.cluster, workload.ranks, scratch)
+        sums, layout = collector.sums_by_phase["train"], self.cluster.layout(workload.ranks)
+        if found := peers.suspects(sums, layout, feeds[0].streams, workload.tolerance):
+            turns = executor.run(peers.take_turns, feeds[0], found, ranks=workload.ranks)
+            collector.slow_readers += peers.confirmed(
+                found, turns, collector.rank_to_host, workload.tolerance
+            )
 
     @contextlib.contextmanager
-    def _monitoring(self, record: Callable[[Metric | Samples], None]) -> Iterator[None]:
-        profiling = self.workload.profiling
-        profiles = self.workload.workflow.profiling and profiling.profiler != "none"
+    def _monitoring(self, profile: profiling.Profile, record: Recording) -> Iterator[None]:
+        profiles = profiling.is_profiled(self.workload)
         readings: dict[str, Readings] = {}
         try:
-            disks = profiling.iostat_devices if profiles else None
+            disks = self.workload.profiling.iostat_devices if profiles else None
             with self.cluster.monitoring(self.workload.ranks, disks=disks) as readings:
                 yield
         finally:
-            self.profile = {name: each for name, each in readings.items() if profiles and each.series}
+            self.profile = {name: each for name, each in readings.items() if profiles and each.of("cpu_idle")}
             for warning in hosts.warnings(readings, {}):
                 self._warn(warning)
             saved = set()
-            for name, each in self.profile.items():
+            for index, (name, each) in enumerate(readings.items()):
+                each.timed_means = profile.means(index)
                 if missing := ", ".join(each.missing_disks):
                     self._warn(f"profiling.iostat_devices: {name} has no disk {missing}.")
-                for counter in _profile(each, name):
+                for counter in profile.observations(index, name, each) if name in self.profile else ():
                     saved.add(counter.name)
                     record(counter)
             for observation in hosts.observations(readings, "io"):
                 if not isinstance(observation, Finding) and observation.name not in saved:
                     record(observation)
-
-
-def _profile(readings: Readings, host: str) -> Iterator[Metric | Samples]:
-    """Yield the samples of a host's CPUs and disks, and their means."""
-    definitions = {each.name: each for each in metrics.PROFILING}
-    for (name, unit, device), values in readings.series.items():
-        labels: Labels = {"host": host, "device": device} if device else {"host": host}
-        if name.startswith(("cpu_", "disk_", "sample_time")):
-            yield Samples(name=name, unit=unit, labels=labels, values=values)
-        if name in definitions:
-            yield definitions[name].metric(readings.mean(values), labels, stats=stats.describe(values))

@@ -16,14 +16,20 @@ class EpochStats:
     steps: int = 0
     samples: int = 0
     elapsed_s: float = 0.0
+    overlap_s: float = 0.0
+    """The time in which the readers went on during checkpoints, which `elapsed_s` leaves out."""
     supplied_s: float = 0.0
     """The time until the readers had the last batch ready."""
 
     counted_steps: int = 0
-    """This and the next four fields cover only the steps that count towards utilization."""
+    """This and the next six fields cover only the steps that count towards utilization."""
     counted_s: float = 0.0
     compute_s: float = 0.0
+    drawn_s: float = 0.0
+    """The compute time that the workload asks for."""
     wait_s: float = 0.0
+    handover_s: float = 0.0
+    """The part of `wait_s` in which the batch was ready, but had not reached the rank."""
     barrier_s: float = 0.0
 
     bytes_read: int = 0
@@ -31,17 +37,20 @@ class EpochStats:
     paged_bytes: int = 0
     """`bytes_read`, with files rounded up to whole pages."""
     missed_bytes: float = 0.0
-    """The part of `paged_bytes` that did not come from the page cache."""
+    """The part of `paged_bytes` that did not come from the client's memory; at most, if that is unknown."""
     fetched_bytes: float = 0.0
     """What the kernel took from storage, with all that it read ahead; 0 if it does not say."""
     retries: int = 0
 
     busy_s: float = 0.0
-    """This and the next three fields are summed over the rank's readers."""
+    """This and the next four fields are summed over the rank's readers."""
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
+    core_wait_s: float = 0.0
 
+    metered_s: float = 0.0
+    """The span over which the CPU times below were counted. It includes checkpoints between steps."""
     cpu_s: float = 0.0
     """The CPU time of the rank and its workers, without `saving_cpu_s`."""
     saving_cpu_s: float = 0.0
@@ -70,13 +79,29 @@ class PhaseStats:
     elapsed_s: float
     """Each epoch takes as long as its slowest rank."""
     counted_s: float
+    reading_s: float
+    """The time in which the bytes were read: `elapsed_s`, and as much of the checkpoints as readers used."""
+    longest_waits_s: float
+    """The sum over the counted steps of the longest wait of any rank."""
+    longest_computes_s: float
+    """The same for the compute."""
+    cache_unknown: str | None = None
+    """Why `cached_fraction` is only a lower bound, if it is."""
     waits: Timings = field(default_factory=Timings)
     reads: Timings = field(default_factory=Timings)
 
     @classmethod
-    def of_epoch(cls, ranks: Sequence[EpochStats], waits: Timings, reads: Timings) -> "PhaseStats":
-        elapsed_s, counted_s = max(each.elapsed_s for each in ranks), max(each.counted_s for each in ranks)
-        return cls(ranks, 1, elapsed_s, counted_s, waits, reads)
+    def of_epoch(cls, ranks: Sequence[EpochStats]) -> "PhaseStats":
+        """The longest waits and computes are those of whole ranks, until single steps say better."""
+        return cls(
+            ranks,
+            epochs=1,
+            elapsed_s=max(each.elapsed_s for each in ranks),
+            counted_s=max(each.counted_s for each in ranks),
+            reading_s=max(each.elapsed_s + each.overlap_s for each in ranks),
+            longest_waits_s=max(each.wait_s for each in ranks),
+            longest_computes_s=max(each.compute_s for each in ranks),
+        )
 
     def __add__(self, other: "PhaseStats") -> "PhaseStats":
         return PhaseStats(
@@ -84,6 +109,10 @@ class PhaseStats:
             self.epochs + other.epochs,
             self.elapsed_s + other.elapsed_s,
             self.counted_s + other.counted_s,
+            self.reading_s + other.reading_s,
+            self.longest_waits_s + other.longest_waits_s,
+            self.longest_computes_s + other.longest_computes_s,
+            self.cache_unknown or other.cache_unknown,
             Timings.merged([self.waits, other.waits]),
             Timings.merged([self.reads, other.reads]),
         )
@@ -102,12 +131,6 @@ class PhaseStats:
         total = self.total
         return max(0.0, 1 - total.missed_bytes / total.paged_bytes) if total.paged_bytes else 0.0
 
-    @property
-    def other_cores(self) -> float:
-        """The mean number of cores that other work kept busy. The counters need a second to show it."""
-        total = self.total
-        return max(0.0, total.host_user_s - total.user_s) / max(self.elapsed_s, 1.0)
-
 
 def to_metrics(
     sums: PhaseStats, phase: Phase, labels: Labels, *, sees_cache: bool, counts_retries: bool
@@ -123,11 +146,11 @@ def to_metrics(
     yield metrics.STEADY_THROUGHPUT.metric(total.counted_steps * phase.batch_size / sums.counted_s, labels)
     yield metrics.STEP_OVERHEAD.metric(overhead_s / total.counted_steps, labels)
     yield metrics.BYTES_READ.metric(total.bytes_read, labels)
-    yield metrics.READ_BANDWIDTH.metric(total.bytes_read / sums.elapsed_s, labels)
+    yield metrics.READ_BANDWIDTH.metric(total.bytes_read / sums.reading_s, labels)
     if total.bytes_read:
         yield metrics.AMPLIFICATION.metric(total.bytes_read / total.stored_bytes, labels)
         yield metrics.CLIENT_CPU.metric(total.cpu_s / total.bytes_read * 2**30, labels)
-        if sees_cache:
+        if sees_cache and not sums.cache_unknown:
             yield metrics.CACHED.metric(sums.cached_fraction, labels)
     if total.fetched_bytes:
         yield metrics.FETCHED_BYTES.metric(total.fetched_bytes, labels)

@@ -8,13 +8,15 @@ import random
 import tempfile
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
 
 from trainmark.analysis.timings import Timings
+from trainmark.benchmarks.storage import caches
 from trainmark.benchmarks.storage.epoch_stats import EpochStats
+from trainmark.benchmarks.storage.profiling import Profiler
 from trainmark.benchmarks.storage.saving import CheckpointJob, CheckpointWorker
 from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
@@ -27,6 +29,7 @@ from trainmark.data.feed import Batch, Feed
 from trainmark.data.files import ReadStats
 from trainmark.data.loaders.base import Loader
 from trainmark.data.sampler import derive_seed
+from trainmark.workload.phases import counted_steps
 
 RAW_VALUES = 20_000
 """How many of a series' first values are saved, for each rank and epoch."""
@@ -36,6 +39,7 @@ _FOLD_EVERY = 2048
 _TIMER_LATENCY_S = 250e-6
 _RESIDENCY_FILES = 256
 _NEARLY_ALL = 0.9
+_PROCESS_LOADERS = ("pytorch", "dali")
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Training:
     feeds: Sequence[Feed]
     """Rank 0's feed for each phase."""
     evicts: bool
-    cache_method: str | None
-    """`kernel` or `residency`; None if the store shows no cache."""
+    cpus: Mapping[int, frozenset[int]]
+    """The CPUs that each machine's ranks may use, by its first rank."""
     scratch: Sequence[Path]
     """A temporary folder on each host."""
     checkpoints: CheckpointJob | None
@@ -74,6 +78,9 @@ class EpochRecord:
     waits: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     step_times: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
     reads: Timings = field(default_factory=lambda: Timings(RAW_VALUES))
+    computes_s: "array[float]" = field(default_factory=lambda: array("d"))
+    """The compute time of the first steps, if it is random."""
+    cache_unknown: str | None = None
     ids: "array[int]" = field(default_factory=lambda: array("q"))
     steps: StepList | None = None
 
@@ -81,7 +88,12 @@ class EpochRecord:
 def generate(worker: Worker, generation: Generation) -> Written:
     allocator.keep_freed_records()
     worker.progress("generating", 0.0)
-    return write_share(generation, worker.index, lambda done: worker.progress("generating", done), worker.now)
+    (profiler := Profiler(worker, generation.workload, generating=True)).begin()
+    share = write_share(
+        generation, worker.index, lambda done: worker.progress("generating", done), worker.now
+    )
+    profiler.end()
+    return share
 
 
 def use_scratch(scratch: Path) -> None:
@@ -98,7 +110,9 @@ def use_scratch(scratch: Path) -> None:
 
 def evict(worker: Worker, feed: Feed, *, sync: bool) -> None:
     """Evict this rank's share of all the files from its host's cache, since any host may hold any file."""
-    for path in _paths(feed, range(worker.local_index, feed.phase.files, worker.local_size), companions=True):
+    for path in paths_of(
+        feed, range(worker.local_index, feed.phase.files, worker.local_size), companions=True
+    ):
         pagecache.evict(path, sync=sync)
         worker.tick()
 
@@ -111,13 +125,14 @@ def train(worker: Worker, training: Training) -> None:
     worker.progress("starting its loader")
     loaders = [LOADERS.load(workload.loader_key)(feed) for feed in feeds]
     saver = CheckpointWorker(worker, training.checkpoints) if training.checkpoints else None
+    profiler = getattr(saver, "profiler", None) or Profiler(worker, workload)
     for epoch in range(1, workload.train.epochs + 1):
-        worker.report(_run_epoch(worker, training, loaders[0], epoch, saver))
+        worker.report(_run_epoch(worker, training, profiler, loaders[0], epoch, saver))
         if saver and saver.is_due(epoch, past_the_last := feeds[0].phase.steps + 1):
             saver.save(epoch, past_the_last)
         for loader in loaders[1:]:
             if epoch in loader.feed.phase.epochs:
-                worker.report(_run_epoch(worker, training, loader, epoch, None))
+                worker.report(_run_epoch(worker, training, profiler, loader, epoch, None))
     if saver:
         saver.finish_save()
     worker.progress("stopping its loader")
@@ -126,7 +141,12 @@ def train(worker: Worker, training: Training) -> None:
 
 
 def _run_epoch(
-    worker: Worker, training: Training, loader: Loader, epoch: int, saver: CheckpointWorker | None
+    worker: Worker,
+    training: Training,
+    profiler: Profiler,
+    loader: Loader,
+    epoch: int,
+    saver: CheckpointWorker | None,
 ) -> EpochRecord:
     feed, phase = loader.feed, loader.feed.phase
     worker.progress(f"preparing epoch {epoch}")
@@ -136,20 +156,25 @@ def _run_epoch(
         worker.progress(f"evicting the data before epoch {epoch}")
         evict(worker, feed, sync=epoch == phase.epochs[0])
         worker.idle_barrier()
-    resident = _resident_share(feed, epoch) if _needs_residency(feed, training.cache_method) else None
+    if feed.workload.reader.cache != "keep":
+        caches.flush(worker, feed.workload)
+    watch = _watch_cache(feed, epoch, evicted=training.evicts)
     record = EpochRecord(phase.name, epoch, steps=StepList() if training.lists_steps else None)
+    stats, cpus = record.stats, training.cpus.get(worker.index, frozenset())
     worker.progress(f"{phase.activity} in epoch {epoch}", 0.0)
-    host_before, meter = counters.host_user_s(), counters.UsageMeter()
+    meter = counters.UsageMeter()
+    worker.barrier()  # so that the host's counters do not count the other ranks' making of their meters
+    profiler.begin()
+    host_before_s, start = counters.host_user_s(cpus), perf_counter()
     worker.barrier()
     batches = _run_steps(worker, loader, record, saver)
     worker.idle_barrier()  # so that nothing below competes with a rank that is still being timed
-    stats = record.stats
+    stats.host_user_s, stats.metered_s = counters.host_user_s(cpus) - host_before_s, perf_counter() - start
+    profiler.end()
     cpu_s, stats.user_s, fetched_bytes = meter.read()
     stats.cpu_s = max(0.0, cpu_s - stats.saving_cpu_s)
-    stats.host_user_s = counters.host_user_s() - host_before if worker.placement.first_on_machine else 0.0
-    stats.missed_bytes = stats.paged_bytes * (1 - (resident or 0.0))
-    if training.cache_method == "kernel":
-        stats.fetched_bytes, stats.missed_bytes = fetched_bytes, min(fetched_bytes, stats.missed_bytes)
+    stats.missed_bytes, record.cache_unknown = watch.missed(stats.paged_bytes, fetched_bytes)
+    stats.fetched_bytes = fetched_bytes if watch.counts_fetches else 0.0
     if (surplus := next(batches, None)) is not None:
         raise DataError(surplus.failure or f"the loader gave more than {phase.steps:,} batches")
     return record
@@ -160,17 +185,17 @@ def _run_steps(
 ) -> Iterator[Batch]:
     """The timed loop. A step is the wait for a batch, the compute, and in training a barrier.
 
-    The clock stands still during a checkpoint.
+    The clock stands still during a checkpoint, while the readers go on.
     """
     feed, stats = loader.feed, record.stats
     phase, doing = feed.phase, f"{feed.phase.activity} in epoch {record.epoch}"
-    counted = counted_steps(feed)
+    counted = counted_steps(feed.workload, phase)
     accelerator = _Accelerator(feed, record.epoch)
     has_barrier = phase.name == "train" and worker.world_size > 1
     read_stats = ReadStats()
     waits_s: list[float] = []
     steps_s: list[float] = []
-    keeps_ids = feed.workload.reader.verify
+    keeps_ids, keeps_computes, pauses = feed.workload.reader.verify, not phase.compute.constant, _Pauses()
     if listed := record.steps:
         listed.counted = counted
         listed.blocks.append((0, time.time()))
@@ -186,6 +211,7 @@ def _run_steps(
         accelerator.begin(arrived)
         # Bookkeeping runs while the emulated accelerator does, as a host's work would.
         read_stats.add(batch.cost)
+        pauses.add_batch(batch.cost)
         waits_s.append(arrived - mark)
         if keeps_ids:
             record.ids.extend(batch.ids[: RAW_VALUES - len(record.ids)])
@@ -202,9 +228,13 @@ def _run_steps(
         if step in counted:
             stats.counted_s += ended - mark
             stats.compute_s += compute_s
+            stats.drawn_s += accelerator.drawn_s
             stats.wait_s += arrived - mark
+            stats.handover_s += arrived - max(mark, batch.cost.ended or arrived)
             stats.barrier_s += ended - computed
         steps_s.append(ended - mark)
+        if keeps_computes and step < RAW_VALUES:
+            record.computes_s.append(compute_s)
         if listed:
             listed.waits_s.append(arrived - mark)
             listed.computes_s.append(compute_s)
@@ -221,7 +251,12 @@ def _run_steps(
                 listed.blocks.append((step + 1, time.time()))
             mark = perf_counter()
             start += mark - ended
+            if step + 1 < phase.steps:
+                pauses.add(ended, mark)
     _fold(record, waits_s, steps_s, read_stats)
+    stats.overlap_s, stats.core_wait_s = pauses.overlap_s, read_stats.core_wait_s
+    if feed.workload.loader_key not in _PROCESS_LOADERS:  # their readers' time is in this process's
+        stats.saving_cpu_s = max(0.0, stats.saving_cpu_s - pauses.readers_cpu_s)
     stats.steps, stats.counted_steps = phase.steps, len(counted)
     stats.samples = phase.steps * phase.batch_size
     stats.elapsed_s, stats.supplied_s = mark - start, max(0.0, (read_stats.ended or arrived) - start)
@@ -242,12 +277,6 @@ def _run_steps(
     return batches
 
 
-def counted_steps(feed: Feed) -> range:
-    """The steps that count towards utilization. If the exclusions would leave none, all count."""
-    excluded, steps = feed.workload.output.metric, feed.phase.steps
-    return range(excluded.exclude_start_steps, steps - excluded.exclude_end_steps) or range(steps)
-
-
 def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], read_stats: ReadStats) -> None:
     for timings, values in (
         (record.waits, waits_s),
@@ -256,6 +285,39 @@ def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], read_
     ):
         timings.add(values)
         values.clear()
+
+
+@dataclass
+class _Pause:
+    start: float
+    end: float
+    read_until: float
+
+
+class _Pauses:
+    """The checkpoints between an epoch's steps, and how much of them the readers used to prefetch."""
+
+    def __init__(self) -> None:
+        self._pauses: list[_Pause] = []
+        self.readers_cpu_s = 0.0
+
+    @property
+    def overlap_s(self) -> float:
+        return sum(each.read_until - each.start for each in self._pauses)
+
+    def add(self, start: float, end: float) -> None:
+        self._pauses.append(_Pause(start, end, read_until=start))
+
+    def add_batch(self, cost: ReadStats) -> None:
+        for pause in reversed(self._pauses):
+            if not cost.ended:  # a library that reads by itself does not say when, so it may have used all
+                pause.read_until = pause.end
+                return
+            if pause.end <= (started := cost.ended - cost.busy_s):
+                return
+            if (until := min(cost.ended, pause.end)) > pause.start and cost.busy_s:
+                pause.read_until = max(pause.read_until, until)
+                self.readers_cpu_s += cost.cpu_s * (until - max(started, pause.start)) / cost.busy_s
 
 
 class _Accelerator:
@@ -270,11 +332,11 @@ class _Accelerator:
         self._time = feed.phase.compute
         self._factor = 1 + workload.inject.slow_by * (feed.rank == workload.inject.slow_rank)
         self._generator = random.Random(derive_seed(workload.train.seed, feed.phase.name, feed.rank, epoch))
-        self._ahead_s = self._asked_s = self._begun = 0.0
+        self.drawn_s = self._ahead_s = self._asked_s = self._begun = 0.0
 
     def begin(self, now: float) -> None:
-        self._begun = now
-        self._asked_s = self._time.draw(self._generator) * self._factor - self._ahead_s
+        self._begun, self.drawn_s = now, self._time.draw(self._generator)
+        self._asked_s = self.drawn_s * self._factor - self._ahead_s
 
     def finish(self) -> float:
         """Sleep to the end of the step's compute, and return the seconds that count as compute."""
@@ -287,24 +349,29 @@ class _Accelerator:
         return self._asked_s + self._ahead_s
 
 
-def _paths(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[Path]:
+def paths_of(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[Path]:
     folder, codec = feed.open_store().folder, feed.open_format()
     assert folder is not None
     for name in map(feed.files.namer(), indexes):
         yield from (folder / each for each in (name, *(codec.companions(name) if companions else ())))
 
 
-def _needs_residency(feed: Feed, method: str | None) -> bool:
-    """Where files are read in part, read-ahead in some hides cache hits in others from the kernel's count."""
-    if method != "kernel" or feed.workload.reader.odirect or feed.open_format().is_read_whole():
-        return method in ("residency", "memory")
-    return feed.phase.samples < _NEARLY_ALL * feed.phase.files * feed.files.series.samples_per_file
+def _watch_cache(feed: Feed, epoch: int, *, evicted: bool) -> caches.CacheWatch:
+    reads_all = feed.phase.samples >= _NEARLY_ALL * feed.phase.files * feed.files.series.samples_per_file
+    return caches.CacheWatch(
+        feed.workload,
+        None if feed.workload.loader_key == "synthetic" else feed.open_store().folder,
+        _next_files(feed, epoch),
+        in_part=not (reads_all or feed.open_format().is_read_whole()),
+        evicted=evicted,
+        direct=feed.workload.reader.odirect,
+    )
 
 
-def _resident_share(feed: Feed, epoch: int) -> float | None:
-    """The cached share of a sample of the files that this rank is about to read."""
+def _next_files(feed: Feed, epoch: int) -> Iterator[Path]:
+    """A sample of the files that this rank is about to read."""
     samples = feed.phase.steps * feed.phase.batch_size
     first, order = feed.phase.first_position(feed.rank), feed.order(epoch)
     places = range(first, first + samples, math.ceil(samples / _RESIDENCY_FILES))
     files = {file for file, _ in itertools.chain.from_iterable(order.runs(place, 1) for place in places)}
-    return pagecache.resident_share(_paths(feed, sorted(files), companions=False))
+    yield from paths_of(feed, sorted(files), companions=False)

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainmark.benchmarks.base import Context, Observation, Summary
-from trainmark.benchmarks.storage import bottleneck, capacity, metrics
+from trainmark.benchmarks.storage import capacity, metrics
 from trainmark.benchmarks.storage.driver import Driver
 from trainmark.benchmarks.storage.preflight import TooLittleMemoryError
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
-from trainmark.core.result import Check, Finding, Labels, Metric, Samples, Status
+from trainmark.core.result import Check, Finding, Labels, Metric, Samples, Status, Unknown
 from trainmark.core.units import plural
-from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import WorkloadRequest
 
 _MIN_STEPS = 4
@@ -33,7 +32,8 @@ class Search:
         self._least_steps = math.ceil(_MIN_STEPS / workload.readers) * workload.readers
         self._trials: dict[int, capacity.Trial] = {}
         self._metrics: dict[int, list[Metric]] = {}
-        self._notes: dict[int, list[str]] = {}
+        self._notes: dict[int, list[str | Unknown]] = {}
+        self._slow: dict[object, Finding] = {}
         if not (workload.workflow.train and workload.train.computation_time.expected_s):
             raise UsageError("--find-max needs a workload that trains, with a train.computation_time above 0")
         if 0 < workload.train.total_training_steps < self._least_steps:
@@ -78,23 +78,19 @@ class Search:
     def _try(self, ranks: int, driver: Driver) -> None:
         counters: list[Metric] = []
 
-        def record(observation: Metric | Samples) -> None:
+        def record(observation: Metric | Samples | Unknown) -> None:
             if isinstance(observation, Metric) and observation.name.startswith("generate"):
                 self._context.record(observation)
             elif isinstance(observation, Metric) and "during" in observation.labels:
                 labels = observation.labels | {"during": f"trial of {ranks}", "ranks": ranks}
                 counters.append(observation.model_copy(update={"labels": labels}))
 
-        workload = driver.workload
         driver.run(self._context, f"trying {plural(ranks, 'accelerator')}", record)
-        evidence = bottleneck.PhaseEvidence(
-            workload,
-            phases_of(workload)[0],
-            driver.collector.sums_by_phase["train"],
-            self._cluster.cores(ranks),
-        )
+        evidence = driver.collector.evidence("train")
         self._trials[ranks] = trial = capacity.judge(evidence)
-        self._notes[ranks] = list(driver.collector.storage_warnings())
+        self._notes[ranks] = [*driver.collector.storage_warnings(), *driver.collector.unknown()]
+        for each in evidence.slow:
+            self._slow[each.kind, each.cause, each.ranks[0]] = each
         labels: Labels = {"phase": "train", "ranks": ranks}
         kept = [
             each.model_copy(update={"labels": labels})
@@ -148,11 +144,12 @@ class Search:
         fed, missed = capacity.bounds(self._trials)
         yield from (each for own in self._metrics.values() for each in own)
         yield from self._notes.get(fed or missed or 0, [])
+        yield from self._slow.values()
         if status != "complete":
             yield Check(name=metrics.FED.name, verdict="inconclusive", reason="the search did not end")
             return
         layout, size = self._cluster.layout, self._cluster.size
-        if missed and size and len(layout(missed)) < len(layout(size)):
+        if missed and size and len(layout(missed)) < len(layout(size)) and max(layout(missed)) > 1:
             yield (
                 f"The trial that missed ran on {plural(len(layout(missed)), 'host')}, whose network "
                 "may be the limit. To spread the ranks, start fewer on each host."

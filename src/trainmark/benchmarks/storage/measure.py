@@ -47,10 +47,13 @@ def summarize(context: Context, status: Status) -> Iterator[Summary]:
     totals = list(driver.collector.overall())
     yield from driver.collector.conclusions()
     yield from driver.collector.warnings()
-    if driver.checkpoints:
-        totals += driver.checkpoints.collector.totals()
-        yield from driver.checkpoints.collector.findings()
-        yield from driver.checkpoints.collector.warnings()
+    yield from driver.collector.unknown()
+    saved = driver.checkpoints.collector if driver.checkpoints else None
+    if saved:
+        totals += saved.totals()
+        yield from saved.findings()
+        yield from saved.warnings()
+        yield from saved.unknown()
     yield from totals
     if ignored := context.options.ignored:
         yield Check(
@@ -70,6 +73,7 @@ def _mlperf_rules(driver: Driver, source: str, totals: list[Metric]) -> Iterator
         workload, cluster, published = driver.workload, driver.cluster, read_workload(name).workload
         memory_bytes, fewest = cluster.memory_bytes(workload.ranks), min(cluster.layout(workload.ranks))
         sample_bytes = driver.dataset.ruled_bytes if driver.dataset else 0.0
+        hidden = driver.checkpoints.collector.least_cached if driver.checkpoints else None
         yield from mlperf.rules(
-            mlperf.Submission(name, published, workload, totals, memory_bytes, sample_bytes, fewest)
+            mlperf.Submission(name, published, workload, totals, memory_bytes, sample_bytes, fewest, hidden)
         )

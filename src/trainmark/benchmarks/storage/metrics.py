@@ -28,7 +28,11 @@ SAMPLES = MetricDef("samples", "count", "The samples of all ranks")
 DROPPED_SAMPLES = MetricDef("dropped_samples", "count", "The samples that were not read")
 STEP_OVERHEAD = MetricDef("step_overhead", "seconds", "Step time - (wait for the batch + compute + barrier)")
 BYTES_READ = MetricDef("bytes_read", "bytes", "The bytes that reads returned, including headers and indexes")
-READ_BANDWIDTH = MetricDef("read_bandwidth", "bytes/s", "`bytes_read` / `elapsed_time`")
+READ_BANDWIDTH = MetricDef(
+    "read_bandwidth",
+    "bytes/s",
+    "`bytes_read` / (`elapsed_time` + the time that readers used during checkpoints)",
+)
 AMPLIFICATION = MetricDef("read_amplification", "ratio", "`bytes_read` / the samples' share of their files")
 CLIENT_CPU = MetricDef("client_cpu_per_gib", "s/GiB", "CPU time of the ranks and their workers / GiB read")
 CACHED = MetricDef("cached_fraction", "fraction", "The share of the bytes read that came from the page cache")
@@ -90,16 +94,18 @@ MAX_ACCELERATORS = MetricDef(
 PROFILING = [
     *(
         MetricDef(
-            f"cpu_{state}", "fraction", "With profiling, the share of a `host`'s CPU time in this state"
+            f"cpu_{state}",
+            "fraction",
+            "With profiling, the share of a `host`'s CPU time in this state, in the timed spans",
         )
         for state in ("user", "nice", "system", "iowait", "steal", "idle")
     ),
     *(
-        MetricDef(f"disk_{name}", unit, "With profiling, the mean on a `device`")
+        MetricDef(f"disk_{name}", unit, "With profiling, the mean on a `device` in the timed spans")
         for way in ("read", "write")
         for name, unit in ((f"{way}_bandwidth", "bytes/s"), (f"{way}_rate", "requests/s"))
     ),
-    MetricDef("disk_queue_length", "count", "With profiling, the mean on a `device`"),
+    MetricDef("disk_queue_length", "count", "With profiling, the mean on a `device` in the timed spans"),
 ]
 PHASE_CHECKS = {
     "train": CheckDef(

@@ -50,6 +50,8 @@ class Submission:
     """The size of a sample in the data that was read."""
     fewest_on_a_host: int | None = None
     """The fewest ranks on any host, if there are several hosts."""
+    least_cached: float | None = None
+    """A lower bound on the cached share of the loaded checkpoints, if that share is unknown."""
 
     def value(self, name: str, phase: str) -> float | None:
         found = (each for each in self.metrics if each.name == name and each.labels == {"phase": phase})
@@ -127,3 +129,8 @@ def _of_checkpointing(run: Submission) -> Iterator[Rule]:
         yield _rule("fsync", settings.fsync, f"checkpoint.fsync is {keys.show(settings.fsync)}.")
     if (cached := run.value("cached_fraction", "load")) is not None:
         yield _rule("caches_cleared", cached <= _CLEARED, f"{cached:.0%} of what was read came from memory.")
+    elif (least := run.least_cached) is not None and least > _CLEARED:
+        yield _rule("caches_cleared", False, f"At least {least:.0%} of what was read came from memory.")
+    elif least is not None:
+        message = "How much of what was read came from memory cannot be measured here."
+        yield Rule(name="mlperf_caches_cleared", verdict="unknown", message=message)

@@ -75,8 +75,8 @@ class _Reads:
     def _of_parquet(self, share: range) -> float:
         rows = max(1, layouts.ROW_GROUP_BYTES // self._series.sample_bytes)
         footer_bytes = _PARQUET_FOOTER_BYTES + _PARQUET_GROUP_ENTRY_BYTES * ceil_div(self._per_file, rows)
-        footer_bytes += min(self._alignment, self._file_bytes)
-        return self._in_groups(share, rows) * self.sample_bytes + self._files(share) * footer_bytes
+        opening_bytes = footer_bytes + min(self._alignment, self._file_bytes)
+        return self._in_groups(share, rows) * self.sample_bytes + self._files(share) * opening_bytes
 
     def _of_tfrecord(self, share: range) -> float:
         """Reads go past the last record, up to the end of a page or of TensorFlow's buffer."""
@@ -93,7 +93,8 @@ class _Reads:
 
     def _of_hdf5(self, share: range) -> float:
         series, reader = self._series, self._workload.reader
-        metadata_bytes = _HDF5_READS * min(_PAGE_BYTES, self._file_bytes) if reader.odirect else _HDF5_BYTES
+        page_bytes = min(_PAGE_BYTES, self._file_bytes)
+        metadata_bytes = _HDF5_READS * page_bytes if reader.odirect else _HDF5_BYTES
         if not (series.hdf5_chunk_dims or series.hdf5_max_shape or series.compression != "none"):
             part_bytes = self._aligned(series.sample_bytes // series.hdf5_datasets, _PAGE_BYTES // 2)
             return len(share) * series.hdf5_datasets * part_bytes + self._files(share) * metadata_bytes

@@ -135,7 +135,8 @@ def _disks(result: Result, samples: SampleReader) -> Iterator[Block]:
         body = ([disk, *(own.get(name, "") for name in _DISKS)] for disk, own in means.items())
         yield Table([["Mean", *_DISKS.values()], *body], only="page")
         yield Text(
-            "These count all that the hosts did during the run, and not only this workload.", kind="page_note"
+            "The charts cover the whole run, and the means only its timed spans. Both count other work too.",
+            kind="page_note",
         )
 
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 import psutil
-
-from trainmark.cluster.host import facts
 
 
 class Usage(NamedTuple):
@@ -61,8 +60,8 @@ def fetched_bytes() -> float:
     return _usage(psutil.Process()).fetched_bytes
 
 
-def host_user_s() -> float:
-    """Return the user time of the CPUs that we may use. Much of their system time goes to our own reads."""
+def host_user_s(indexes: Collection[int]) -> float:
+    """Return the user time of these CPUs. Much of their system time goes to our own reads."""
     cpus = psutil.cpu_times(percpu=True)
-    ours = [cpus[index] for index in facts.usable_cpus() if index < len(cpus)]
+    ours = [cpus[index] for index in indexes if index < len(cpus)]
     return sum(cpu.user + cpu.nice + getattr(cpu, "steal", 0.0) for cpu in ours)

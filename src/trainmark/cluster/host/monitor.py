@@ -1,10 +1,10 @@
 """Sample a host's CPUs, memory, network, disks and GPUs."""
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import psutil
 
@@ -13,6 +13,11 @@ from trainmark.cluster.host import nvml
 
 _INTERVAL_S = 1.0
 _CPU_PARTS = ("user", "nice", "system", "iowait", "steal", "idle")
+_DISK_FIELDS = tuple(f"{way}_{what}" for way in ("read", "write") for what in ("bytes", "count", "time"))
+_CLOCK = ("clock", "")
+
+Totals = dict[tuple[str, str], float]
+"""The kernel's running counts, or their increase, by the name of the count and the device."""
 
 
 class Monitor:
@@ -23,16 +28,18 @@ class Monitor:
 
     def __init__(self, disks: Sequence[str] | None, uuids: Collection[str]) -> None:
         self._with_disks = disks is not None
-        known = self._disk_counters()
+        started, totals = time.time(), read_totals(with_disks=self._with_disks)
+        known, interfaces = _devices(totals, "read_bytes"), _devices(totals, "receive")
         asked = [device.removeprefix("/dev/") for device in disks or ()]
         self._asked = [device for device in asked if device in known]
-        self._disks = self._asked if asked else list(filter(_is_disk, known))
-        self._readings = Readings(time.time(), [device for device in asked if device not in known])
-        self._interfaces = list(psutil.net_io_counters(pernic=True))
+        self._devices = {"", *interfaces, *(self._asked if asked else filter(_is_disk, known))}
+        missing = [device for device in asked if device not in known]
+        self._readings = Readings(started, missing, has_interfaces=bool(interfaces), has_gpus=bool(uuids))
         self._gpus = nvml.Sensors(uuids) if uuids else None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._start, self._last = time.monotonic(), self._read()
+        self._last = {key: value for key, value in totals.items() if key[1] in self._devices}
+        self._start = totals[_CLOCK]
         self._thread.start()
 
     def stop(self) -> Readings:
@@ -42,6 +49,7 @@ class Monitor:
             self._readings.notes += self._gpus.close()
         series = self._readings.series
         used = {device for (_, _, device), values in series.items() if any(values)} | {*self._asked}
+        used |= {device for name, _, device in series if name.startswith("gpu_")}
         self._readings.series = {key: values for key, values in series.items() if key[2] in used}
         return self._readings
 
@@ -50,56 +58,62 @@ class Monitor:
             self._sample()
         self._sample()
 
-    def _disk_counters(self) -> dict[str, Any]:
-        return (psutil.disk_io_counters(perdisk=True) or {}) if self._with_disks else {}
-
-    def _read(self) -> tuple[float, Any, dict[str, Any], dict[str, Any]]:
-        now, cpu, nets = time.monotonic(), psutil.cpu_times(), psutil.net_io_counters(pernic=True)
-        return now, cpu, nets, self._disk_counters()
-
     def _sample(self) -> None:
-        (then, old_cpu, old_nets, old_disks), self._last = self._last, self._read()
-        now, cpu, nets, disks = self._last
-        memory = psutil.virtual_memory()
-        samples = [
-            Sample("sample_time", "seconds", "", now - self._start),
-            *_cpu(cpu, old_cpu),
+        totals = read_totals(with_disks=self._with_disks)
+        now = {key: totals.get(key, value) for key, value in self._last.items()}  # a device may have gone
+        samples = list(rates(increase(now, self._last)))
+        # Within one tick of the CPUs' counters nothing is known, so the next sample takes in that time.
+        if not any(each.name == "cpu_idle" for each in samples) and self._readings.of("cpu_idle"):
+            return
+        self._last, memory = now, psutil.virtual_memory()
+        for name, unit, device, value in (
+            Sample("sample_time", "seconds", "", now[_CLOCK] - self._start),
+            *samples,
             Sample("memory_used", "bytes", "", memory.total - memory.available),
             *(self._gpus.read() if self._gpus else ()),
-        ]
-        for name in self._interfaces:
-            for direction, field in (("receive", "bytes_recv"), ("send", "bytes_sent")):
-                bandwidth = _increase(nets.get(name), old_nets.get(name), field) / (now - then)
-                samples.append(Sample(f"network_{direction}_bandwidth", "bytes/s", name, bandwidth))
-        for device in self._disks:
-            samples += _disk(device, disks.get(device), old_disks.get(device), now - then)
-        for name, unit, device, value in samples:
+        ):
             self._readings.series.setdefault((name, unit, device), []).append(value)
 
 
-def _increase(new: Any, old: Any, field: str) -> float:
-    return max(0.0, getattr(new, field, 0.0) - getattr(old, field, 0.0)) if new and old else 0.0
+def read_totals(*, with_disks: bool) -> Totals:
+    """Read the counts of the CPUs, the interfaces and the disks. A sandbox may hide the last two."""
+    cpu = psutil.cpu_times()._asdict()
+    cpu["system"] += cpu.get("irq", 0.0) + cpu.get("softirq", 0.0)
+    totals = {_CLOCK: time.monotonic()} | {(part, ""): cpu.get(part, 0.0) for part in _CPU_PARTS}
+    with contextlib.suppress(OSError):
+        for name, net in psutil.net_io_counters(pernic=True).items():
+            totals |= {("receive", name): net.bytes_recv, ("send", name): net.bytes_sent}
+    with contextlib.suppress(OSError, NotImplementedError):
+        for name, disk in (psutil.disk_io_counters(perdisk=True) or {}).items() if with_disks else ():
+            totals |= {(field, name): getattr(disk, field) for field in _DISK_FIELDS}
+    return totals
 
 
-def _cpu(new: Any, old: Any) -> Iterator[Sample]:
-    spent = {part: _increase(new, old, part) for part in _CPU_PARTS}
-    spent["system"] += _increase(new, old, "irq") + _increase(new, old, "softirq")
-    if not any(spent.values()):  # the span was shorter than the counters' tick
-        spent["idle"] = 1.0
-    for part, spent_s in spent.items():
-        yield Sample(f"cpu_{part}", "fraction", "", spent_s / sum(spent.values()))
+def increase(new: Totals, old: Totals) -> Totals:
+    return {key: max(0.0, value - old[key]) for key, value in new.items() if key in old}
 
 
-def _disk(device: str, new: Any, old: Any, span_s: float) -> Iterator[Sample]:
-    queued_s = 0.0
-    for direction in ("read", "write"):
-        fields = (f"{direction}_{what}" for what in ("bytes", "count", "time"))
-        size, count, waited_ms = (_increase(new, old, field) for field in fields)
-        yield Sample(f"disk_{direction}_bandwidth", "bytes/s", device, size / span_s)
-        yield Sample(f"disk_{direction}_rate", "requests/s", device, count / span_s)
-        yield Sample(f"disk_{direction}_wait", "seconds", device, waited_ms / 1e3 / (count or 1))
-        queued_s += waited_ms / 1e3
-    yield Sample("disk_queue_length", "count", device, queued_s / span_s)
+def rates(grown: Totals) -> Iterator[Sample]:
+    """Turn the increase over some time into shares and rates. The CPUs have none within one tick."""
+    span_s = grown[_CLOCK]
+    if cpu_s := sum(grown[part, ""] for part in _CPU_PARTS):
+        yield from (Sample(f"cpu_{part}", "fraction", "", grown[part, ""] / cpu_s) for part in _CPU_PARTS)
+    for name in _devices(grown, "receive"):
+        for way in ("receive", "send"):
+            yield Sample(f"network_{way}_bandwidth", "bytes/s", name, grown[way, name] / span_s)
+    for device in _devices(grown, "read_bytes"):
+        queued_s = 0.0
+        for way in ("read", "write"):
+            size, count, waited_ms = (grown[f"{way}_{what}", device] for what in ("bytes", "count", "time"))
+            yield Sample(f"disk_{way}_bandwidth", "bytes/s", device, size / span_s)
+            yield Sample(f"disk_{way}_rate", "requests/s", device, count / span_s)
+            yield Sample(f"disk_{way}_wait", "seconds", device, waited_ms / 1e3 / (count or 1))
+            queued_s += waited_ms / 1e3
+        yield Sample("disk_queue_length", "count", device, queued_s / span_s)
+
+
+def _devices(totals: Totals, count: str) -> list[str]:
+    return [device for name, device in totals if name == count]
 
 
 def _is_disk(device: str) -> bool:

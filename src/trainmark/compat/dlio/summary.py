@@ -69,14 +69,17 @@ def loading_metrics(result: Result, workload: Workload) -> dict[str, Any]:
     """Return DLIO's metrics, averaged over epochs. Training excludes the steps that utilization excludes."""
     metric: dict[str, Any] = {}
     for phase, rate_name in (("train", "steady_throughput"), ("eval", "throughput")):
-        utilizations, rates, samples, sizes = (
+        utilizations, rates, bandwidths, throughputs = (
             [each.value for each in result.select(name, phase=phase) if "epoch" in each.labels]
-            for name in ("accelerator_utilization", rate_name, "samples", "bytes_read")
+            for name in ("accelerator_utilization", rate_name, "read_bandwidth", "throughput")
         )
         if not utilizations:
             continue
         percents = [100 * each for each in utilizations]
-        io_rates = [rate * size / count / MB for rate, size, count in zip(rates, sizes, samples, strict=True)]
+        # Bandwidth / throughput is the bytes of a sample, less the share that was read during checkpoints.
+        io_rates = [
+            rate * read / whole / MB for rate, read, whole in zip(rates, bandwidths, throughputs, strict=True)
+        ]
         metric[f"{phase}_au_percentage"] = percents
         metric |= _mean_and_stdev(f"{phase}_au", "percentage", percents)
         met = statistics.fmean(utilizations) >= workload.metric.au
