@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -51,7 +52,10 @@ class _Opened:
 
 
 class Slow(Store):
-    """Each read takes SLOW_S, on all ranks or on SLOW_RANK alone. Ranks log what they open."""
+    """Each read takes BASE_S, and SLOW_S more: on all ranks, on SLOW_RANK alone, or for SLOW_FILES alone.
+
+    Ranks log what they open.
+    """
 
     def open(self, name):
         rank = os.environ.get("RANK")
@@ -59,7 +63,9 @@ class Slow(Store):
             with Path(f"opened-{rank}").open("a") as log:
                 log.write(name + "\n")
         slow = rank is not None and os.environ.get("SLOW_RANK", rank) == rank
-        return _Opened(Path(self.where(name)).read_bytes(), float(os.environ.get("SLOW_S", 0)) * slow)
+        slow = slow and re.search(os.environ.get("SLOW_FILES", ""), name) is not None
+        delay_s = float(os.environ.get("BASE_S", 0)) + float(os.environ.get("SLOW_S", 0)) * slow
+        return _Opened(Path(self.where(name)).read_bytes(), delay_s)
 
     @contextlib.contextmanager
     def create(self, name):

@@ -11,16 +11,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from workloads import STORED, generate, ids_read, raw, run, settings, train_files, value, words
+from workloads import STORED, generate, ids_read, raw, run, train_files, value, words
 
 import trainmark
 from trainmark.analysis import stats
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage.bottleneck import PhaseEvidence, judge
-from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.data import pagecache
-from trainmark.workload.phases import phases_of
-from trainmark.workload.reading import read_workload
 
 pytestmark = pytest.mark.ranks
 
@@ -220,44 +216,6 @@ def test_the_clients_cpu_is_blamed_for_steps_too_short_to_keep_up_with():
     assert [finding.kind for finding in result.findings] == ["client_cpu"]
 
 
-@pytest.mark.parametrize(
-    ("changes", "verdict", "kind"),
-    [
-        ({"compute_s": 9.0}, "pass", None),
-        ({}, "fail", "storage"),
-        ({"missed_bytes": 0}, "fail", "client_cpu"),
-        ({"cpu_s": 19.0}, "fail", "client_cpu"),
-        ({"read_s": 2.0}, "fail", "decoding"),
-        ({"read_s": 2.0, "cpu_s": 10.0, "host_user_s": 10.0}, "inconclusive", "decoding"),
-        ({"read_s": 2.0, "verify_s": 7.0}, "fail", "client_cpu"),
-        ({"wait_s": 0.1}, "fail", "client_cpu"),
-        ({"wait_s": 0.1, "read_s": 1.0}, "fail", "decoding"),
-        ({"user_s": 9.0, "read_s": 9.9}, "fail", "client_cpu"),
-    ],
-)
-def test_causes_are_told_apart(changes, verdict, kind):
-    workload = read_workload("default", settings(compute=1)).workload
-    tally = {
-        "steps": 5,
-        "samples": 5,
-        "elapsed_s": 10.0,
-        "counted_steps": 5,
-        "counted_s": 10.0,
-        "compute_s": 5.0,
-    }
-    tally |= {
-        "wait_s": 5.0,
-        "busy_s": 10.0,
-        "read_s": 9.0,
-        "bytes_read": 99,
-        "paged_bytes": 99,
-        "missed_bytes": 99,
-    }
-    span = PhaseStats.of_epoch([EpochStats(**tally | changes)], Timings(), Timings())
-    check, finding = judge(PhaseEvidence(workload, phases_of(workload)[0], span, cores=2))
-    assert (check.verdict, finding and finding.kind) == (verdict, kind)
-
-
 @pytest.mark.alone
 def test_profiling_samples_each_second(on_a_disk):
     generate(size=4 * MIB)
@@ -267,7 +225,8 @@ def test_profiling_samples_each_second(on_a_disk):
     parts = [metric.value for metric in result.metrics if metric.name.startswith("cpu_")]
     assert sum(parts) == pytest.approx(1, abs=0.05)
     if os.major(Path().stat().st_dev):
-        assert sum(metric.value for metric in result.select("disk_read_bandwidth")) * times_s[-1] >= 32 * MIB
+        disks = sum(metric.value for metric in result.select("disk_read_bandwidth"))
+        assert disks == pytest.approx(value(result, "read_bandwidth"), rel=0.1)
     assert not run(size=4 * MIB).select("cpu_idle")
 
 

@@ -41,7 +41,7 @@ def test_slow_storage_is_measured_and_blamed(monkeypatch):
     assert 0.19 < value(result, "accelerator_utilization") < 0.28
     assert 0.1 <= result.metric("read_latency", epoch=1).stats.median < 0.13
     assert 15 < value(result, "read_bandwidth") / 1152 <= 20
-    assert "needs 81 KiB/s" in result.check("accelerator_utilization").cause
+    assert "needs 82.9 kB/s" in result.check("accelerator_utilization").cause
 
 
 @pytest.mark.alone

@@ -10,15 +10,22 @@ from pathlib import Path
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.node_agent import NodeAgent
 from trainmark.cluster.worker.base import Worker
+from trainmark.core import stalls
+from trainmark.core.errors import RunError
 
 
 def make(cluster: Cluster, ranks: int, parent: Path | None, prefix: str) -> tuple[Path, ...]:
     """Return a new folder for each host: a shared one in `parent` if the host sees it, else a local one."""
-    shared = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    deadline = stalls.Deadline("it")
+    try:
+        shared = Path(deadline.run(lambda: tempfile.mkdtemp(prefix=prefix, dir=parent)))
+    except OSError as error:
+        raise RunError(f"cannot make a folder in {parent or 'TMPDIR'}: {error.strerror}") from None
     try:
         return tuple(cluster.on_hosts(ranks, _shared_or_local, shared))
     except BaseException:
-        shared.rmdir()
+        with contextlib.suppress(OSError):
+            deadline.run(shared.rmdir)
         raise
 
 
@@ -40,7 +47,7 @@ def hosts_without(cluster: Cluster, ranks: int, path: Path) -> list[str]:
 
 
 def sizes(paths: Sequence[Path]) -> list[int | None]:
-    return [path.stat().st_size if _exists(path) else None for path in paths]
+    return [path.stat().st_size if _exists(path) else None for path in stalls.ticking(paths)]
 
 
 def _exists(path: Path) -> bool:
@@ -56,6 +63,12 @@ def _shared_or_local(shared: Path) -> Path:
 
 def _remove(made: set[Path]) -> None:
     for folder in made:
+        # A large data set takes long to remove, so each file counts as progress.
+        for parent, _, names in os.walk(folder) if not folder.is_symlink() else ():
+            for name in stalls.ticking(names):
+                with contextlib.suppress(OSError):
+                    Path(parent, name).unlink()
         shutil.rmtree(folder, ignore_errors=True)
         for semaphore in Path("/dev/shm").glob(f"sem.{folder.name}-*"):
-            semaphore.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                semaphore.unlink()

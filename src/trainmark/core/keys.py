@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from trainmark.core.errors import UsageError, nearest
+from trainmark.core.secrets import redact_text
 from trainmark.core.yamlfile import Tree, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -172,7 +173,7 @@ def _explain(error: ErrorDetails, values: Mapping[str, object], prefix: str) -> 
         key = prefix + ".".join(path[:length])
         if key in values:
             inner = "".join(f"{part} " for part in path[length:])
-            return f"{key}={show(values[key])[:80]}: {inner}{problem}"
+            return f"{key}={redact_text(show(values[key]), [])[:80]}: {inner}{problem}"
     section = prefix + ".".join(path)
     if error["type"] == "missing":
         return f"{section} must be given"

@@ -35,6 +35,10 @@ def bucket_and_prefix(workload: Workload) -> tuple[str, str]:
     elif url := _URL.match(root):
         root = url[2]
     bucket, _, inside = root.partition("/")
+    if "@" in bucket or (":" in bucket and "@" in inside):  # the second is a password that holds a slash
+        raise UsageError(
+            "credentials do not belong in an s3:// URL; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
     if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", bucket, re.A):
         raise UsageError(
             f"{bucket!r} is no bucket's name; set storage.storage_root to the bucket, or give the folder "

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import is_secret
+from trainmark.core.stalls import Deadline, StalledError
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
 from trainmark.workload.built_ins import SETTINGS, BuiltInName, find_shadowed, stored_name
 from trainmark.workload.names import (
@@ -119,13 +120,13 @@ def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], 
 
 
 def _read_source(source: str, notes: list[str]) -> dict[str, object]:
-    path = Path(source)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     is_path = "/" in source or path.suffix.lower() in (".yaml", ".yml")
     if not is_path:
         known = {name.lower(): (name, values) for name, values in presets().items()}
         if source.lower() in known:  # before a file, which is then given as ./NAME
             return known[source.lower()][1]
-        if len(source) > 255 or not path.is_file():
+        if len(source) > 255 or not is_file(path):
             guess = nearest(source, known)
             hint = f"did you mean {known[guess][0]}?" if guess else "trainmark list shows the presets"
             raise UsageError(f"{source!r} is neither a preset nor a file; {hint}")
@@ -135,6 +136,21 @@ def _read_source(source: str, notes: list[str]) -> dict[str, object]:
     if not isinstance(tree, dict):
         raise UsageError(f"{path} holds no workload; it needs sections such as 'dataset:' and 'reader:'")
     return keys_of(tree, notes)
+
+
+def is_file(path: Path) -> bool:
+    return _ask(os.path.isfile, path)
+
+
+def is_folder(path: Path) -> bool:
+    return _ask(os.path.isdir, path)
+
+
+def _ask(question: Callable[[Path], bool], path: Path) -> bool:
+    try:
+        return Deadline("it").run(question, path)
+    except StalledError as error:
+        raise UsageError(f"cannot look at {path}: {error.strerror}") from None
 
 
 def keys_of(tree: Mapping[str, object], notes: list[str]) -> dict[str, object]:

@@ -157,7 +157,7 @@ def _in_readers(evidence: PhaseEvidence, lost_s: float, *, holds_gil: bool) -> I
     if slow_s := min(lost_s, max((_excess_s(evidence, each) for each in slow), default=0.0)):
         yield _slow_part(slow, slow_s, "Check its way to the storage: its network, its mount and its disks.")
         lost_s -= slow_s
-    if busy:
+    if busy and _would_keep_up(evidence):
         waiting = min(1.0, total.core_wait_s / total.busy_s)
         other_s = lost_s * waiting * busy.other_cores / (busy.other_cores + busy.own_cores)
         text = f"Other work on {busy.host}: the readers waited for a core in {waiting:.0%} of their time."
@@ -189,6 +189,14 @@ def _in_readers(evidence: PhaseEvidence, lost_s: float, *, holds_gil: bool) -> I
     else:
         yield decoding
         yield _reading(evidence, reading_s, gil_bound=gil_bound)
+
+
+def _would_keep_up(evidence: PhaseEvidence) -> bool:
+    """Whether the readers would be fast enough if they never waited for a core."""
+    total, phase, workload = evidence.sums.total, evidence.phase, evidence.workload
+    step_s = (total.busy_s - total.core_wait_s) / total.steps / min(workload.readers, phase.steps)
+    step_s += 0.0 if workload.reader.read_threads else phase.compute.expected_s  # it reads between steps
+    return step_s * workload.metric.au <= phase.compute.expected_s
 
 
 def _excess_s(evidence: PhaseEvidence, slow: Finding) -> float:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trainmark.analysis import stragglers
+from trainmark.analysis import peers, stragglers
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_stats, peers
+from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_stats, slow_peers
 from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.epochs import EpochRecord
 from trainmark.benchmarks.storage.metrics import CACHED, PHASE_CHECKS
@@ -80,13 +80,19 @@ class EpochCollector:
     def slower_than_peers(self) -> list[Finding]:
         """The slow ranks and hosts, whether or not they cost any utilization."""
         timed = next((sums for sums in self.sums_by_phase.values() if sums.total.drawn_s), None)
-        slow = peers.slow_at_compute(timed, self.rank_to_host, self._workload.tolerance) if timed else ()
+        slow = slow_peers.slow_at_compute(timed, self.rank_to_host, self._workload.tolerance) if timed else ()
         return [*slow, *self.slow_readers]
 
     def unknown(self) -> Iterator[Unknown]:
         if sums := next((each for each in self.sums_by_phase.values() if each.cache_unknown), None):
             message = caches.unknown_share("the data", sums.cached_fraction, sums.cache_unknown or "")
             yield Unknown(name=CACHED.name, message=message)
+
+    def comparison(self) -> Iterator[Check]:
+        """Say that the peers were compared, unless that would turn a run without a target into a pass."""
+        sums, workload = self.sums_by_phase.get("train"), self._workload
+        if sums and sums.total.drawn_s and slow_peers.can_compare(sums, workload.tolerance):
+            yield peers.compared(f"{plural(workload.ranks, 'rank')} reading")
 
     def conclusions(self) -> Iterator[Check | Finding]:
         yield from self.slower_than_peers()

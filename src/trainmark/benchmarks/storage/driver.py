@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.hosts import measure as hosts
-from trainmark.benchmarks.storage import caches, epochs, peers, preflight, profiling, saving
+from trainmark.benchmarks.storage import caches, epochs, preflight, profiling, saving, slow_peers
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.checkpoints import Checkpoints
 from trainmark.benchmarks.storage.collector import EpochCollector
@@ -139,9 +139,9 @@ class Driver:
         finally:
             folders.remove(self.cluster, workload.ranks, scratch)
         sums, layout = collector.sums_by_phase["train"], self.cluster.layout(workload.ranks)
-        if found := peers.suspects(sums, layout, feeds[0].streams, workload.tolerance):
-            turns = executor.run(peers.take_turns, feeds[0], found, ranks=workload.ranks)
-            collector.slow_readers += peers.confirmed(
+        if found := slow_peers.suspects(sums, layout, workload.tolerance):
+            turns = executor.run(slow_peers.take_turns, feeds[0], found, ranks=workload.ranks)
+            collector.slow_readers += slow_peers.confirmed(
                 found, turns, collector.rank_to_host, workload.tolerance
             )
 

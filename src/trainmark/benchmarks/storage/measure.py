@@ -64,6 +64,7 @@ def summarize(context: Context, status: Status) -> Iterator[Summary]:
             advice="Correct the key, or leave it out.",
         )
     if status == "complete":
+        yield from driver.collector.comparison()
         yield from _mlperf_rules(driver, context.options.source, totals)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainmark.benchmarks.storage.unused_keys import unused_keys
 from trainmark.cluster import folders
-from trainmark.cluster.base import Cluster
+from trainmark.cluster.base import Cluster, usable_bytes
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.units import format_bytes, format_seconds, name_all, plural
@@ -136,12 +136,18 @@ def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
             ) from None
 
 
-def refuse_too_much_memory(cluster: Cluster, ranks: int, needed_bytes: float, what: str, advice: str) -> None:
-    if needed_bytes > (available := cluster.available_bytes(ranks)):
-        raise TooLittleMemoryError(
-            f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is "
-            f"available; {advice}"
-        )
+def refuse_too_much_memory(
+    cluster: Cluster, ranks: int, needed_bytes: float, what: str, advice: str, *, per_rank: bool = False
+) -> None:
+    """With `per_rank`, fewer ranks need less in proportion. That is advised if one a host would fit."""
+    if needed_bytes <= (available := usable_bytes(free := cluster.free_memory(ranks))):
+        return
+    if per_rank and needed_bytes / ranks <= min(free_bytes for free_bytes, _ in free):
+        advice = f"{'start fewer ranks on each host' if cluster.launcher else 'lower -n'}, or {advice}"
+    raise TooLittleMemoryError(
+        f"{what} needs {format_bytes(needed_bytes)} of memory and {format_bytes(available)} is "
+        f"available; {advice}"
+    )
 
 
 def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, sample_bytes: float) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainmark.analysis.verdicts import PEERS
 from trainmark.benchmarks.storage import metrics
 from trainmark.core.result import Result
 from trainmark.core.units import format_bytes, format_rate, plural
@@ -17,6 +18,8 @@ def scope(result: Result) -> Iterator[str]:
             yield from _of_reading(result, count, {"ranks": count})
     elif result.select(metrics.BYTES_READ.name, phase="train", epoch=None, ranks=None):
         yield from _of_reading(result, settings["ranks"], {"epoch": None})
+        if settings["ranks"] > 1 and all(each.name != PEERS.name for each in result.checks):
+            yield "A host or rank whose reads took less than 50 ms longer than its peers' would go unnoticed."
     if result.select(metrics.CHECKPOINTS.name):
         yield "Checkpoints have no target, and their times are not compared between hosts."
 

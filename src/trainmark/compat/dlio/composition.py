@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -19,7 +20,16 @@ from trainmark.core.keys import TIME_KEYS
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.yamlfile import Tree, read_yaml
 from trainmark.workload.names import CLASS_KEYS, RENAMED, WITHOUT_EFFECT, current_name, current_names
-from trainmark.workload.reading import REFERENCE, WorkloadRequest, build_workload, keys_of, presets, resolve
+from trainmark.workload.reading import (
+    REFERENCE,
+    WorkloadRequest,
+    build_workload,
+    is_file,
+    is_folder,
+    keys_of,
+    presets,
+    resolve,
+)
 from trainmark.workload.schema import Workload
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
@@ -57,11 +67,12 @@ class DlioJob:
     @property
     def output_folder(self) -> Path:
         stated = self.request.workload.output.folder
-        return Path(stated) if stated else self.run_folder
+        return _at_home(stated) if stated else self.run_folder
 
 
 def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | None, ranks: int) -> DlioJob:
-    if missing := [folder for folder in folders if not folder.is_dir()]:
+    folders = list(map(_at_home, folders))
+    if missing := [folder for folder in folders if not is_folder(folder)]:
         raise UsageError(f"the configuration folder {missing[0]} does not exist")
     overrides = [Override.parse(word) for word in words]
     name, own, own_first = _top_level(folders, config_name)
@@ -97,7 +108,7 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
     refusal = next((_refusal(key) for key in shaping if key in filed), None)
     request = replace(request, notes=(*unknown, *request.notes), ignored=shaping, refusal=refusal)
     hydra = keys.flatten({"hydra": config["hydra"]})
-    run_folder = Path(_expand_references(str(hydra.get("hydra.run.dir") or "."), request.workload))
+    run_folder = _at_home(_expand_references(str(hydra.get("hydra.run.dir") or "."), request.workload))
     if (log_name := str(given.get("output.log_file") or "dlio.log")).endswith((".json", ".jsonl")):
         raise UsageError(f"output.log_file={log_name} may be the name of another output; let it end in .log")
     subfolder = hydra.get("hydra.output_subdir")
@@ -107,7 +118,7 @@ def compose(words: Sequence[str], folders: Sequence[Path], config_name: str | No
         [each.shown for each in overrides if not each.key.startswith(("hydra.", "hydra/"))],
         run_folder,
         None if subfolder is None else run_folder / str(subfolder),
-        log_name,
+        str(_at_home(log_name)),
         str(given["workflow.query"]) if given.get("workflow.query") else None,
         unknown,
     )
@@ -219,10 +230,12 @@ def _workload_file(folders: Sequence[Path], name: str) -> tuple[str, Config]:
 
 
 def _find(folders: Sequence[Path], name: str) -> Path | None:
-    with contextlib.suppress(OSError, ValueError):
-        paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
-        return next(filter(Path.is_file, paths), None)
-    return None
+    paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    return next(filter(is_file, paths), None)
+
+
+def _at_home(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def _generating_command(

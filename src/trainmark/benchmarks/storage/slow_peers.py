@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import NamedTuple
 
+from trainmark.analysis.peers import least_noted
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.storage import epochs
 from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
@@ -24,9 +25,8 @@ from trainmark.data.feed import Feed
 from trainmark.data.files import Reader
 from trainmark.data.sampler import Run
 
-_NOTED_COMPUTE = 0.05
 _LEAST_COMPUTE_EXCESS_S = 0.005
-_LEAST_READ_EXCESS_S, _LEAST_READ_EXCESS_SHARE = 0.05, 0.01
+_LEAST_READ_EXCESS_S = 0.05
 _MAX_SUSPECTS = 8
 _ROUNDS, _ROUNDS_TO_CONFIRM = 8, 7
 _TURNS = ("suspect", "peer", "peer", "suspect")
@@ -41,7 +41,7 @@ def slow_at_compute(sums: PhaseStats, rank_to_host: RankToHost, tolerance: float
     usual = statistics.median_low(each.compute_s / each.drawn_s for each in sums.ranks)
     for rank, each in enumerate(sums.ranks):
         usual_s = usual * each.drawn_s
-        least_s = max(_LEAST_COMPUTE_EXCESS_S * sums.epochs, min(tolerance, _NOTED_COMPUTE) * usual_s)
+        least_s = max(_LEAST_COMPUTE_EXCESS_S * sums.epochs, least_noted(tolerance) * usual_s)
         if usual_s and each.compute_s - usual_s > least_s:
             excess = each.compute_s / usual_s - 1
             yield rank_to_host.slow_rank(
@@ -66,13 +66,18 @@ class Turn(NamedTuple):
     core_wait_s: float
 
 
-def suspects(sums: PhaseStats, layout: Sequence[int], readers: int, tolerance: float) -> list[Suspect]:
+def can_compare(sums: PhaseStats, tolerance: float) -> bool:
+    """Whether the ranks read for so long that a difference of `tolerance` would have raised a suspicion."""
+    usual_s = statistics.median_low(each.read_s for each in sums.ranks)
+    return len(sums.ranks) > 1 and tolerance * usual_s >= _LEAST_READ_EXCESS_S
+
+
+def suspects(sums: PhaseStats, layout: Sequence[int], tolerance: float) -> list[Suspect]:
     """Compare each host with the other hosts, and each rank with the other ranks of its host."""
     if not all(each.bytes_read for each in sums.ranks):
         return []
     edges = list(itertools.accumulate(layout, initial=0))
     hosts = list(itertools.starmap(range, itertools.pairwise(edges)))
-    least_s = max(_LEAST_READ_EXCESS_S, _LEAST_READ_EXCESS_SHARE * sums.elapsed_s * readers)
     found = []
     for group in (hosts, *([range(rank, rank + 1) for rank in host] for host in hosts)):
         totals = {each: sum((sums.ranks[rank] for rank in each), EpochStats()) for each in group}
@@ -83,7 +88,7 @@ def suspects(sums: PhaseStats, layout: Sequence[int], readers: int, tolerance: f
         for each, own in totals.items():
             usual_s = s_per_byte[typical] * own.bytes_read
             excess_s = s_per_byte[each] * own.bytes_read - usual_s
-            if excess_s > max(tolerance * usual_s, least_s * len(each)):
+            if excess_s > max(tolerance * usual_s, _LEAST_READ_EXCESS_S * len(each)):
                 samples = math.ceil(_TURN_S * own.samples / own.read_s)
                 found.append((excess_s, Suspect(each, typical, group is hosts, samples)))
     return [suspect for _, suspect in sorted(found, key=lambda each: -each[0])[:_MAX_SUSPECTS]]

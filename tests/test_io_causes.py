@@ -1,0 +1,193 @@
+"""What `io` gives as the cause of a miss, and whom it accuses of being slow."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from workloads import attempt, generate, run, settings, value
+
+from trainmark import Finding, UsageError
+from trainmark.analysis.stragglers import RankToHost
+from trainmark.benchmarks.storage import capacity, client_load, preflight, slow_peers
+from trainmark.benchmarks.storage.bottleneck import PhaseEvidence, judge
+from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
+from trainmark.benchmarks.storage.slow_peers import Suspect, Turn
+from trainmark.cluster.base import Cluster, Machine
+from trainmark.core.result import Host
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import read_workload
+
+SLOW = {"storage__storage_type": "slow"}
+# Of 10 s, the rank computes for 5 and waits for 5, while its reader mostly reads from the storage.
+WAITING = EpochStats(
+    **dict.fromkeys(("steps", "samples", "counted_steps"), 5),
+    **dict.fromkeys(("elapsed_s", "counted_s", "metered_s", "busy_s"), 10.0),
+    **dict.fromkeys(("compute_s", "drawn_s", "wait_s"), 5.0),
+    **dict.fromkeys(("bytes_read", "paged_bytes", "missed_bytes"), 99),
+    read_s=9.0,
+)
+
+
+def evidence_of(*ranks, slow=(), **given):
+    workload = read_workload("default", settings(compute=1, threads=1, **given)).workload
+    sums = PhaseStats.of_epoch([replace(WAITING, **each) for each in ranks])
+    names = RankToHost([Host(name="client", ranks=len(ranks))])
+    loads = client_load.loads(sums, [Machine(tuple(range(len(ranks))), frozenset((0, 1)), 2)], names)
+    return PhaseEvidence(workload, phases_of(workload)[0], sums, loads, slow)
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "kind"),
+    [
+        ({"compute_s": 9.0}, "pass", None),
+        ({}, "fail", "storage"),
+        ({"missed_bytes": 0}, "fail", "client_cpu"),
+        ({"cpu_s": 19.0}, "fail", "client_cpu"),
+        ({"read_s": 2.0}, "fail", "decoding"),
+        ({"read_s": 2.0, "cpu_s": 10.0, "host_user_s": 10.0}, "inconclusive", "decoding"),
+        ({"read_s": 2.0, "verify_s": 7.0}, "fail", "client_cpu"),
+        ({"wait_s": 0.1}, "fail", "client_cpu"),
+        ({"handover_s": 4.5}, "fail", "client_cpu"),
+        ({"wait_s": 0.1, "read_s": 1.0}, "fail", "decoding"),
+        ({"user_s": 9.0, "read_s": 9.9}, "fail", "client_cpu"),
+        ({"cpu_s": 2.0, "host_user_s": 18.0}, "fail", "storage"),
+        ({"cpu_s": 2.0, "host_user_s": 18.0, "core_wait_s": 8.0}, "inconclusive", "other_work"),
+        (
+            {"read_s": 1.0, "busy_s": 30.0, "host_user_s": 19.0, "core_wait_s": 20.0},
+            "inconclusive",
+            "decoding",
+        ),
+        ({"read_s": 4.0, "preprocess_s": 3.5}, "fail", "several_causes"),
+    ],
+)
+def test_causes_are_told_apart(changes, verdict, kind):
+    check, finding = judge(evidence_of(changes))
+    assert (check.verdict, finding and finding.kind) == (verdict, kind)
+
+
+def test_without_one_cause_the_candidates_are_listed_with_their_shares():
+    evidence = evidence_of({"read_s": 4.0, "preprocess_s": 3.5})
+    assert "storage 40%, preprocessing 35%, decoding 25%." in judge(evidence)[0].cause
+    _, finding = capacity.conclude({1: capacity.judge(evidence)}, Finding(kind="asked_limit", message=""))
+    assert finding.message.startswith("The storage may feed more.")
+
+
+def test_a_measured_cause_stays_on_a_busy_host_which_is_named_beside_it():
+    check, _ = judge(evidence_of({"cpu_s": 2.0, "host_user_s": 18.0}))
+    assert check.cause.startswith("The storage") and "1.8 of 2 cores on client" in check.reason
+
+
+@pytest.mark.parametrize("changes", [{"wait_s": 0.1}, {"missed_bytes": 0}, {"user_s": 9.0, "read_s": 9.9}])
+def test_idle_cores_are_not_given_as_evidence_and_one_rank_is_not_told_to_be_fewer(changes):
+    check, _ = judge(evidence_of(changes | {"cpu_s": 2.0}))
+    assert "cores" not in check.cause and "fewer" not in check.advice and "cores" not in check.advice
+
+
+def test_a_mean_rate_above_the_needed_one_is_not_called_too_low():
+    check, _ = judge(evidence_of({"steps": 20}))
+    assert "would do" in check.cause and "prefetch_size" in check.advice
+
+
+@pytest.mark.parametrize(
+    ("factor", "preprocess_s", "cause"),
+    [(2, 5.0, "Preprocessing"), (5, 5.0, "Preprocessing"), (2, 0.2, "A slow rank")],
+)
+def test_a_slow_rank_is_the_cause_only_of_the_utilization_that_it_costs(factor, preprocess_s, cause):
+    """If ranks wait as long as they compute, utilization is 50% however slow one of them is."""
+    both = dict.fromkeys(("wait_s", "busy_s", "preprocess_s"), preprocess_s)
+    both |= {"read_s": 0.0, "counted_s": preprocess_s + 5.0 * factor}
+    slow = RankToHost([Host(name="client", ranks=2)]).slow_rank(1, "compute", factor - 1, "is slow")
+    evidence = evidence_of(
+        both | {"barrier_s": 5.0 * (factor - 1)}, both | {"compute_s": 5.0 * factor}, slow=[slow]
+    )
+    assert judge(evidence)[0].cause.startswith(cause)
+
+
+def test_cores_are_counted_over_the_span_with_its_checkpoints():
+    (load,) = evidence_of({"elapsed_s": 1.0, "host_user_s": 6.0, "cpu_s": 1.0, "saving_cpu_s": 9.0}).loads
+    assert (load.own_cores, load.other_cores) == (1.0, 0.6)
+
+
+def test_a_host_is_compared_with_hosts_and_a_rank_with_its_hosts_ranks():
+    sums = PhaseStats.of_epoch([replace(WAITING, read_s=each) for each in (1, 1, 2, 2, 1, 1, 1, 1.15)])
+    found = slow_peers.suspects(sums, (2, 2, 2, 2), 0.1)
+    assert [(list(each.ranks), each.is_host) for each in found] == [([2, 3], True), ([7], False)]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "is_slow"),
+    [
+        ([Turn(1.3, 0)] * 8, True),
+        ([Turn(1.3, 0)] * 7 + [Turn(0.9, 0)], True),
+        ([Turn(3.0, 0)] * 6 + [Turn(1.0, 0)] * 2, False),
+        ([Turn(1.08, 0)] * 8, False),
+        ([Turn(1.3, 0.5)] * 8, False),
+    ],
+)
+def test_a_suspect_must_lose_nearly_every_round_and_not_for_want_of_a_core(rounds, is_slow):
+    idle, usual = Turn(0, 0), Turn(1, 0)
+    own, peer = [each for turn in rounds for each in (turn, idle, idle, turn)], [idle, usual, usual, idle] * 8
+    names = RankToHost([Host(name="a", ranks=1), Host(name="b", ranks=1)])
+    found = list(slow_peers.confirmed([Suspect(range(1, 2), range(1), True, 1)], [[peer], [own]], names, 0.1))
+    assert [(each.kind, each.hosts) for each in found] == [("slow_host", ["b"])] * is_slow
+
+
+@pytest.mark.ranks
+def test_a_rank_that_computes_slowly_fails_the_run_although_utilization_passes():
+    given = {"loader": "synthetic", "ranks": 2, "compute": "40ms", "metric__au": 0.01}
+    given["inject"] = {"slow_rank": 1, "slow_by": 0.3}
+    result = run(**given)
+    assert (result.check("accelerator_utilization").verdict, result.verdict) == ("pass", "fail")
+    assert result.findings[0].slower_by == pytest.approx(0.3, abs=0.02)
+    assert run(tolerance=0.3, **given).verdict == "pass"
+
+
+@pytest.mark.idle
+@pytest.mark.usefixtures("plug_ins")
+@pytest.mark.parametrize(
+    ("planted", "is_slow"), [(("SLOW_RANK", "1"), True), (("SLOW_FILES", "img_1"), False)]
+)
+def test_a_slow_reader_is_accused_and_one_that_has_slow_files_is_not(monkeypatch, planted, is_slow):
+    generate(files=20, **SLOW)
+    for name, text in (("BASE_S", "0.06"), ("SLOW_S", "0.03"), planted):
+        monkeypatch.setenv(name, text)
+    result = run(files=20, ranks=2, compute="100ms", metric__au=0.01, **SLOW)
+    assert result.check("accelerator_utilization").verdict == "pass"
+    assert result.check("peers").verdict == ("fail" if is_slow else "pass")
+    found = [(each.kind, each.ranks, round(each.slower_by, 1)) for each in result.findings]
+    assert found == [("slow_rank", [1], 0.5)] * is_slow
+
+
+@pytest.mark.alone
+@pytest.mark.usefixtures("plug_ins")
+def test_slow_storage_stays_the_cause_while_every_core_is_busy(monkeypatch):
+    generate(files=16, **SLOW)
+    monkeypatch.setenv("SLOW_S", "0.1")
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        result = run(files=16, compute="20ms", **SLOW)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    check = result.check("accelerator_utilization")
+    assert (check.verdict, check.cause[:12]) == ("fail", "The storage:")
+    assert "other work used" in check.reason and result.system.hosts[0].name in check.reason
+
+
+@pytest.mark.ranks
+def test_the_scope_says_what_was_read_and_what_was_not_tested():
+    result = run(generate=True, size="1MiB", compute="1ms", metric__au=0.001, cache="keep")
+    assert value(result, "cached_fraction") > 0.5 and "does not test the storage" in result.scope[0]
+    assert "1 emulated accelerator reading 8" in result.scope[0]
+    assert "says nothing about the storage" in attempt(loader="synthetic", compute="1ms").scope[0]
+
+
+@pytest.mark.parametrize(("ranks", "needed", "helps"), [(1, 1500, False), (4, 1500, True), (4, 8000, False)])
+def test_fewer_ranks_are_advised_only_if_one_would_fit(monkeypatch, ranks, needed, helps):
+    monkeypatch.setattr(Cluster, "free_memory", lambda _, ranks: [(1000, ranks)])
+    with pytest.raises(UsageError) as refusal:
+        preflight.refuse_too_much_memory(Cluster(), ranks, needed, "reading", "lower the size", per_rank=True)
+    assert ("lower -n" in str(refusal.value)) == helps
