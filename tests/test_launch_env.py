@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from trainmark import UsageError
+from trainmark.cluster.launchers.absent import hosts_in_command
 from trainmark.core.host_lists import expand, listed_hosts
 from trainmark.core.launch_env import find_launch_env, rendezvous_url, why_alone
 
@@ -135,3 +136,11 @@ def test_a_host_file_lists_each_host_once():
     Path("nodes").write_text("# two hosts\na.example slots=4\na.example\n\n  b:8\n")
     assert listed_hosts({"PBS_NODEFILE": "nodes"}) == ("PBS_NODEFILE", ["a.example", "b"])
     assert listed_hosts({"PBS_NODEFILE": "missing"}) is None
+
+
+@pytest.mark.parametrize(
+    "command", ["--host a:2,b:2 -n 4 sh x", "-hosts a 2 b 2 sh x", "-H a sh : -H b sh", "-n 4 -f nodes sh x"]
+)
+def test_the_hosts_in_the_arguments_of_mpiexec(command, tmp_path):
+    Path("nodes").write_text("a:2\nb:2\n")
+    assert list(hosts_in_command(["mpiexec", *command.split()], tmp_path)) == ["a", "b"]

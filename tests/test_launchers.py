@@ -143,7 +143,8 @@ def test_a_rank_that_never_joins_is_named(launch, hosts):
     first, second = hosts.by_hand([0, 1])
     said, result = launch([first], "validate", "--timeout=1", code=3)
     assert "rank 1 never joined at node0, port 29" in said and result.status == "failed"
-    assert (result.folder / "report.html").exists() and "Only rank 0 on node0" in result.errors[0].message
+    assert hosts.path(0, f"{result.folder.name}/report.html").exists()
+    assert "Only rank 0 on node0" in result.errors[0].message
     said, _ = launch([second], "validate", "timeout=1", code=3)
     assert "rank 1 found no rank 0 at node0, port 29" in said
 

@@ -1,14 +1,16 @@
 """The result of a run whose processes never formed a job."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from trainmark.benchmarks.base import Plan
 from trainmark.cluster.base import Cluster
-from trainmark.cluster.host import facts
 from trainmark.core.jobs import doublings
 from trainmark.core.result import Failure, Result
 from trainmark.runner.recorder import Recorder
 from trainmark.runner.system import describe_system
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
 def save_failed_launch(plan: Plan, cluster: Cluster, recorder: Recorder) -> Result:
@@ -19,7 +21,9 @@ def save_failed_launch(plan: Plan, cluster: Cluster, recorder: Recorder) -> Resu
     if not plan.starts_ranks:
         raise error
     if settings.device == "auto":
-        settings = settings.model_copy(update={"device": "cuda" if facts.gpu_count() else "emulated"})
+        # Importing torch takes seconds, and a launcher may be about to kill this process.
+        has_gpus = any(Path(driver).exists() for driver in _GPU_DRIVERS)
+        settings = settings.model_copy(update={"device": "cuda" if has_gpus else "emulated"})
     if not plan.standalone and "ranks" not in plan.given:
         settings = settings.model_copy(update={"ranks": doublings(cluster.size)})
     plan = replace(plan, settings=settings)

@@ -5,8 +5,9 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from shutil import which
 
 import psutil
 
@@ -56,11 +57,18 @@ def _mpiexec_hosts() -> HostList | None:
     names: list[str] = []
     for ancestor in psutil.Process().parents():
         with contextlib.suppress(psutil.Error):
-            if not ancestor.name().startswith(_MPIEXEC):
-                continue
-            for option, value in itertools.pairwise(ancestor.cmdline()):
-                if option.startswith("-") and option.lstrip("-") in _LIST_OPTIONS:
-                    names += [each.partition(":")[0] for each in value.split(",")]
-                elif option.startswith("-") and option.lstrip("-") in _FILE_OPTIONS:
-                    names += read_host_file(Path(ancestor.cwd(), value))
+            if ancestor.name().startswith(_MPIEXEC):
+                names += hosts_in_command(ancestor.cmdline(), Path(ancestor.cwd()))
     return HostList("mpiexec's command", list(dict.fromkeys(names))) if names else None
+
+
+def hosts_in_command(words: Sequence[str], folder: Path) -> Iterator[str]:
+    for index, (word, value) in enumerate(itertools.pairwise(words)):
+        option = word.lstrip("-") if word.startswith("-") else None
+        if option in _FILE_OPTIONS:
+            yield from read_host_file(folder / value)
+        elif option in _LIST_OPTIONS:
+            # MPICH cuts its own argument at each comma and colon, so that it reads as several.
+            more = itertools.takewhile(lambda each: each[:1] != "-" and not which(each), words[index + 2 :])
+            parts = re.split("[,:]", ",".join([value, *more]))
+            yield from (each for each in parts if each and not each.isdecimal())

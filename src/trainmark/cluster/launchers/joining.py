@@ -51,7 +51,8 @@ class Arrivals:
                 misfit, expected = misfit or is_twin or _differs(own, hello), max(expected, hello["size"])
                 continue
             obstacle = self._obstacle(endpoint, listener)
-            if patience.has_run_out(misfit or obstacle, f"{name_ranks(self._missing())} to join"):
+            waiting_for = "" if misfit else f"{name_ranks(self._missing())} to join"
+            if patience.has_run_out(misfit or obstacle, waiting_for):
                 break
         membership.refuse_split_job(self._hellos)
         hellos = sorted(self._hellos, key=lambda each: each["rank"])
