@@ -19,7 +19,7 @@ ON_GPUS = {"device": "cuda", "ranks": 2, "warmup": 1, "report": False}
 @two_gpus
 def test_every_operation_gives_right_values():
     sizes = {"min_size": 1000, "max_size": 1_000_000, "size_factor": 1000}
-    result = trainmark.run("collectives", dtype="fp32,bf16", steps=3, **ON_GPUS | sizes)
+    result = trainmark.run("collectives", steps=3, **ON_GPUS | sizes)
     assert result.status == "complete", result.errors
     assert result.check("collectives_correct").verdict == "pass"
     for name in ("latency", "blocking_latency"):

@@ -7,13 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from saved_runs import STORED
 
 import trainmark
 from trainmark import UsageError
-from trainmark.benchmarks.collectives import measure, timing
+from trainmark.benchmarks.collectives import measure, metrics, timing
 from trainmark.benchmarks.collectives.operations import buffer_bytes
 from trainmark.cluster.executor import JobExecutor
-from trainmark.core.result import Gpu
+from trainmark.comparison.noise import Side
+from trainmark.comparison.verdict import compare
+from trainmark.core.result import Gpu, Metric
 from trainmark.declarations import Declarations
 from trainmark.report import repeat
 
@@ -98,6 +101,7 @@ def run_on_gpus(monkeypatch):
             return with_gpus
 
         monkeypatch.setattr(JobExecutor, "run", run_job)
+        monkeypatch.setattr(JobExecutor, "shares_gpus", lambda _, ranks: ranks > gpus)
         monkeypatch.setattr(measure, "prepare", on_gpus(measure.prepare))
         monkeypatch.setattr(measure, "run", on_gpus(measure.run))
         given = {"ops": "all_reduce", "min_size": "1M"} | given
@@ -171,3 +175,43 @@ def test_a_curve_that_still_rises_is_noted(run_on_gpus):
 def test_a_size_that_was_asked_for_and_does_not_fit_is_refused(run_on_gpus, key):
     with pytest.raises(UsageError, match=f"need 9 GiB, but 6 GiB is available on the GPU; lower {key}"):
         run_on_gpus(free_bytes=(6 * GIB, 6 * GIB), ops="send_recv", **{key: "4GiB"})
+
+
+@pytest.mark.ranks
+def test_ranks_that_share_a_gpu_share_its_memory(run_on_gpus):
+    with pytest.raises(UsageError, match="need 10 GiB, but 6 GiB is available"):
+        run_on_gpus(free_bytes=(6 * GIB, 6 * GIB), gpus=1, max_size="4GiB")
+
+
+def saved(max_size, *, released=False, rate=200e9, ended_at=None):
+    """A run on GPUs. The first release waited for each call, and called that `latency`."""
+    found = []
+    for size_bytes in (4**power for power in range(2, 18) if 4**power <= (ended_at or max_size)):
+        labels = {"op": "all_reduce", "ranks": 2, "dtype": "fp32", "size_bytes": size_bytes}
+        queued_s = [(KERNEL_S + size_bytes / rate) * each for each in (0.999, 1.001) * 10]
+        waited_s = [each + LAUNCH_S + WAKING_S for each in queued_s]
+        found += metrics.of_calls([waited_s if released else queued_s], labels)
+        found += metrics.of_blocking_calls([waited_s], labels) if size_bytes <= GIB and not released else ()
+    own = [each.model_copy(update={"benchmark": "collectives"}) for each in found if isinstance(each, Metric)]
+    run = {"benchmarks": ["collectives"], "metrics": own, "checks": [], "findings": []}
+    system = STORED.system.model_copy(update={"device": "cuda"})
+    return Side(STORED.model_copy(update=run | {"system": system, "settings": {"max_size": max_size}}))
+
+
+@pytest.mark.parametrize("max_size", [128 * MIB, 8 * GIB])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_released_run_is_compared_with_calls_that_were_waited_for(max_size, order):
+    found = compare(*(saved(max_size, released=True), saved(8 * GIB, ended_at=max_size))[::order], 0.05)
+    judged = [each for each in found.changes if each.better]
+    assert found.verdict == "pass" and {each.verdict for each in judged} == {"within_threshold"}
+    assert {each.name for each in judged if each.labels["size_bytes"] == 16} == {"latency", "bus_bandwidth"}
+
+
+def test_a_released_baseline_still_catches_a_slower_network():
+    found = compare(saved(128 * MIB, released=True), saved(8 * GIB, rate=150e9), 0.05)
+    assert found.verdict == "regression" and "improvement" not in {each.verdict for each in found.changes}
+
+
+def test_sizes_may_be_lacking_because_the_sweep_ended_early_but_not_because_the_user_left_them_out():
+    assert compare(saved(8 * GIB), saved(8 * GIB, ended_at=GIB), 0.05).verdict == "pass"
+    assert compare(saved(8 * GIB), saved(GIB), 0.05).verdict == "inconclusive"

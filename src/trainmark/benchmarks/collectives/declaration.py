@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Command, Lazy, Needs, metrics_in
-from trainmark.benchmarks.collectives import metrics, settings, view
+from trainmark.benchmarks.collectives import baselines, metrics, settings, view
 from trainmark.core.result import Result
 from trainmark.core.units import format_bytes, format_rate, plural
 
@@ -40,7 +40,7 @@ benchmark = Benchmark(
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,
-    reads=("steps",),
+    reads=("steps", "tolerance"),
     needs=Needs(ranks=2, why_ranks="a collective on 1 rank has no bandwidth to measure", model=False),
     prepare=Lazy(f"{__package__}.measure", "prepare"),
     diagnose=FIND_SLOW_ENDS,
@@ -48,5 +48,6 @@ benchmark = Benchmark(
     checks=[metrics.CORRECT],
     view=view.view,
     scope=scope,
+    comparable=baselines.comparable,
     repeat=repeat,
 )

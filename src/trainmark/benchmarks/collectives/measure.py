@@ -13,7 +13,7 @@ from trainmark.benchmarks.collectives.timing import GPU_RESERVE_BYTES, SizeTimes
 from trainmark.benchmarks.common.model_probe import shortfalls
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, Labels, Metric, Stats
-from trainmark.core.units import format_bytes, name_all, name_ranks, plural
+from trainmark.core.units import ceil_div, format_bytes, name_all, name_ranks, plural
 
 
 def prepare(context: Context) -> None:
@@ -27,12 +27,15 @@ def prepare(context: Context) -> None:
     if not any(each.sizes for each in _sweeps(context, min(size for size in settings.ranks if size > 1))):
         raise UsageError(f"max_size={max_size} is too small for these collectives; raise it")
     on_gpu = settings.device == "cuda"
+    sharers = ceil_div(ranks, len(context.probe().gpus)) if context.executor.shares_gpus(ranks) else 1
     for sweep in (each for each in _sweeps(context, ranks) if each.sizes):
         size_bytes, key = (
             (sweep.sizes[0], "min_size") if sweep.may_end_early else (sweep.sizes[-1], "max_size")
         )
         # Gloo may copy a message, beside what the rank sends and what it receives.
-        rank_bytes = sweep.buffer_bytes(size_bytes) + GPU_RESERVE_BYTES if on_gpu else 3 * size_bytes
+        rank_bytes = (
+            sharers * (sweep.buffer_bytes(size_bytes) + GPU_RESERVE_BYTES) if on_gpu else 3 * size_bytes
+        )
         for needed_bytes, spare_bytes in shortfalls(settings, context.probe().free_memory, ranks, rank_bytes):
             raise UsageError(
                 f"messages of {format_bytes(size_bytes)} on {plural(ranks, 'rank')} need "
@@ -44,10 +47,10 @@ def prepare(context: Context) -> None:
 
 def _goes_to_gpu_size(context: Context) -> bool:
     """With `size_step` that would make too many sizes, and ranks that share a GPU have no link to fill."""
-    is_chosen = "max_size" in context.plan.given or context.options.size_step
-    if context.settings.device != "cuda" or is_chosen:
+    if "max_size" in context.plan.given or context.options.size_step:
         return False
-    return bool(context.cluster.launcher) or len(context.probe().gpus) >= context.settings.ranks[-1]
+    settings = context.settings
+    return settings.device == "cuda" and not context.executor.shares_gpus(settings.ranks[-1])
 
 
 def _sweeps(context: Context, ranks: int) -> list[Sweep]:

@@ -1,6 +1,6 @@
 """The declaration of `rehearsal`."""
 
-from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, metrics_in
+from trainmark.benchmarks.base import FIND_SLOW_ENDS, Benchmark, Lazy, Needs, metrics_in
 from trainmark.benchmarks.rehearsal import metrics, settings, view
 
 benchmark = Benchmark(
@@ -9,7 +9,8 @@ benchmark = Benchmark(
     options=settings.Options,
     top_level_keys=True,
     open_section=settings.WORKLOAD_PREFIX,
-    reads=("balance", "duration", "fault", "heartbeat_timeout"),
+    reads=("balance", "duration", "fault", "heartbeat_timeout", "tolerance"),
+    needs=Needs(storage=True),
     prepare=Lazy(f"{__package__}.staging", "prepare"),
     diagnose=FIND_SLOW_ENDS,
     metrics=metrics_in(metrics),

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainmark.benchmarks.base import Context, Observation
-from trainmark.benchmarks.common import faults
-from trainmark.benchmarks.common.training import slow_side_by_side
+from trainmark.benchmarks.common import faults, slow_ranks
 from trainmark.benchmarks.rehearsal import losses, metrics, projection, staging
 from trainmark.benchmarks.rehearsal.attempt import Attempt, RehearsalConfig, run_attempt
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
@@ -68,7 +67,7 @@ def run(context: Context) -> Iterator[Observation]:
         _finish(context, config, breakdown, dataset)
     yield from _conclusions(context, breakdown, drops_cache=workload.reader.cache == "drop")
     if context.settings.balance == "none":
-        yield from slow_side_by_side(context, breakdown.computes_s, [])
+        yield from slow_ranks.side_by_side(context, breakdown.computes_s, [], is_repeated=True)
 
 
 def _make_folder(folder: Path, timeout_s: float) -> None:
