@@ -279,8 +279,8 @@ def test_an_unknown_key_warns_a_miss_exits_0_and_secrets_stay_out(call):
 
 def test_an_earlier_runs_outputs_are_replaced_and_a_failure_leaves_no_summary(call):
     copy_writable(DLIO / "sample-output", "out")
-    for name in ("notes.txt", "DLIO_default_report.txt"):
-        Path("out", name).write_text("old")
+    Path("out/notes.txt").write_text("old")
+    Path("out/DLIO_default_report.txt").write_text("DLIO v1.0 Report\n\nold")
     Path("out/.hydra").rename("out/dlio_config")
     Path("out/dlio_config/hydra.yaml").touch()
     assert call(*QUICK)[0] == 0

@@ -15,7 +15,7 @@ from reports import stored, text_of
 import trainmark
 from trainmark.core.units import short_names
 from trainmark.report.html import axes
-from trainmark.report.html.page import render, write
+from trainmark.report.html.page import render
 from trainmark.runner.recorder import Recorder
 
 
@@ -164,8 +164,7 @@ def test_an_axis_holds_zero_and_every_value(values, unit):
 
 
 def test_characters_that_cannot_be_saved_or_that_reorder_text_are_replaced():
-    write(stored("validate").model_copy(update={"warnings": ["a\udc80\u202e\0b"]}), Path("page.html"))
-    assert "a???b" in Path("page.html").read_text(encoding="utf-8")
+    assert "a???b" in render(stored("validate").model_copy(update={"warnings": ["a\udc80\u202e\0b"]}))
 
 
 @pytest.mark.ranks
@@ -174,8 +173,9 @@ def test_no_report_is_left_that_is_not_this_runs():
     Path("r/report.html").write_text("mine")
     with pytest.raises(trainmark.UsageError, match="already holds report"):
         workloads.generate(out="r")
-    workloads.generate(out="r", overwrite=True, report=False)
+    workloads.generate(out="r", overwrite=True)
     assert Path("r/report.html").read_text() == "mine"
+    Path("r/report.html").unlink()
     workloads.generate(out="r", overwrite=True)
     assert "Repeat this run" in Path("r/report.html").read_text(encoding="utf-8")
     workloads.generate(out="r", overwrite=True, report=False)
@@ -206,7 +206,7 @@ def test_a_report_that_cannot_be_drawn_changes_no_exit_code(cli_here, monkeypatc
 def test_a_report_that_cannot_be_written_costs_no_result(caplog):
     Path("r/report.html").mkdir(parents=True)
     assert workloads.generate(out="r", overwrite=True) == trainmark.load("r")
-    assert "could not be written: Is a directory" in caplog.text
+    assert "is a folder that trainmark did not make" in caplog.text
     assert {each.name for each in Path("r").iterdir()} == {"report.html", "result.json", "samples.jsonl"}
 
 

@@ -8,7 +8,8 @@ from support import BRIEF, ROOT, TINY
 
 import trainmark
 from trainmark import Result, UsageError
-from trainmark.core import secrets
+from trainmark.core import owned, secrets
+from trainmark.core.folder import SAMPLES
 
 SCHEMA = ROOT / "docs" / "result.schema.json"
 STORED = sorted((ROOT / "tests" / "data").glob("result-*.json"))
@@ -126,12 +127,14 @@ def test_secrets_are_redacted():
 
 
 @pytest.mark.ranks
-def test_what_was_measured_is_returned_when_the_disk_is_full():
+def test_what_was_measured_is_returned_when_the_disk_is_full(monkeypatch):
     if not Path("/dev/full").exists():
         pytest.skip("needs /dev/full")
-    Path("r").mkdir()
-    Path("r/samples.jsonl").symlink_to("/dev/full")
-    result = trainmark.run("memory", "sustained", ranks=1, out="r", overwrite=True, **BRIEF, **TINY)
+    reopen, full = owned.reopen, Path("/dev/full")
+    monkeypatch.setattr(
+        owned, "reopen", lambda path: full.open("wb") if path.name == SAMPLES else reopen(path)
+    )
+    result = trainmark.run("memory", "sustained", ranks=1, out="r", **BRIEF, **TINY)
     assert result.status == "failed" and "No space left" in result.errors[0].message
     assert result.metric("peak_memory").value > 0
 

@@ -1,11 +1,13 @@
 """The programs' first lines: what must happen before the slow imports."""
 
+import contextlib
 import gc
 import importlib
 import signal
 import sys
 
 from trainmark.cluster import spawner
+from trainmark.core import streams
 
 _STARTS_NO_RANKS = {"--plan", "-h", "--help", "--cfg", "-c", "--version"}
 
@@ -20,8 +22,10 @@ def dlio_benchmark() -> None:
 
 def _run(module: str, function: str, *, loads: bool) -> None:
     try:  # so that Ctrl-C during the imports is quiet too
+        streams.reserve_closed()
         if loads and _STARTS_NO_RANKS.isdisjoint(sys.argv):
-            spawner.start_early(spawner.LOADING_LIBRARIES)  # it imports on another core meanwhile
+            with contextlib.suppress(OSError):  # the run tries again, and reports it
+                spawner.start_early(spawner.LOADING_LIBRARIES)  # it imports on another core meanwhile
         gc.set_threshold(50_000)  # imports make many objects that all stay
         getattr(importlib.import_module(f"trainmark.cli.{module}"), function)()
     except KeyboardInterrupt:

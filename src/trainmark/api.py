@@ -1,16 +1,18 @@
 """`trainmark.validate`, `trainmark.run` and `trainmark.io`."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainmark.benchmarks.base import Plan
 from trainmark.cluster.base import Cluster
-from trainmark.core import keys
-from trainmark.core.errors import UsageError
+from trainmark.core import keys, streams
+from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.result import Result
+from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 from trainmark.report.saving import save_report
 from trainmark.runner.debug_log import debug_log
 from trainmark.runner.execute import execute
@@ -20,6 +22,20 @@ from trainmark.runner.recorder import Recorder
 PathLike = str | os.PathLike[str]
 
 
+@contextlib.contextmanager
+def _public() -> Iterator[None]:
+    """Raise only trainmark's own errors, with no secret in them, as the commands do."""
+    streams.reserve_closed()
+    try:
+        with without_os_errors():
+            yield
+    except UsageError as error:
+        if (message := redact_text(hide_assigned(str(error)), secret_values(os.environ))) != str(error):
+            raise UsageError(message) from None
+        raise
+
+
+@_public()
 def validate(
     *,
     quick: bool = False,
@@ -41,6 +57,7 @@ def validate(
     return _execute(plan, out, overwrite, report, verbose)
 
 
+@_public()
 def run(
     *benchmarks: str,
     quick: bool = False,
@@ -60,6 +77,7 @@ def run(
     return _execute(plan, out, overwrite, report, verbose)
 
 
+@_public()
 def io(
     workload: PathLike,
     /,
@@ -81,7 +99,7 @@ def io(
     from trainmark.benchmarks.storage.declaration import plan_workload
     from trainmark.workload.reading import read_workload
 
-    source = workload if isinstance(workload, str) else str(Path(workload).absolute())
+    source = workload if isinstance(workload, str) else str(Path(os.path.expanduser(workload)).absolute())
     request = read_workload(source, keys.read_config(Path(config)) if config else {}, keys.flatten(settings))
     if plan and find_max:
         raise UsageError("plan and find_max exclude each other; give one")

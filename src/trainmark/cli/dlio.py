@@ -1,9 +1,7 @@
 """`dlio_benchmark`, `dlio_benchmark_query` and `dlio_postprocessor`, with DLIO's arguments and exit codes."""
 
 import argparse
-import contextlib
 import functools
-import io
 import os
 import signal
 import sys
@@ -12,8 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from trainmark.cli.launched import run_on_first_process
-from trainmark.cluster.launchers.environment import find_launch_env
-from trainmark.core.errors import TrainmarkError, UsageError
+from trainmark.cli.program import Program
+from trainmark.core import owned, stalls
+from trainmark.core.errors import UsageError, without_os_errors
+from trainmark.core.launch_env import find_launch_env
 from trainmark.core.secrets import hide_assigned, redact_text, secret_values
 from trainmark.core.version import VERSION
 
@@ -36,38 +36,33 @@ Start it with mpiexec -n N for N accelerators. This is trainmark, standing in fo
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(hide_assigned(message))
+        super().error(redact_text(hide_assigned(message), []))
 
 
 def _program(command: Callable[[], int]) -> Callable[[], NoReturn]:
     """Make an entry point of `command`. It shows any error, and exits with the command's code."""
 
     def main() -> NoReturn:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
         try:
-            sys.exit(_guarded(command))
+            _PROGRAM.main(command, unencodable="backslashreplace")
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
 
     return main
 
 
-def _guarded(command: Callable[[], int]) -> int:
-    try:
-        return command()
-    except TrainmarkError as error:
-        _show("ERROR", redact_text(hide_assigned(str(error)), secret_values(os.environ)))
-        return _FAILED
-    except SystemExit as leaving:  # argparse raises this
-        return int(leaving.code or 0)
-
-
 def _show(level: str, message: str) -> None:
     if level not in _QUIETER.get(os.environ.get("DLIO_LOG_LEVEL", "").lower(), ()):
         printable = "".join(each if each.isprintable() or each == "\n" else "?" for each in message)
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"[{level}] {printable}\n")
+        sys.stderr.write(f"[{level}] {printable}\n")
+
+
+_PROGRAM = Program(functools.partial(_show, "ERROR"), lambda _: _FAILED)
+_guarded = _PROGRAM.guarded
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _under_any_launcher() -> int:
@@ -85,7 +80,7 @@ def _read_job(ranks: int, summary: str) -> "tuple[DlioJob, Callable[[str], str]]
     parser.add_argument("overrides", nargs="*", help="see below; they must stand together")
     parser.add_argument("--version", action="version", version=f"trainmark {VERSION}")
     for names in (("--config-dir", "-cd"), ("--config-path", "-cp")):
-        parser.add_argument(*names, dest="folders", action="append", type=Path, default=[], metavar="DIR")
+        parser.add_argument(*names, dest="folders", action="append", type=_path, default=[], metavar="DIR")
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="a top-level file in that folder")
     parser.add_argument("--cfg", "-c", choices=("job",), help="print the merged configuration and exit")
     parser.add_argument("--verbose", action="store_true", help="log what is done, here and in trainmark.log")
@@ -116,6 +111,7 @@ def _run(ranks: int, cluster: "Cluster | None", log: "DebugLog | None") -> int:
     recorder = Recorder(job.output_folder, True, log)
     with interruptions() as received:
         try:
+            outputs.refuse_foreign()
             execute(plan_workload(job.request, observer=outputs), cluster or Cluster(), recorder)
         except UsageError as error:
             for warning in job.unknown:
@@ -151,7 +147,7 @@ def _postprocess() -> int:
         description="Write a text report on a run of trainmark's dlio_benchmark, or of DLIO's."
     )
     parser.add_argument(
-        "-of", "--output-folder", "--output_folder", type=Path, default=Path("output"), metavar="DIR"
+        "-of", "--output-folder", "--output_folder", type=_path, default=Path("output"), metavar="DIR"
     )
     parser.add_argument(
         "-hf", "--hydra-folder", default=".hydra", metavar="DIR", help="inside the output folder"
@@ -169,16 +165,16 @@ def _postprocess() -> int:
     ):
         parser.add_argument(*names, nargs="?", metavar="VALUE", help="no effect; the files say what ran")
     options = parser.parse_args()
-    from trainmark.compat.dlio.postprocessor import report, report_name
+    from trainmark.compat.dlio.postprocessor import IS_REPORT, report, report_name
     from trainmark.compat.dlio.saved import Description, read_run
 
     described = Description(options.name, options.batch_size, options.batch_size_eval)
-    run = read_run(options.output_folder, options.hydra_folder, described)
-    path = options.output_folder / report_name(run)
-    try:
-        path.write_text(report(run), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    folder = options.output_folder
+    with without_os_errors(f"read {folder}", UsageError):
+        run = stalls.Deadline("it").run(read_run, folder, os.path.expanduser(options.hydra_folder), described)
+    path = folder / report_name(run)
+    with without_os_errors(f"write {path}", UsageError):
+        stalls.Deadline("it").run(owned.write_text, path, report(run), IS_REPORT)
     _show("OUTPUT", f"Wrote {path}")
     return 0
 

@@ -1,52 +1,66 @@
 """The `report` command."""
 
-import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console
 
 from trainmark.cli.saved import own_folder, samples_of, write_output
+from trainmark.core import owned, stalls
 from trainmark.core.errors import UsageError, one_line
-from trainmark.core.folder import REPORT, RESULT, SAMPLES, load, replacing
+from trainmark.core.folder import IS_OURS, REPORT, RESULT, SAMPLES, load
 from trainmark.core.result import Result
 from trainmark.report import csv, junit, markdown, trace
 from trainmark.report.console import plain
 
 _TEXTS = {"markdown": markdown.render, "csv": csv.render, "junit": junit.render}
 _FORMATS = ("html", *_TEXTS, "trace")
+_DESCRIPTORS = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 
 
 def export(run: Path, kind: str, out: Path | None) -> None:
     if kind not in _FORMATS:
         raise UsageError(f"--format {kind} must be one of {', '.join(_FORMATS)}")
     result = load(run)
+    # A file that -o names is replaced whoever wrote it, as by the shell's >.
+    is_ours: owned.IsOurs = owned.any_file
     if kind == "html":
         folder = own_folder(run)
-        out = out or (folder / REPORT if folder else run.with_suffix(".html"))
-        with _writing(out, run):
-            from trainmark.report.html import page
-
-            try:
-                page.write(result if folder else result.model_copy(update={"folder": None}), out)
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                raise UsageError(
-                    f"{run} is damaged: its metrics or settings are not as a run saves them "
-                    f"({one_line(error)}); --format csv shows what it holds"
-                ) from None
+        if out is None:
+            out, is_ours = folder / REPORT if folder else run.with_suffix(".html"), IS_OURS[REPORT]
+        pieces: Iterable[str] = [_page(run, result if folder else result.model_copy(update={"folder": None}))]
     else:
         pieces = _trace(run, result) if kind == "trace" else [_TEXTS[kind](result)]
-        if out is None:
-            write_output(pieces)
-        else:
-            with _writing(out, run):
-                _save(pieces, out)
+    if out is None:
+        write_output(pieces)
+    else:
+        try:
+            stalls.Deadline("it").run(_save, stalls.ticking(pieces), out, run, is_ours)
+        except owned.ForeignFileError as error:
+            raise UsageError(f"{error.strerror}; name another file with -o") from None
+        except BrokenPipeError:  # a reader may go, as `head` does
+            pass
+        except OSError as error:
+            raise UsageError(f"cannot write {out}: {error.strerror}") from None
     if result.status != "complete":
         _say(f"Note: the run's status is {result.status}, so this holds only what had finished.")
     if out:
         _say(f"Saved {out}")
+
+
+def _page(run: Path, result: Result) -> str:
+    from trainmark.report.html import page
+
+    try:
+        return page.render(result)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{run} is damaged: its metrics or settings are not as a run saves them "
+            f"({one_line(error)}); --format csv shows what it holds"
+        ) from None
 
 
 def _trace(run: Path, result: Result) -> Iterator[str]:
@@ -67,24 +81,17 @@ def _trace(run: Path, result: Result) -> Iterator[str]:
     return trace.render(result, itertools.islice(samples_of(run), whole))
 
 
-@contextlib.contextmanager
-def _writing(out: Path, run: Path) -> Iterator[None]:
-    target = Path(os.path.realpath(out))
-    try:
-        if target.is_dir():
-            raise UsageError(f"{out} is a folder; give -o a file")
-        if {out.name.lower(), target.name.lower()} & {RESULT, SAMPLES} or target == run.resolve():
-            raise UsageError(f"-o {out} would replace a run's own file; choose another name")
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write {out}: {error.strerror}") from None
-
-
-def _save(pieces: Iterable[str], out: Path) -> None:
-    # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
-    special = out == Path("/dev/stdout") or (out.exists() and not out.is_file())
-    with out.open("a", encoding="utf-8") if special else replacing(Path(os.path.realpath(out))) as file:
-        file.writelines(pieces)
+def _save(pieces: Iterable[str], out: Path, run: Path, is_ours: owned.IsOurs) -> None:
+    target, is_named = Path(os.path.realpath(out)), is_ours is owned.any_file
+    if is_named and target.is_dir():
+        raise UsageError(f"{out} is a folder; give -o a file")
+    if {out.name.lower(), target.name.lower()} & {RESULT, SAMPLES} or target == run.resolve():
+        raise UsageError(f"-o {out} would replace a run's own file; choose another name")
+    if is_named and (_DESCRIPTORS.fullmatch(str(out)) or (out.exists() and not out.is_file())):
+        with out.open("a", encoding="utf-8") as stream:  # a pipe or a device is written to, not replaced
+            stream.writelines(pieces)
+    else:
+        owned.write_text(out, pieces, is_ours)
 
 
 def _say(text: str) -> None:

@@ -2,23 +2,23 @@
 
 import contextlib
 import functools
-import io
 import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
+from typer.core import TyperGroup
 
 from trainmark.cli import exit_codes, helptext
 from trainmark.cli.launched import run_on_first_process
-from trainmark.core import keys
-from trainmark.core.errors import TrainmarkError, UsageError
-from trainmark.core.secrets import hide_assigned, redact_text, secret_values
+from trainmark.cli.program import Program
+from trainmark.core import keys, stalls
+from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.version import VERSION
 from trainmark.report.console import error_line, plain
 
@@ -35,7 +35,25 @@ _FIXED_BENCHMARKS = {"validate": None, "tune": ["trainmark:tune"]}
 """The benchmarks of the commands that take no names. None stands for the scorecard."""
 _DIAGNOSTIC_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
+_PROGRAM = Program(
+    lambda message: Console(stderr=True).print(error_line(message), soft_wrap=True),
+    lambda error: exit_codes.BAD_INPUT if isinstance(error, UsageError) else exit_codes.FAILED,
+)
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with without_os_errors():  # typer would take a broken socket for a broken pipe, and exit with 1
+            return super().invoke(ctx)
+
+
+def _expanded(path: Path) -> Path:
+    """The shell leaves the ~ in `--out=~/x` and in quotes as it is."""
+    return Path(os.path.expanduser(path))
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -86,9 +104,13 @@ def _settings(words: list[str], **options: str | None) -> dict[str, object]:
     return keys.parse_assignments([*words, *assignments])
 
 
+def _is_file(path: Path) -> bool:
+    return stalls.Deadline(path).run(os.path.isfile, os.path.expanduser(path))
+
+
 def _stated_timeout(option: str | None, words: list[str], config: Path | None) -> object:
     # A pipe can be read only once, so it is left for the plan.
-    from_file = keys.read_config(config) if config and config.is_file() else {}
+    from_file = keys.read_config(config) if config and _is_file(config) else {}
     return (from_file | _settings(words, timeout=option)).get("timeout")
 
 
@@ -111,7 +133,7 @@ def _measure(
         return measure(plan, cluster, Recorder(out, overwrite, log), **output)
 
     with debug_log(verbose) as log:
-        raise typer.Exit(run_on_first_process(supervise, _guarded, stated_timeout))
+        raise typer.Exit(run_on_first_process(supervise, _PROGRAM.guarded, stated_timeout))
 
 
 def run_benchmarks(
@@ -217,7 +239,7 @@ def report(
     """Write a saved run as a page, a table, test results or a trace."""
     from trainmark.cli.exporting import export
 
-    export(run, kind, out)
+    export(_expanded(run), kind, out and _expanded(out))
 
 
 @app.command(
@@ -237,6 +259,7 @@ def compare(
     """Show how each metric changed, and whether one surely got worse."""
     from trainmark.cli.comparing import compare_runs
 
+    baseline, run = _expanded(baseline), _expanded(run)
     raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
 
 
@@ -268,16 +291,4 @@ def list_benchmarks() -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a terminal that is not UTF-8 must not cost the result
-    sys.exit(_guarded(lambda: app(prog_name="trainmark")))
-
-
-def _guarded(command: Callable[[], int]) -> int:
-    try:
-        return command()
-    except TrainmarkError as error:
-        message = error_line(redact_text(hide_assigned(str(error)), secret_values(os.environ)))
-        Console(stderr=True).print(message, soft_wrap=True)
-        return exit_codes.BAD_INPUT if isinstance(error, UsageError) else exit_codes.FAILED
+    _PROGRAM.main(lambda: app(prog_name="trainmark"), unencodable="replace")

@@ -28,17 +28,10 @@ _REDRAW_S = 0.5  # drawing takes CPU time from the ranks, so it is rare
 _LOG_EVERY_S = 15.0
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Drop further output, so that a closed pipe, as after `| head`, does not change the exit code."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
 def measure(
     plan: Plan, cluster: Cluster | None, recorder: Recorder, *, as_json: bool, exit_zero: bool, report: bool
 ) -> int:
-    errors = _Console(stderr=True, highlight=False)
+    errors = Console(stderr=True, highlight=False)
     with interruptions() as received, _stdout_to_stderr():
         try:
             with _show_progress(errors, list(plan.benchmarks)) as progress:
@@ -48,12 +41,10 @@ def measure(
             if not received:
                 raise
     result = recorder.result
-    # After SIGHUP the terminal is gone.
-    with contextlib.suppress(OSError) if received else contextlib.nullcontext():
-        if result is None:
-            errors.print("Interrupted before anything ran.")
-        else:
-            show(result, as_json)
+    if result is None:
+        errors.print("Interrupted before anything ran.")
+    else:
+        show(result, as_json)
     if result and report:
         _report(result, errors, as_json)
     if received or result is None:
@@ -66,26 +57,27 @@ def measure(
 
 
 def show(result: Result, as_json: bool) -> None:
-    errors = _Console(stderr=True, highlight=False)
+    errors = Console(stderr=True, highlight=False)
     for line in terminal.render_errors(result):
         errors.print(line, soft_wrap=True)
-    console = errors if as_json else _Console(highlight=False)
+    console = errors if as_json else Console(highlight=False)
     console.print(terminal.render(result, console.width))
     if result.folder:
         _say_saved(console, result.folder / RESULT)
     if as_json:
-        _Console().out(to_json(result), end="", highlight=False)
+        Console().out(to_json(result), end="", highlight=False)
 
 
 def _report(result: Result, errors: Console, as_json: bool) -> None:
     """Write the page after the result is shown, so that nobody waits for the charts."""
-    with contextlib.suppress(OSError):  # the terminal may be gone
-        if path := save_report(result, lambda text: errors.print(plain(text), soft_wrap=True)):
-            _say_saved(errors if as_json else _Console(highlight=False), path)
+    if path := save_report(result, lambda text: errors.print(plain(text), soft_wrap=True)):
+        _say_saved(errors if as_json else Console(highlight=False), path)
 
 
 def _say_saved(console: Console, path: Path) -> None:
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    shown = path
+    with contextlib.suppress(OSError, ValueError):  # the working folder is gone, or the path is outside it
+        shown = path.relative_to(Path.cwd())
     console.print(plain(f"Saved {shown}", "dim"), soft_wrap=True)
 
 
@@ -95,10 +87,10 @@ def _stdout_to_stderr() -> Iterator[None]:
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
+        sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
 

@@ -1,9 +1,12 @@
 """Files in a folder that no other user can read or write, so that they may hold secrets and pickles."""
 
+import contextlib
 import os
+import shutil
 import stat
 from pathlib import Path
 
+from trainmark.core import owned
 from trainmark.core.errors import RunError
 
 
@@ -14,8 +17,8 @@ def write_privately(path: Path, data: bytes) -> None:
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent):
             raise RunError(f"{path.parent} is open to other users; remove it")
-        temporary.write_bytes(data)
-        temporary.replace(path)
+        with owned.replacing(path, owned.any_file, sync=False, draft=temporary) as file:
+            file.write(data)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
@@ -26,6 +29,13 @@ def read_privately(path: Path) -> bytes | None:
         return path.read_bytes() if _is_private(path.parent) else None
     except OSError:
         return None
+
+
+def remove_private(folder: Path) -> None:
+    """Remove the folder with its files. One that is not private is someone else's, and stays."""
+    with contextlib.suppress(OSError):
+        if _is_private(folder):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_private(folder: Path) -> bool:

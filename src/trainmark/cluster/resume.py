@@ -3,12 +3,11 @@
 import hashlib
 import os
 import pickle
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainmark.cluster.private_files import read_privately, write_privately
+from trainmark.cluster.private_files import read_privately, remove_private, write_privately
 
 RESTART = 75
 """The exit code of a command that wants to be started again."""
@@ -48,4 +47,4 @@ class ResumeStore:
         return None if (data := read_privately(self._exit_file)) is None else int(data)
 
     def discard(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_private(self._folder)

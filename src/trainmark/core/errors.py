@@ -1,7 +1,9 @@
 """The errors that trainmark raises."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -81,6 +83,27 @@ def first_line(error: BaseException) -> str:
 def one_line(error: BaseException) -> str:
     """Return the error's type and first line. Use it for errors that trainmark did not raise."""
     return f"{type(error).__name__}: {text}" if (text := first_line(error)) else type(error).__name__
+
+
+def describe_os_error(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        try:
+            os.getcwd()  # noqa: PTH109
+        except OSError:
+            return "the working folder has been removed; change to one that exists"
+    reason = error.strerror or one_line(error)
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
+@contextlib.contextmanager
+def without_os_errors(doing: str = "", kind: type[TrainmarkError] = RunError) -> Iterator[None]:
+    """Raise `kind` in place of an OSError. `doing` completes "cannot ...". This is also a decorator."""
+    try:
+        yield
+    except OSError as error:
+        if not doing:
+            raise kind(describe_os_error(error)) from error
+        raise kind(f"cannot {doing}: {error.strerror or error}") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

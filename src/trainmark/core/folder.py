@@ -1,20 +1,24 @@
 """A run's folder: `result.json`, and the raw samples beside it."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from pydantic import ValidationError
 
-from trainmark.core.errors import RunError, UsageError
+from trainmark.core import owned, stalls
+from trainmark.core.errors import RunError, UsageError, describe_os_error, without_os_errors
+from trainmark.core.jobs import DEFAULT_TIMEOUT_S
+from trainmark.core.locks import InFolder, Lock, LockedError
 from trainmark.core.old_results import upgraded
 from trainmark.core.result import SCHEMA, Result, Samples
-from trainmark.core.secrets import redact_text
+from trainmark.core.secrets import redact
 
 RESULT = "result.json"
 SAMPLES = "samples.jsonl"
@@ -23,12 +27,22 @@ REPORT_START = "<!DOCTYPE html>\n<!-- trainmark report -->\n"
 DEBUG_LOG = "trainmark.log"
 DEBUG_LOG_START = "trainmark debug log\n"
 
+IS_OURS = {
+    RESULT: owned.begins_with(r'\s*\{\s*"schema":\s*\d+,\s*"status":'),
+    SAMPLES: owned.begins_with(r'\{"benchmark": ?"[^"]*", ?"name": ?"[^"]*", ?"unit":'),
+    REPORT: owned.begins_with(REPORT_START),
+    DEBUG_LOG: owned.begins_with(DEBUG_LOG_START),
+}
+
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Read a result back from a run's folder, or from its `result.json`."""
-    file = Path(path) / RESULT if Path(path).is_dir() else Path(path)
+    file = given = Path(os.path.expanduser(path))
     try:
-        tree = json.loads(file.read_bytes())
+        file = given / RESULT if stalls.is_folder(given) else given
+        with stalls.open_to_read(file, may_be_pipe=file == given) as stream:
+            tree = json.loads(stream.read())
+        folder = stalls.Deadline("it").run(file.parent.resolve)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -40,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> Result:
             f"{file} has format {tree['schema']}, and this version reads up to {SCHEMA}; upgrade trainmark"
         )
     try:
-        return Result.model_validate(upgraded(tree) | {"folder": file.parent.resolve()})
+        return Result.model_validate(upgraded(tree) | {"folder": folder})
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{file} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -50,12 +64,25 @@ def to_json(result: Result) -> str:
     return json.dumps(result.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
 
 
-def refuse_occupied(path: Path, overwrite: bool) -> None:
-    if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112 (these never raise)
-        raise UsageError(f"{path} is a file; give --out a folder")
-    for name in (RESULT, SAMPLES, REPORT):
-        if not overwrite and os.path.lexists(path / name):
-            raise UsageError(f"{path} already holds {name}; choose another --out, or add --overwrite")
+def refuse_occupied(path: Path, overwrite: bool, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+    """Raise UsageError if a run could not have this folder. This changes nothing."""
+    path = Path(os.path.expanduser(path))
+    with _refusing(path):
+        stalls.Deadline("it", timeout_s).run(_refuse_occupied, path, overwrite)
+
+
+@contextlib.contextmanager
+def reopened(result: Result) -> Iterator[stalls.Deadline]:
+    """Hold the folder of a run that has ended, to add files to it. Raise OSError if another run has it."""
+    assert result.folder
+    stated = result.settings.get("timeout")
+    deadline = stalls.Deadline("it", stated if isinstance(stated, int | float) else DEFAULT_TIMEOUT_S)
+    lock = Lock(InFolder(result.folder), "result")
+    try:
+        deadline.run(_take_back, lock, result.folder, result.started)
+        yield deadline
+    finally:
+        lock.release()
 
 
 @contextlib.contextmanager
@@ -73,56 +100,104 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 class RunFolder:
-    """Writes a run's result and samples. It also removes an earlier run's report and debug log."""
+    """Writes a run's result and samples, and keeps other runs out until it is closed.
 
-    def __init__(self, path: Path | None, name: str, overwrite: bool) -> None:
-        self._samples_bytes = 0
+    It also removes an earlier run's report and debug log, which would be taken for this run's.
+    """
+
+    def __init__(
+        self, path: Path | None, name: str, overwrite: bool, timeout_s: float = DEFAULT_TIMEOUT_S
+    ) -> None:
+        self._samples_bytes, self._deadline = 0, stalls.Deadline("it", timeout_s)
+        self._started: datetime | None = None
+        self._lock: Lock | None = None
+        path = path and Path(os.path.expanduser(path))
         try:
-            self.path = (_new_folder(name) if path is None else path).resolve()
-            self.path.mkdir(parents=True, exist_ok=True)
-            refuse_occupied(self.path, overwrite)
-            # Exclusive, so that of two runs that race for a folder only one gets it.
-            (self.path / SAMPLES).open("w" if overwrite else "x").close()
-            _remove_if_ours(self.path / REPORT, REPORT_START)
-            _remove_if_ours(self.path / DEBUG_LOG, DEBUG_LOG_START)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to {error.filename or path}: {error.strerror}; choose another output folder"
-            ) from None
+            with _refusing(path or Path("runs")):
+                self._deadline.run(self._open, path, name, overwrite)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A lock belongs to one process. After a restart, `rewind` takes a new one."""
+        return self.__dict__ | {"_lock": None}
 
     def add(self, samples: Samples, secrets: list[str]) -> None:
-        with self._writing(), (self.path / SAMPLES).open("a", encoding="utf-8") as file:
-            file.write(redact_text(samples.model_dump_json(), secrets) + "\n")
-            self._samples_bytes = file.tell()
+        line = samples.model_copy(update={"labels": redact(dict(samples.labels), secrets)}).model_dump_json()
+
+        def append() -> None:
+            with owned.reopen(self.path / SAMPLES) as file:
+                file.write(f"{line}\n".encode())
+                self._samples_bytes = file.tell()
+
+        self._change(append)
 
     def close(self) -> None:
-        """The run has ended."""
+        """Let other runs have the folder."""
+        if self._lock:
+            self._lock.release()
 
     def rewind(self) -> None:
-        """Drop the samples that were added to the file after this object was pickled for a restart."""
-        with self._writing():
-            os.truncate(self.path / SAMPLES, self._samples_bytes)
+        """Take the folder back after a restart, and drop the samples added since this object was pickled."""
+        self._lock = lock = Lock(InFolder(self.path), "result")
+
+        def truncate() -> None:
+            _take_back(lock, self.path, self._started)
+            with owned.reopen(self.path / SAMPLES) as file:
+                file.truncate(self._samples_bytes)
+
+        self._change(truncate)
 
     def save(self, result: Result) -> None:
         """Replace `result.json` atomically."""
-        with self._writing(), replacing(self.path / RESULT) as file:
-            file.write(to_json(result))
+        text, self._started = to_json(result), result.started
+        self._change(lambda: owned.write_text(self.path / RESULT, text, IS_OURS[RESULT]))
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"cannot save to {self.path}: {error.strerror}") from None
+    def _open(self, path: Path | None, name: str, overwrite: bool) -> None:
+        self.path = Path(os.path.realpath(path or _new_folder(name)))
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = Lock(InFolder(self.path), "result")
+        self._lock.hold("replace")
+        _refuse_occupied(self.path, overwrite)
+        owned.write_text(self.path / SAMPLES, "", IS_OURS[SAMPLES])
+        for earlier in (REPORT, DEBUG_LOG):
+            owned.remove(self.path / earlier, IS_OURS[earlier])
+
+    def _change(self, work: Callable[[], None]) -> None:
+        assert self._lock
+        with without_os_errors(f"save to {self.path}", RunError):
+            self._deadline.run(self._lock.check)
+            self._deadline.run(work)
 
 
-def _remove_if_ours(path: Path, start: str) -> None:
-    """An earlier run's file would be taken for this run's, if this run writes none."""
-    if path.is_file():
-        with path.open("rb") as file:
-            is_ours = file.read(len(start)) == start.encode()
-        if is_ours:
-            path.unlink()
+def _refuse_occupied(path: Path, overwrite: bool) -> None:
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file; give --out a folder")
+    for name in (RESULT, SAMPLES, REPORT):
+        if not overwrite and os.path.lexists(path / name):
+            raise UsageError(f"{path} already holds {name}; choose another --out, or add --overwrite")
+    for name in (RESULT, SAMPLES):
+        owned.refuse_foreign(path / name, IS_OURS[name])
+
+
+def _take_back(lock: Lock, folder: Path, started: datetime | None) -> None:
+    lock.hold("replace")
+    try:
+        is_same_run = load(folder).started == started
+    except UsageError:
+        is_same_run = False
+    if not is_same_run:
+        raise LockedError(errno.EBUSY, "the result there is no longer this run's")
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = describe_os_error(error) if isinstance(error, FileNotFoundError) else error.strerror
+        raise UsageError(f"cannot write to {path}: {reason}; choose another output folder") from None
 
 
 def _new_folder(name: str) -> Path:

@@ -23,8 +23,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Protocol
 
-import psutil
-
 from trainmark.core import owned, stalls
 
 Use = Literal["read", "add", "replace"]
@@ -39,7 +37,7 @@ _ENTRY = re.compile(
     r"\.(?P<machine>\w+)\.(?P<started>\d+)\.(?P<token>\w+)"
 )
 _ATTEMPTS = 6
-_WATCH_S = 0.5
+_WATCH_S = 0.25
 _LOG = logging.getLogger(__name__)
 
 
@@ -67,10 +65,14 @@ class InFolder:
         return (path.name for path in self._folder.iterdir())
 
     def read(self, name: str) -> bytes:
-        return (self._folder / name).read_bytes()
+        with stalls.open_to_read(self._folder / name) as file:
+            return file.read(64)
 
     def write(self, name: str, data: bytes) -> None:
-        with owned.replacing(self._folder / name, owned.any_file, sync=False) as file:
+        with contextlib.suppress(FileExistsError):
+            (self._folder / name).touch(exist_ok=False)
+        with owned.reopen(self._folder / name) as file:
+            file.truncate(0)
             file.write(data)
 
     def remove(self, name: str) -> None:
@@ -80,7 +82,7 @@ class InFolder:
 class Lock:
     """One run's hold on a `subject` in a place, which may hold a result, data and checkpoints at once.
 
-    The methods touch the file system, so the supervisor calls them under a `stalls.Deadline`.
+    `hold` and `check` touch the file system, so the supervisor calls them under a `stalls.Deadline`.
     """
 
     def __init__(self, place: Place, subject: str) -> None:
@@ -96,28 +98,12 @@ class Lock:
         who = f"{host}.{os.getpid()}.{_machine()}.{_started(os.getpid())}.{self._token}"
         name = f".trainmark-lock.{self._subject}.{use}.{who}"
         self.check()
-        # Two runs that come at once see each other. Both step back, for different times.
-        for attempt in range(_ATTEMPTS):
-            if rival := self._living_rival(use):
-                break
-            try:
-                self._place.write(name, b"")
-            except OSError:
-                if use == "read":  # the data may be read-only for this user
-                    return self.release()
+        try:
+            self._take(use, name)
+        except OSError as error:
+            if use != "read" or isinstance(error, LockedError | stalls.StalledError):
                 raise
-            try:
-                if not (rival := next(iter(self._rivals(use)), None)):
-                    return self._keep(name)
-            finally:
-                if self._name != name:
-                    self._place.remove(name)
-            time.sleep(random.SystemRandom().uniform(0, 0.05 * 2**attempt))
-        assert rival
-        doing = "reading" if rival["use"] == "read" else "writing"
-        raise LockedError(
-            errno.EBUSY, f"another run is {doing} there (process {rival['pid']} on {rival['host']})"
-        )
+            self._drop()  # a user who may only read the data goes without a lock
 
     def check(self) -> None:
         """Raise LockedError if the lock was lost, as it can be while this process is suspended."""
@@ -129,16 +115,44 @@ class Lock:
                 self._renewed_at = time.monotonic()
 
     def release(self) -> None:
+        """This never raises, and waits only briefly for a file system that has stalled."""
+        self._released.set()
+        if self._name:
+            with contextlib.suppress(stalls.StalledError):
+                stalls.Deadline("it", stalls.SHORTEST_S).run(self._drop)
+
+    def _drop(self) -> None:
         self._released.set()
         with self._mutex:
             name, self._name = self._name, None
             if name:
-                with contextlib.suppress(OSError):  # it expires
-                    self._place.remove(name)
+                self._discard(name)
+
+    def _take(self, use: Use, name: str) -> None:
+        # Two runs that come at once see each other. Both step back, for different times.
+        for attempt in range(_ATTEMPTS):
+            if rival := self._living_rival(use):
+                break
+            try:
+                self._place.write(name, b"")
+                names = list(self._place.names())
+                if not (rival := next(iter(self._rivals(use, names)), None)):
+                    if name in names:  # a plug-in's store that keeps nothing cannot be locked
+                        self._keep(name)
+                    return
+            finally:
+                if self._name != name:
+                    self._discard(name)
+            time.sleep(random.SystemRandom().uniform(0, 0.05 * 2**attempt))
+        assert rival
+        doing = {"read": "reading", "add": "generating", "replace": "writing"}[rival["use"]]
+        raise LockedError(
+            errno.EBUSY, f"another run is {doing} there (process {rival['pid']} on {rival['host']})"
+        )
 
     def _keep(self, name: str) -> None:
         stalls.tick()  # a caller that has given up would never release the lock
-        self.release()
+        self._drop()
         self._name, self._renewed_at, self._released = name, time.monotonic(), threading.Event()
         threading.Thread(target=self._renew, args=(self._released,), daemon=True).start()
 
@@ -147,10 +161,10 @@ class Lock:
             with contextlib.suppress(OSError):
                 self.check()
 
-    def _rivals(self, use: Use) -> list[re.Match[str]]:
+    def _rivals(self, use: Use, names: Iterable[str]) -> list[re.Match[str]]:
         """Return the locks that exclude this use. Remove those of this host's processes that have ended."""
         rivals, machine = [], _machine()
-        for entry in filter(None, map(_ENTRY.fullmatch, list(stalls.ticking(self._place.names())))):
+        for entry in filter(None, map(_ENTRY.fullmatch, list(stalls.ticking(names)))):
             if entry["machine"] == machine and _started(int(entry["pid"])) != int(entry["started"]):
                 self._remove_dead(entry[0])
             elif entry["subject"] == self._subject and entry["token"] != self._token:
@@ -159,7 +173,7 @@ class Lock:
 
     def _living_rival(self, use: Use) -> re.Match[str] | None:
         first_seen: dict[str, tuple[bytes, float]] = {}
-        while rivals := self._rivals(use):
+        while rivals := self._rivals(use, self._place.names()):
             for rival in rivals:
                 name = rival[0]
                 try:
@@ -169,6 +183,7 @@ class Lock:
                 if not first_seen and rival["machine"] != _machine():
                     _LOG.warning("Waiting up to %d s to see if a run on %s is alive", EXPIRY_S, rival["host"])
                 before, since = first_seen.setdefault(name, (data, time.monotonic()))
+                # A rival on this host is alive, but gets a moment in case it is about to step back.
                 if data != before or (rival["machine"] == _machine() and time.monotonic() > since + _WATCH_S):
                     return rival
                 if time.monotonic() > since + EXPIRY_S:
@@ -178,7 +193,10 @@ class Lock:
 
     def _remove_dead(self, name: str) -> None:
         self._dead.add(name)
-        with contextlib.suppress(OSError):  # it may be another user's
+        self._discard(name)
+
+    def _discard(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # a file that stays, such as another user's, expires
             self._place.remove(name)
 
 
@@ -192,6 +210,8 @@ def _machine() -> str:
 
 def _started(pid: int) -> int | None:
     """Return when a process started, which tells it from a later one with its id. None if it has ended."""
+    import psutil  # not at the top, since the reports import this module
+
     try:
         process = psutil.Process(pid)
         is_alive = process.status() != psutil.STATUS_ZOMBIE

@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
+from trainmark.core import stalls
+
 IsOurs = Callable[[BinaryIO], bool]
 """Is given an existing file that is not empty, and says whether trainmark wrote it."""
 
@@ -69,9 +71,20 @@ def refuse_links(root: Path, folder: str | PurePath) -> None:
             raise ForeignFileError(root, _KINDS[stat.S_IFLNK])
 
 
+def irregular(root: Path, folder: str) -> Iterator[str]:
+    """Yield the paths below `root / folder` of all but regular files. This enters no link below it."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(root / folder) as entries:
+        for entry in stalls.ticking(entries):
+            if not entry.is_file(follow_symlinks=False):
+                yield (path := f"{folder}/{entry.name}")
+                if entry.is_dir(follow_symlinks=False):
+                    yield from irregular(root, path)
+
+
 def make_folder(root: Path, folder: str | PurePath) -> None:
     refuse_links(root, folder)
-    (root / folder).mkdir(parents=True, exist_ok=True)
+    if not (root / folder).is_dir():  # on a network file system, a look costs less than a mkdir
+        (root / folder).mkdir(parents=True, exist_ok=True)
 
 
 def remove(path: Path, is_ours: IsOurs) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from trainmark.core.errors import UsageError
+from trainmark.core import stalls
+from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.folder import SAMPLES
 from trainmark.core.result import Samples
 
@@ -35,7 +36,7 @@ class SampleIndex:
         return offsets
 
     def _read(self, offsets: list[int]) -> Iterator[Samples]:
-        with self._file.open("rb") as lines:
+        with without_os_errors(f"read {self._file}"), stalls.open_to_read(self._file) as lines:
             for offset in offsets:
                 lines.seek(offset)
                 yield Samples.model_validate_json(lines.readline())
@@ -43,7 +44,7 @@ class SampleIndex:
 
 def _with_offsets(file: Path) -> Iterator[tuple[int, Samples]]:
     try:
-        with file.open("rb") as lines:
+        with stalls.open_to_read(file) as lines:
             offset = 0
             for number, line in enumerate(lines, start=1):
                 try:

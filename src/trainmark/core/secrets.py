@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from urllib.parse import quote, urlsplit
 
 from pydantic import JsonValue
 
 REDACTED = "[redacted]"
 
 _SECRET_NAME = re.compile(
-    r"secret|passw(or)?d|(api|access|private).?key|(^|[_.])(token|credentials?)($|_)"
+    r"secret|passw(or)?d|(api|access|auth|private).?key|(^|[_.])(token|credentials?)($|_)"
     r"|storage_options\.(?!(endpoint_url|region|s3_\w+)$)",
     re.I,
 )
 _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]+)([=:])[^\s'\"]+")
-_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]+):[^/\s@]+@")
+_AFTER_SCHEME = re.compile(r"(?<=://)(?:(?!://).)+")
 # A shorter value, such as `1` or `false`, would also match ordinary text.
 _MIN_SECRET_LENGTH = 8
 
@@ -36,7 +37,28 @@ def secret_values(*sources: Mapping[str, object]) -> list[str]:
 def redact_text(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, REDACTED)
-    return _URL_PASSWORD.sub(rf"\1:{REDACTED}@", text)
+    return _AFTER_SCHEME.sub(lambda match: _without_password(match[0]), text)
+
+
+def _without_password(text: str) -> str:
+    """Redact the password of the URL that `text` begins with, after its scheme."""
+    if "@" not in text:
+        return text
+    login, at, rest = re.split(r"\s", text)[0].rstrip(".,:;)'\"").rpartition("@")
+    try:
+        url = urlsplit(f"//{quote(login, safe=':/?#@', errors='replace')}{at}{rest}")
+        is_sound = url.port is not None or url.password is None or "." in (url.hostname or "")
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        # Users paste passwords without escaping / ? # or a space, which leaves no proper host and port.
+        end = text.rindex("@")
+    elif url.password is None:
+        return text
+    else:
+        end = len("@".join(text.split("@")[: url.netloc.count("@")]))
+    user, colon, _ = text[:end].partition(":")
+    return f"{user}:{REDACTED}{text[end:]}" if colon else text
 
 
 def hide_assigned(message: str) -> str:

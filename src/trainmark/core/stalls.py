@@ -7,14 +7,18 @@ daemon thread, which is left behind if it makes no progress.
 import contextvars
 import errno
 import functools
+import io
 import itertools
+import os
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from trainmark.core.units import format_seconds
+from trainmark.core.units import ceil_div, format_seconds
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -22,9 +26,11 @@ P = ParamSpec("P")
 
 DEFAULT_S = 20.0
 """The deadline where no `timeout` is known: for files of settings, and for saved runs."""
+SHORTEST_S = 5.0
+"""No deadline is shorter, since a busy disk can take seconds for one call."""
 
-_SHORTEST_S = 5.0
 _POLL_S = 0.25
+_READ_BYTES = 256 << 10
 
 
 class StalledError(TimeoutError):
@@ -48,8 +54,8 @@ class Deadline:
     wait all over again, and a late write cannot overtake a newer one.
     """
 
-    def __init__(self, where: object, timeout_s: float = DEFAULT_S) -> None:
-        self._where, self._timeout_s = where, max(timeout_s, _SHORTEST_S)
+    def __init__(self, where: object, timeout_s: float | None = None) -> None:
+        self._where, self._timeout_s = where, max(timeout_s or DEFAULT_S, SHORTEST_S)
         self._last: _Call | None = None
 
     def __reduce__(self) -> tuple[type["Deadline"], tuple[object, float]]:
@@ -103,13 +109,56 @@ def in_threads(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iter
         return [work(item) for item in ticking(share)]
 
     items = iter(items)
-    while shares := list(filter(None, (list(itertools.islice(items, 16)) for _ in range(threads)))):
+    while batch := list(itertools.islice(items, 64 * threads)):
+        size = ceil_div(len(batch), threads)
+        shares = [batch[start : start + size] for start in range(0, len(batch), size)]
         outcomes: list[Future[list[U]]] = [Future() for _ in shares]
         for outcome, share in zip(outcomes, shares, strict=True):
             _start(contextvars.copy_context(), outcome, functools.partial(do, share))
         wait(outcomes)
         for outcome in outcomes:
             yield from outcome.result()
+
+
+def open_to_read(path: Path, *, may_be_pipe: bool = False) -> io.BufferedReader:
+    """Open a file whose every read has the default deadline. A pipe is only for a path that a user names."""
+    return io.BufferedReader(_Watched(path, may_be_pipe), _READ_BYTES)
+
+
+def is_folder(path: Path) -> bool:
+    return Deadline("it").run(os.path.isdir, path)
+
+
+class _Watched(io.RawIOBase):
+    def __init__(self, path: Path, may_be_pipe: bool) -> None:
+        self._deadline, self._file = Deadline("it"), None
+        if not (may_be_pipe or stat.S_ISREG(self._deadline.run(path.stat).st_mode)):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        self._file = self._deadline.run(io.FileIO, path)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._file is not None and self._file.seekable()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        assert self._file
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        assert self._file
+        data = self._deadline.run(self._file.read, len(buffer))  # a late read must not fill a freed buffer
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_READ_BYTES), b""))
+
+    def close(self) -> None:
+        super().close()
+        if self._file:
+            self._deadline.run(self._file.close)
 
 
 def _start(context: contextvars.Context, outcome: Future[T], work: Callable[[], T]) -> None:

@@ -5,12 +5,14 @@ turn `4:1` into 241, `010` into 8 and leave `1e2` a string.
 """
 
 import codecs
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 import yaml
 
+from trainmark.core import stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes
 
@@ -23,7 +25,7 @@ MAX_VALUES = 20_000
 
 def read_yaml(path: Path) -> Tree:
     try:
-        with path.open("rb") as file:
+        with stalls.open_to_read(Path(os.path.expanduser(path)), may_be_pipe=True) as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

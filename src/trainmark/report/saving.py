@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trainmark.core.folder import REPORT
+from trainmark.core import owned
+from trainmark.core.folder import IS_OURS, REPORT, reopened
 from trainmark.core.result import Result
 
 
@@ -14,7 +15,9 @@ def save_report(result: Result, complain: Callable[[str], object]) -> Path | Non
     try:
         from trainmark.report.html import page
 
-        page.write(result, result.folder / REPORT)
+        text = page.render(result)
+        with reopened(result) as deadline:
+            deadline.run(owned.write_text, result.folder / REPORT, text, IS_OURS[REPORT])
     except OSError as error:
         complain(f"The result is saved, but {REPORT} could not be written: {error.strerror}")
     except Exception as error:

@@ -14,7 +14,7 @@ from trainmark.analysis import verdicts
 from trainmark.analysis.verdicts import Conditions
 from trainmark.benchmarks.base import Plan, Stored, Summary
 from trainmark.core import keys, secrets
-from trainmark.core.errors import RankError, RunError, TrainmarkError, one_line
+from trainmark.core.errors import RankError, RunError, TrainmarkError, describe_os_error, one_line
 from trainmark.core.folder import RunFolder, refuse_occupied
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.core.result import (
@@ -71,7 +71,7 @@ class Recorder:
 
     def refuse_occupied(self, plan: Plan) -> None:
         if out := self._folder_for(plan):
-            refuse_occupied(out, self._overwrite)
+            refuse_occupied(out, self._overwrite, plan.settings.timeout)
 
     def begin(self, plan: Plan, system: System) -> None:
         self._adopt(RunState(plan, system, Stored(_stored_settings(plan), list(plan.warnings))))
@@ -79,8 +79,9 @@ class Recorder:
 
     def open_folder(self) -> None:
         """Make the run's folder. This is the first thing that a run writes."""
+        plan = self.state.plan
         self.state.folder = RunFolder(
-            self._folder_for(self.state.plan), self.state.plan.name, self._overwrite
+            self._folder_for(plan), plan.name, self._overwrite, plan.settings.timeout
         )
         self._watch = SuspensionWatch(self._note_suspension)
         if self._log:
@@ -243,6 +244,8 @@ def _failure(benchmark: str | None, error: Exception) -> Failure:
         return Failure(benchmark=benchmark, message=error.summary, traceback=error.traceback or None, **where)
     if isinstance(error, TrainmarkError):
         return Failure(benchmark=benchmark, message=str(error))
+    if isinstance(error, OSError):
+        return Failure(benchmark=benchmark, message=describe_os_error(error))
     return Failure(
         benchmark=benchmark, message=one_line(error), traceback="".join(traceback.format_exception(error))
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainmark.cluster import folders
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.errors import DataError, RunError
+from trainmark.core.errors import DataError, RunError, without_os_errors
 from trainmark.data import pagecache
 from trainmark.data.checkpoints.backend import SLOWEST_SYNC_BYTES_PER_S
 from trainmark.data.random_bytes import WORD, RandomBytes
@@ -54,12 +54,21 @@ class PaddedCheckpoints:
         checkpointer, filler = self._checkpointer(count), self._filler(count)
         for path in (checkpointer.file, filler) if pagecache.CAN_EVICT else ():
             pagecache.evict(path, sync=False)
-        if filler.exists():
-            with filler.open("rb", buffering=0) as file:
-                while file.readinto(self._buffer.data):
-                    self._rank.tick()
+        with without_os_errors(f"read the checkpoint in {self._slot(count)}", DataError):
+            state_bytes = checkpointer.file.stat().st_size if checkpointer.writes else 0
+            if state_bytes < self._least_bytes:
+                self._read_filler(filler, self._least_bytes - state_bytes)
         checkpointer.restore(state := checkpointer.read())
         return int(state["steps_done"])
+
+    def _read_filler(self, path: Path, saved_bytes: int) -> None:
+        read_bytes = 0
+        with path.open("rb", buffering=0) as file:
+            while got := file.readinto(self._buffer.data):
+                read_bytes += got
+                self._rank.tick()
+        if read_bytes != saved_bytes:
+            raise DataError(f"{path} has {read_bytes:,} bytes, and {saved_bytes:,} were saved")
 
     def _checkpointer(self, count: int) -> Checkpointer:
         return Checkpointer(self._trainer.engine, self._slot(count), self._number)

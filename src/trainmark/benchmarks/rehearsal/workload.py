@@ -88,7 +88,7 @@ def read_rehearsed(
             raise UsageError(
                 f"a rehearsal checkpoints to a folder; set {WORKLOAD_PREFIX}checkpoint.checkpoint_folder"
             )
-        folder = Path(os.path.expanduser(stated.checkpoint.checkpoint_folder))  # noqa: PTH111
+        folder = Path(os.path.expanduser(stated.checkpoint.checkpoint_folder))
     is_generated = source is None and not {"dataset.data_folder", "storage.storage_root"} & values.keys()
     return RehearsalWorkload(
         request, reading, is_generated, Layout(stated) if saves else None, folder, overrides

@@ -4,24 +4,29 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from trainmark.benchmarks.storage import preflight
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointCollector
 from trainmark.benchmarks.storage.saving import CheckpointJob
 from trainmark.cluster.base import Cluster
-from trainmark.core.errors import UsageError
+from trainmark.core import owned, stalls
+from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.units import plural
 from trainmark.data import pagecache
 from trainmark.data.catalog import STORES
 from trainmark.data.checkpoints.directory import UNFINISHED, CheckpointDirectory
 from trainmark.data.dataset.lifecycle import nearest_existing
+from trainmark.data.locking import lock_in
 from trainmark.workload.locations import at_checkpoints, store_name
 from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import Layout, Schedule, folder_name
 
+_REMEDY = "move it away, or set checkpoint.checkpoint_folder"
+
 
 class Checkpoints:
-    """The constructor and `check` may raise UsageError, and change nothing."""
+    """The constructor and `check` may raise UsageError, and change no checkpoint. `unlock` must follow."""
 
     def __init__(
         self,
@@ -37,8 +42,10 @@ class Checkpoints:
         self.layout = layout = Layout(workload)
         store_type = STORES.load(store_name(placed))
         store = store_type(placed)
-        method = pagecache.method_for(store.folder)
-        self.job = CheckpointJob(workload, schedule, store_type, seed, method)
+        self._deadline = stalls.Deadline("it", workload.timeout)
+        with without_os_errors(f"look at {store.location}", UsageError):
+            method = self._deadline.run(pagecache.method_for, store.folder)
+        self.job = CheckpointJob(workload, schedule, store_type, seed, method, request.drop_in)
         self.collector = CheckpointCollector(
             workload, layout, sees_cache=method is not None, counts_retries=store.retries is not None
         )
@@ -49,7 +56,9 @@ class Checkpoints:
         """The modules that the ranks will need."""
         self.is_synced = workload.checkpoint.fsync or store.folder is None
         self.location = store.location
-        self._directory = CheckpointDirectory(store, layout)
+        self._directory = CheckpointDirectory(store, layout, replaces_dlio=request.drop_in)
+        self._lock = lock_in(store_type(placed), "checkpoints")
+        self._new_folders: list[Path] = []
         self._interrupted: list[str] = []
 
     def check(self) -> None:
@@ -58,20 +67,22 @@ class Checkpoints:
         preflight.refuse_too_much_memory(
             self._cluster, self._ranks, self.layout.memory_bytes, "checkpointing", advice
         )
-        preflight.refuse_unreachable(directory.store)
         try:
-            if schedule.writes:
-                self._check_writing()
-            else:
-                directory.refuse_unless_whole(
-                    (folder_name(1, step) for step in schedule.reads), len(schedule.reads)
-                )
-        except OSError as error:
-            raise UsageError(
-                f"cannot look at {directory.store.location}: {error.strerror or error}"
-            ) from None
+            with without_os_errors(f"use {self.location}", UsageError):
+                self._deadline.run(preflight.refuse_unreachable, directory.store)
+                self._deadline.run(self._check_writing if schedule.writes else self._check_reading)
+        except BaseException:
+            self.unlock()
+            raise
         if schedule.writes and not self.is_synced:
             self._warn("checkpoint.fsync is false, so the rate of saving may be that of the page cache.")
+
+    def unlock(self) -> None:
+        """Also remove the folders that were made only to hold the lock, if the run wrote nothing."""
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            while self._new_folders:
+                stalls.Deadline("it", stalls.SHORTEST_S).run(self._new_folders.pop(0).rmdir)
 
     @contextlib.contextmanager
     def removing_drafts(self) -> Iterator[None]:
@@ -83,11 +94,19 @@ class Checkpoints:
             done = len(self.collector.finished.get("save", ()))
             self._sweep(list(itertools.islice(self._schedule.written(), done, done + 2)))
             raise
+        with without_os_errors(f"use {self.location}"):
+            self._deadline.run(self._lock.check)
 
     def _sweep(self, folders: list[str]) -> None:
         with contextlib.suppress(OSError):
+            self._deadline.run(self._lock.check)
             for folder in folders:
-                self._directory.sweep(folder)
+                self._deadline.run(self._directory.sweep, folder)
+
+    def _check_reading(self) -> None:
+        self._lock.hold("read")
+        reads = self._schedule.reads
+        self._directory.refuse_unless_whole((folder_name(1, step) for step in reads), len(reads))
 
     def _check_writing(self) -> None:
         directory = self._directory
@@ -98,13 +117,24 @@ class Checkpoints:
                     f"{parent} is not a folder that can be written; set checkpoint.checkpoint_folder"
                 )
             preflight.refuse_unshared(self._cluster, self._ranks, root, "checkpoint.checkpoint_folder")
-        replaced = directory.replaced(self._schedule)
-        foreign = [folder for folder, names in replaced.items() if not directory.is_ours(folder, names)]
-        if foreign and not self._request.drop_in:
+            whole = root.absolute()
+            self._new_folders = [each for each in (whole, *whole.parents) if not os.path.lexists(each)]
+            root.mkdir(parents=True, exist_ok=True)
+        self._lock.hold("replace")
+        try:
+            replaced = directory.replaced(self._schedule)
+        except owned.ForeignFileError as error:
+            raise UsageError(f"{error.strerror}; {_REMEDY}") from None
+        foreign = []
+        for folder, names in replaced.items():
+            try:
+                directory.refuse_foreign(folder, names)
+            except owned.ForeignFileError as error:
+                foreign.append(error.strerror)
+        if foreign:
             raise UsageError(
-                f"this would replace {plural(len(foreign), 'checkpoint')} that trainmark did not write, "
-                f"such as {directory.store.where(foreign[0])}; remove them, "
-                "or set checkpoint.checkpoint_folder"
+                f"this would replace {plural(len(foreign), 'checkpoint')} that trainmark did not write, in "
+                f"whole or in part: {foreign[0]}; {_REMEDY}"
             )
         directory.refuse_too_large(self._schedule.writes, replaced)
         self._interrupted = [folder for folder, names in replaced.items() if UNFINISHED in names]

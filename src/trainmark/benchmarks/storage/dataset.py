@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import ParamSpec, TypeVar
 
 from trainmark.benchmarks.storage import epochs, metrics, preflight, requirements
 from trainmark.cluster import folders
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
-from trainmark.core.errors import RunError, UsageError
+from trainmark.core import stalls
+from trainmark.core.errors import UsageError, without_os_errors
+from trainmark.core.locks import Lock, LockedError
 from trainmark.core.result import Metric
 from trainmark.core.units import plural
 from trainmark.data import pagecache
@@ -18,17 +21,21 @@ from trainmark.data.dataset.generation import Generation
 from trainmark.data.dataset.inventory import Files, Inventory
 from trainmark.data.dataset.manifest import Manifest
 from trainmark.data.feed import Feed
-from trainmark.data.series import series_of
+from trainmark.data.locking import lock_in
+from trainmark.data.series import Series, series_of
 from trainmark.workload.locations import store_name
 from trainmark.workload.phases import MEMORY_FACTOR, Phase
 from trainmark.workload.reading import WorkloadRequest
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 _WRITERS = 4
 _WRITERS_SHARE_OF_MEMORY = 0.05
 
 
 class Dataset:
-    """The constructor and `check` may raise UsageError, and change no data."""
+    """The constructor and `check` may raise UsageError, and change no data. `unlock` must follow."""
 
     def __init__(
         self, request: WorkloadRequest, cluster: Cluster, phases: Sequence[Phase], warn: Callable[[str], None]
@@ -47,7 +54,8 @@ class Dataset:
         """The modules that the ranks will need."""
         self._tasks: list[lifecycle.SplitTask] = []
         self._files: dict[str, Files] = {}
-        self._lock = contextlib.ExitStack()
+        self._deadline = stalls.Deadline("it", workload.timeout)
+        self._lock: Lock | None = None
 
     def check(self) -> None:
         workload = self._workload
@@ -59,38 +67,40 @@ class Dataset:
             raise UsageError(f"reader.odirect needs plain files, which {store_name(workload)} lacks")
         if self._phases and store.folder is None and workload.loader_key == "native_dali":
             raise UsageError("DALI's own readers need plain files; use reader.data_loader=dali")
-        preflight.refuse_unreachable(store)
+        look = self._look
+        look(preflight.refuse_unreachable, store)
         self._inventory = Inventory(
-            store, self._format_type, Manifest(store), self._request.command, self._warn
+            store, self._format_type, look(Manifest, store), self._request.command, self._warn
         )
         if workload.workflow.generate_data:
-            self._tasks = lifecycle.tasks_for(self._inventory, list(self._wanted.values()))
+            self._tasks = look(lifecycle.tasks_for, self._inventory, list(self._wanted.values()))
         if self._tasks and store.folder:
-            preflight.refuse_unshared(self._cluster, workload.ranks, store.folder, "dataset.data_folder")
+            look(
+                preflight.refuse_unshared, self._cluster, workload.ranks, store.folder, "dataset.data_folder"
+            )
         written = {task.series.split for task in self._tasks}
         for phase in self._phases:
             wanted = self._wanted[phase.split]
             as_wanted = phase.split in written or not self.reads
-            files = Files(wanted, wanted.sample_bytes) if as_wanted else self._inventory.find(wanted)
+            files = Files(wanted, wanted.sample_bytes) if as_wanted else look(self._inventory.find, wanted)
             self._refuse_unreadable(phase, files)
             if store.folder and not as_wanted:
-                preflight.refuse_other_copies(
-                    self._cluster, workload.ranks, store.folder, files.namer(), phase.files
-                )
+                copies = store.folder, files.namer(), phase.files
+                look(preflight.refuse_other_copies, self._cluster, workload.ranks, *copies)
             self._files[phase.name] = files
         self._writers = self._count_writers()
-        with contextlib.ExitStack() as stack:
-            if self._tasks:
-                stack.enter_context(lifecycle.locked(store.folder))
-                if Manifest(store).recorded != self._inventory.manifest.recorded:
-                    raise UsageError(f"another run has just changed {store.location}; try again")
+        try:
+            look(self._take_lock)
             if direct and store.folder:
                 first = None if self._tasks else store.folder / self._files["train"].namer()(0)
-                preflight.refuse_without_direct_io(store.folder, first)
-            self._lock = stack.pop_all()
+                look(preflight.refuse_without_direct_io, store.folder, first)
+        except BaseException:
+            self.unlock()
+            raise
 
     def unlock(self) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.release()
 
     @property
     def ruled_bytes(self) -> float:
@@ -105,23 +115,27 @@ class Dataset:
         if not tasks:
             return
         series = [task.series for task in tasks]
-        resumes = any(task.present or task.replaces for task in tasks)
+        lock = self._lock
+        assert lock
+        self._change(lock.check)
+        self._change(lifecycle.sweep, inventory, tasks)
+        self._change(lifecycle.begin, inventory, tasks)
+        resumes = self._change(lifecycle.has_files, inventory)
         generation = Generation(
             self._workload, self._format_type, self._store_type, series, resumes, self._writers
         )
-        with self._lock:
-            with self._writing():
-                lifecycle.sweep(inventory, tasks)
-                lifecycle.begin(inventory, tasks)
-            try:
-                shares = replace(executor, group=False).run(
-                    epochs.generate, generation, ranks=self._workload.ranks
-                )
-            except BaseException:
-                lifecycle.sweep(inventory, tasks)
-                raise
-            with self._writing():
-                lifecycle.finish(inventory, tasks)
+        try:
+            shares = replace(executor, group=False).run(
+                epochs.generate, generation, ranks=self._workload.ranks
+            )
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._deadline.run(lock.check)
+                self._deadline.run(lifecycle.sweep, inventory, tasks)
+            raise
+        self._change(lock.check)
+        self._change(lifecycle.finish, inventory, tasks)
+        self._change(lock.hold, "read")
         files, size_bytes = sum(each.files for each in shares), sum(each.size_bytes for each in shares)
         yield metrics.GENERATED_FILES.metric(files)
         yield metrics.GENERATED_BYTES.metric(size_bytes)
@@ -158,14 +172,14 @@ class Dataset:
 
     def remove(self) -> None:
         """Remove the generated files that the workload names, even a split that this run did not read."""
-        inventory = self._inventory
-        named = [
-            each for each in inventory.manifest.finished if any(map(each.has_names_of, self._wanted.values()))
-        ]
-        with self._writing():
-            removed = sum(lifecycle.remove(inventory, series) for series in named)
-        if named and self.store.folder:
-            lifecycle.remove_empty_folders(self.store.folder, named)
+        finished = self._inventory.manifest.finished
+        named = [each for each in finished if any(map(each.has_names_of, self._wanted.values()))]
+        with without_os_errors(f"change {self.store.location}"):
+            try:
+                removed = self._deadline.run(self._remove, named)
+            except LockedError as error:
+                self._warn(f"dataset.keep_files=false removed nothing: {error.strerror}.")
+                return
         used = [files for files in self._files.values() if self.reads]
         others = removed < sum(each.files for each in named) or any(each.series not in named for each in used)
         left = (
@@ -176,6 +190,31 @@ class Dataset:
             here, *elsewhere = self._cluster.on_hosts(ranks, folders.sizes, first)
             left += "; it left the other hosts' own copies" if any(each != here for each in elsewhere) else ""
         self._warn(f"dataset.keep_files=false removed {plural(removed, 'file')}{left}.")
+
+    def _take_lock(self) -> None:
+        """Files that trainmark has no record of are never replaced or removed, so they need no lock."""
+        store, manifest = self.store, self._inventory.manifest
+        if not (self._tasks or manifest.recorded):
+            return
+        if self._tasks and store.folder:
+            store.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = lock_in(self._store_type(self._workload), "data")
+        replaces = any(task.replaces for task in self._tasks)
+        self._lock.hold("replace" if replaces else "add" if self._tasks else "read")
+        now = Manifest(store).recorded
+        if any(each not in now for each in manifest.recorded) or (self._tasks and now != manifest.recorded):
+            raise UsageError(f"another run has just changed {store.location}; try again")
+
+    def _remove(self, named: Sequence[Series]) -> int:
+        if not named:
+            return 0
+        assert self._lock
+        self._lock.hold("replace")
+        inventory = replace(self._inventory, manifest=Manifest(self.store))  # others may have added to it
+        removed = sum(lifecycle.remove(inventory, series) for series in named)
+        if self.store.folder:
+            lifecycle.remove_empty_folders(self.store.folder, named)
+        return removed
 
     def _refuse_unreadable(self, phase: Phase, files: Files) -> None:
         workload = self._workload
@@ -204,9 +243,10 @@ class Dataset:
         )
         return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * self._cluster.available_bytes(ranks) else 1
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"cannot change {self.store.location}: {error.strerror or error}") from None
+    def _look(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        with without_os_errors(f"use {self.store.location}", UsageError):
+            return self._deadline.run(work, *args, **kwargs)
+
+    def _change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        with without_os_errors(f"change {self.store.location}"):
+            return self._deadline.run(work, *args, **kwargs)

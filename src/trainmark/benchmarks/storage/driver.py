@@ -71,15 +71,16 @@ class Driver:
 
     def __enter__(self) -> "Driver":
         caches.refuse_missing_command(self.workload, self.cluster)
-        if self.checkpoints:
-            self.checkpoints.check()
-        if self.dataset:
-            self.dataset.check()
+        with contextlib.ExitStack() as locks:
+            for part in (self.checkpoints, self.dataset):
+                if part:
+                    part.check()
+                    locks.callback(part.unlock)
+            self._locks = locks.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.dataset:
-            self.dataset.unlock()
+        self._locks.close()
 
     def run(self, context: Context, stage: str, record: Recording) -> None:
         """`stage` is what the progress line calls the work that follows generating."""

@@ -29,6 +29,8 @@ class CheckpointJob:
     seed: int
     """It is new in each run, so that storage which deduplicates gains nothing from an earlier one."""
     cache_method: str | None
+    replaces_dlio: bool
+    """Whether DLIO's checkpoints may be replaced too, as by the drop-in."""
 
 
 def write_and_read(worker: Worker, job: CheckpointJob) -> None:
@@ -55,7 +57,8 @@ class CheckpointWorker:
         worker.progress("preparing for checkpoints")
         self._worker, self._job, self._settings = worker, job, job.workload.checkpoint
         self._layout = layout = Layout(job.workload)
-        self._directory = CheckpointDirectory(job.store_type(at_checkpoints(job.workload)), layout)
+        store = job.store_type(at_checkpoints(job.workload))
+        self._directory = CheckpointDirectory(store, layout, replaces_dlio=job.replaces_dlio)
         kind: type[CheckpointBackend] = Streamed
         if layout.kind == "dcp":
             from trainmark.data.checkpoints.dcp import Dcp  # it imports torch
@@ -111,7 +114,7 @@ class CheckpointWorker:
         self.finish_save()
         shift = worker.placement.largest_host * self._settings.recovery_rank_shift
         source, root = (worker.index + shift) % worker.world_size, self._directory.store.folder
-        paths = [root / name for name in self._directory.names(folder, source)] if root else []
+        paths = [root / folder / name for name in self._directory.names(source)] if root else []
         worker.progress(f"evicting {folder}")
         for path in paths if pagecache.CAN_EVICT else ():
             with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
@@ -145,9 +148,7 @@ class CheckpointWorker:
                     directory.clear_strays(folder)
         worker.idle_barrier()
         with self._changing(folder):
-            for name in directory.names(folder, worker.index):
-                directory.store.remove(name)
-                worker.tick()
+            directory.clear(folder, directory.names(worker.index), worker.tick)
 
     def _report(self, record: CheckpointRecord) -> None:
         traffic, retries = self._backend.traffic, self._directory.store.retries or 0

@@ -1,22 +1,21 @@
 """A run's folder as DLIO leaves it: the saved configuration, the log, and the statistics."""
 
-import contextlib
 import json
-import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.driver import Driver, Record
 from trainmark.compat.dlio import summary
 from trainmark.compat.dlio.composition import DlioJob, to_yaml
 from trainmark.compat.dlio.iostat import describe_system, iostat
+from trainmark.compat.dlio.output_files import OutputFiles
 from trainmark.compat.dlio.ranks import RankFiles
-from trainmark.core.errors import RunError
-from trainmark.core.folder import replacing
+from trainmark.core.errors import UsageError, without_os_errors
+from trainmark.core.folder import reopened
 from trainmark.core.result import Result
+from trainmark.core.stalls import Deadline
 from trainmark.core.units import plural
 from trainmark.core.version import VERSION
 from trainmark.workload.shards import folder_name
@@ -26,10 +25,6 @@ MAKER = f"trainmark {VERSION}"
 Log = Callable[[str, str], None]
 """Is given a level, such as `OUTPUT`, and a line."""
 
-_EARLIER = re.compile(
-    r"(\d+_output|(\d+_)?per_epoch_stats|summary|iostat)\.json|DLIO_(.*_)?report\.txt|dlio\.log"
-)
-
 
 class Outputs:
     """The statistics are written only if the run completes, so that no script takes a part for the whole."""
@@ -38,17 +33,21 @@ class Outputs:
         self._job, self._show, self._redact = job, show, redact
         self._workload, self._folder = job.request.workload, job.output_folder
         self._ranks: dict[int, RankFiles] = defaultdict(RankFiles)
-        self._log_file: Path | None = None
+        self._files, self._deadline = OutputFiles(job), Deadline("it", self._workload.timeout)
+        self._has_log = False
         self._said: set[str] = set()
+
+    def refuse_foreign(self) -> None:
+        with without_os_errors(f"write to {self._folder}", UsageError):
+            self._deadline.run(self._files.refuse_foreign)
 
     def log(self, level: str, message: str) -> None:
         if level == "OUTPUT":
             message = f"{summary.timestamp(time.time())} {message}"
         message = self._redact(message)
         self._show(level, message)
-        if self._log_file:
-            with self._writing(), self._log_file.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"[{level}] {message}\n")
+        if self._has_log:
+            self._write(self._files.log, f"[{level}] {message}\n")
 
     def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
         self._driver, self._started = driver, time.time()
@@ -58,19 +57,8 @@ class Outputs:
         names = (each.name for each in driver.cluster.hosts(ranks))
         self._systems = dict(zip(names, driver.cluster.on_hosts(ranks, describe_system), strict=True))
         self._host_of = [number for number, count in enumerate(layout) for _ in range(count)]
-        with self._writing():
-            for path in self._folder.iterdir():
-                if _EARLIER.fullmatch(path.name):
-                    path.unlink()
-            for saved in _saved_configurations(self._folder):
-                for name in ("config.yaml", "overrides.yaml", "hydra.yaml"):
-                    saved.with_name(name).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    saved.parent.rmdir()
-            self._save_configuration()
-            (log_file := self._folder / self._job.log_name).parent.mkdir(parents=True, exist_ok=True)
-            log_file.write_text("")
-        self._log_file = log_file
+        self._write(self._files.begin, self._configuration())
+        self._has_log = True
         flow = self._workload.workflow
         parts = [("Generating data", flow.generate_data), ("Training", flow.train)]
         parts += [("Evaluation", flow.train and flow.evaluation), ("Checkpointing", bool(driver.checkpoints))]
@@ -95,6 +83,15 @@ class Outputs:
             self.log("OUTPUT", f"{said} on rank 0")
 
     def finish(self, result: Result) -> None:
+        """The run has let go of its folder by now, so this takes it again."""
+        if result.folder is None:
+            self._has_log = False
+            self._finish(result)
+            return
+        with without_os_errors(f"write to {self._folder}"), reopened(result):
+            self._finish(result)
+
+    def _finish(self, result: Result) -> None:
         self._warn(result.warnings)
         for finding in result.findings:
             self.log("WARNING", finding.message)
@@ -142,29 +139,22 @@ class Outputs:
                 self._said.add(warning)
                 self.log("WARNING", warning)
 
-    def _save_configuration(self) -> None:
+    def _configuration(self) -> dict[str, str]:
         job = self._job
         if job.config_folder is None:
-            return
+            return {}
         hydra = {"run": {"dir": str(job.run_folder)}, "output_subdir": job.config_folder.name}
         hydra |= {"overrides": {"task": job.overrides}, "job": {"name": "dlio_benchmark"}, "generator": MAKER}
-        job.config_folder.mkdir(parents=True, exist_ok=True)
-        for name, tree in (("config", job.config), ("overrides", job.overrides), ("hydra", {"hydra": hydra})):
-            (job.config_folder / f"{name}.yaml").write_text(to_yaml(tree, self._redact), encoding="utf-8")
+        trees = {"config": job.config, "overrides": job.overrides, "hydra": {"hydra": hydra}}
+        return {f"{name}.yaml": to_yaml(tree, self._redact) for name, tree in trees.items()}
 
     def _save(self, name: str, tree: object) -> None:
-        with self._writing(), replacing(self._folder / name) as file:
-            json.dump(tree, file, indent=4, allow_nan=False, default=list)
+        encoder = json.JSONEncoder(indent=4, allow_nan=False, default=list)
+        self._write(self._files.save, name, encoder.iterencode(tree))
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._log_file = None
-            raise RunError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None
-
-
-def _saved_configurations(folder: Path) -> list[Path]:
-    """The `hydra.yaml` of an earlier run, whatever its subfolder was called."""
-    return [path for path in folder.glob("*/hydra.yaml") if path.with_name("overrides.yaml").exists()]
+    def _write(self, work: Callable[..., None], *args: object) -> None:
+        """After a failure the log goes only to the terminal, so that the failure itself can be shown."""
+        had_log, self._has_log = self._has_log, False
+        with without_os_errors(f"write to {self._folder}"):
+            self._deadline.run(work, *args)
+        self._has_log = had_log

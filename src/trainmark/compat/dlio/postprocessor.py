@@ -8,7 +8,11 @@ from collections.abc import Iterator, Sequence
 from trainmark.analysis.stats import describe
 from trainmark.compat.dlio.saved import Part, SavedRun
 from trainmark.compat.dlio.summary import MB
+from trainmark.core import owned
 from trainmark.core.version import VERSION
+
+IS_REPORT = owned.begins_with(r"DLIO-style report, made by trainmark |DLIO v[\d.]+ Report\n")
+"""Recognises our report, and DLIO's."""
 
 _COLUMNS = ("mean", "std", "min", "median", "p90", "p99", "max")
 _CPU = {"user": "User", "system": "System", "iowait": "IO Wait", "steal": "Steal", "idle": "Idle"}

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trainmark.core import keys
+from trainmark.core import keys, stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.folder import RESULT, load
 from trainmark.core.units import parse_count, parse_mean_bytes
@@ -57,7 +57,7 @@ def read_run(folder: Path, config_folder: str, described: Description) -> SavedR
     outputs = [path for path in folder.glob("*_output.json") if re.fullmatch(r"\d+_output\.json", path.name)]
     if not outputs:
         raise UsageError(f"{folder} holds no RANK_output.json; give a run's folder as --output-folder")
-    ranks = [_read_json(path) for path in outputs]
+    ranks = [_read_json(path) for path in stalls.ticking(outputs)]
     current, older = folder / "0_per_epoch_stats.json", folder / "per_epoch_stats.json"
     timeline = older if older.exists() and not current.exists() else current
     with _expecting_dlio_layout(f"{timeline}, or a RANK_output.json beside it,"):
@@ -128,7 +128,8 @@ def _sampled_at(text: str) -> datetime:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        with stalls.open_to_read(path) as file:
+            return json.loads(file.read())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from time import perf_counter
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO, Protocol
 from trainmark.data.files import PAGE_BYTES, writing_to
 from trainmark.data.stores.base import Store
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import Layout, Tensor
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -21,6 +21,15 @@ SLOWEST_SYNC_BYTES_PER_S = 4 << 20
 """A sync reports no progress, so its deadline is the timeout plus the file's size at this rate."""
 
 _MAX_WRITE_BYTES = 64 << 20
+_FRAMING_BYTES, _FRAMING_PER_TENSOR = 8192, 2048
+
+
+def size_problem(file_bytes: int, tensors: Sequence[Tensor]) -> str | None:
+    """Say what is wrong if a file of this size cannot be the one that holds these tensors."""
+    size = sum(tensor.size_bytes for tensor in tensors)
+    if tensors and not size <= file_bytes <= size + _FRAMING_BYTES + _FRAMING_PER_TENSOR * len(tensors):
+        return f"has {file_bytes:,} bytes, where this model's tensors take {size:,}"
+    return None
 
 
 class ProgressReporter(Protocol):

@@ -6,20 +6,21 @@ unfinished one has a marker file, from before its first file is touched until it
 
 import functools
 import itertools
-import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 
+from trainmark.core import owned, stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, plural
 from trainmark.data.checkpoints import tfbundle, torchzip
+from trainmark.data.checkpoints.backend import size_problem
+from trainmark.data.checkpoints.recognition import Recognizer
 from trainmark.data.dataset.lifecycle import nearest_existing
 from trainmark.data.files import File, Reader
 from trainmark.data.stores.base import Store
-from trainmark.workload.shards import DCP_METADATA, TF_ENDINGS, TF_STATE, Layout, Schedule, Tensor
+from trainmark.workload.shards import TF_ENDINGS, Layout, Schedule, Tensor
 
 UNFINISHED = ".trainmark-unfinished"
 
@@ -27,13 +28,12 @@ _FILE_NAME = re.compile(
     r"(model_states-\d+|((layer_\d+-)?model|zero_pp_rank_\d+_mp_rank)_\d+_(model|optim)_states)"
     r"(\.pt|\.pb-1\.(index|data-00000-of-00001))|__\d+_0\.distcp|\.metadata|checkpoint"
 )
-_FRAMING_BYTES, _FRAMING_PER_TENSOR = 8192, 2048
 _CHECK_THREADS = 16
 
 
 class CheckpointDirectory:
-    def __init__(self, store: Store, layout: Layout) -> None:
-        self.store, self._layout = store, layout
+    def __init__(self, store: Store, layout: Layout, *, replaces_dlio: bool = False) -> None:
+        self.store, self._layout, self._replaces_dlio = store, layout, replaces_dlio
 
     def begin(self, folder: str) -> None:
         with self.store.stream(f"{folder}/{UNFINISHED}", 0, sync=False) as file:
@@ -41,10 +41,18 @@ class CheckpointDirectory:
 
     def clear_strays(self, folder: str) -> None:
         """Remove files of another sharding, which would mix two checkpoints in one folder."""
-        for path in list(self.store.list(folder)):
-            name = path.removeprefix(f"{folder}/")
-            if _FILE_NAME.fullmatch(name) and name not in self._expected:
-                self.store.remove(path)
+        names = (path.removeprefix(f"{folder}/") for path in self.store.list(folder))
+        self.clear(
+            folder, [name for name in names if _FILE_NAME.fullmatch(name) and name not in self._expected]
+        )
+
+    def clear(self, folder: str, names: Sequence[str], tick: Callable[[], None] = lambda: None) -> None:
+        """Remove files of a checkpoint that has been begun. They may have changed since the run's start."""
+        recognizer = Recognizer(self.store, folder, is_unfinished=True, or_dlio=self._replaces_dlio)
+        for name in sorted(names):  # TensorFlow's data file comes before the index that identifies it
+            recognizer.refuse_foreign(name)
+            self.store.remove(f"{folder}/{name}")
+            tick()
 
     def finish(self, folder: str) -> None:
         self.store.remove(f"{folder}/{UNFINISHED}")
@@ -52,32 +60,41 @@ class CheckpointDirectory:
     def sweep(self, folder: str) -> None:
         self.store.sweep(folder, lambda name: bool(_FILE_NAME.fullmatch(name.removeprefix(f"{folder}/"))))
 
-    def names(self, folder: str, rank: int) -> list[str]:
-        own = [*self._layout.own_files(rank), *(self._layout.common_files if rank == 0 else ())]
-        return [f"{folder}/{name}" for name in own]
+    def names(self, rank: int) -> list[str]:
+        return [*self._layout.own_files(rank), *(self._layout.common_files if rank == 0 else ())]
 
     def replaced(self, schedule: Schedule) -> dict[str, list[str]]:
-        """Return the files, of any sharding, of those checkpoints of `schedule` that exist already."""
-        found = defaultdict(list)
-        for folder, _, name in (path.partition("/") for path in sorted(self.store.list(""))):
+        """Return the files, of any sharding, of those checkpoints of `schedule` that exist already.
+
+        Raise ForeignFileError if a checkpoint's folder is a link.
+        """
+        found, paths = defaultdict(list), {*stalls.ticking(self.store.list(""))}
+        if (root := self.store.folder) and root.is_dir():
+            for folder in filter(schedule.has_folder, (each.name for each in root.iterdir())):
+                if not (root / folder).is_dir() or (root / folder).is_symlink():
+                    owned.refuse_foreign(root / folder, owned.any_file)
+                    raise owned.ForeignFileError(root / folder)
+                paths.update(owned.irregular(root, folder))
+        for folder, _, name in (path.partition("/") for path in sorted(paths)):
             if (name == UNFINISHED or _FILE_NAME.fullmatch(name)) and schedule.has_folder(folder):
                 found[folder].append(name)
         return found
 
-    def is_ours(self, folder: str, names: Sequence[str]) -> bool:
-        """Whether trainmark wrote the checkpoint, judged by a few of its files, which are `names`."""
-        identifiable = [name for name in names if name.endswith((".pt", TF_STATE, DCP_METADATA))]
-        for name in identifiable[:: math.ceil(len(identifiable) / 8) or 1]:
-            with Reader(self.store).open(f"{folder}/{name}") as file:
-                if not _is_ours(file):
-                    return UNFINISHED in names
-        return bool(identifiable) or UNFINISHED in names
+    def refuse_foreign(self, folder: str, names: Sequence[str]) -> None:
+        """Raise ForeignFileError unless trainmark wrote each of these files of a checkpoint."""
+        is_unfinished = UNFINISHED in names
+        recognizer = Recognizer(self.store, folder, is_unfinished=is_unfinished, or_dlio=self._replaces_dlio)
+        if is_unfinished and self.store.folder:
+            owned.refuse_foreign(self.store.folder / folder / UNFINISHED, owned.any_file)
+        files = [name for name in names if name != UNFINISHED]
+        list(stalls.in_threads(recognizer.refuse_foreign, files, _CHECK_THREADS))
 
     def refuse_too_large(self, count: int, replaced: dict[str, list[str]]) -> None:
         if (root := self.store.folder) is None:
             return
         system = os.statvfs(nearest_existing(root))
-        freed = sum((root / folder / name).stat().st_size for folder in replaced for name in replaced[folder])
+        paths = (root / folder / name for folder in replaced for name in replaced[folder])
+        freed = sum(path.stat().st_size for path in stalls.ticking(paths))
         needed, free = count * self._layout.size_bytes, system.f_bavail * system.f_frsize + freed
         if system.f_blocks and needed > free:
             raise UsageError(
@@ -106,29 +123,13 @@ class CheckpointDirectory:
             return f"{folder} was interrupted"
         if missing := [name for name in self._expected if name not in present]:
             return f"{folder} lacks {missing[0]}" if present else f"{folder} is missing"
-        pool = ThreadPoolExecutor(_CHECK_THREADS)  # each check of an object is a round trip
-        try:
-            problems = pool.map(functools.partial(self._file_problem, folder), self._expected)
-            return next(filter(None, problems), None)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        check = functools.partial(self._file_problem, folder)  # each check of an object is a round trip
+        return next(filter(None, stalls.in_threads(check, self._expected, _CHECK_THREADS)), None)
 
     def _file_problem(self, folder: str, name: str) -> str | None:
-        tensors = self._expected[name]
-        size = sum(tensor.size_bytes for tensor in tensors)
         with Reader(self.store).open(f"{folder}/{name}") as file:
-            if not _has_footer(file):
-                return f"{folder}/{name} is cut short"
-            max_size = size + _FRAMING_BYTES + _FRAMING_PER_TENSOR * len(tensors)
-            if tensors and not size <= file.size <= max_size:
-                return f"{folder}/{name} has {file.size:,} bytes, where this model's tensors take {size:,}"
-        return None
-
-
-def _is_ours(file: File) -> bool:
-    if file.name.endswith(DCP_METADATA):
-        return b"trainmark_seed_0" in bytes(file.read(0, min(file.size, 64 << 20)))
-    return torchzip.is_ours(file) if file.name.endswith(".pt") else tfbundle.is_ours(file)
+            problem = size_problem(file.size, self._expected[name]) if _has_footer(file) else "is cut short"
+        return problem and f"{folder}/{name} {problem}"
 
 
 def _has_footer(file: File) -> bool:

@@ -2,14 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trainmark.data.checkpoints import tfbundle, torchzip
-from trainmark.data.checkpoints.backend import CheckpointBackend
+from trainmark.data.checkpoints.backend import CheckpointBackend, size_problem
 from trainmark.data.checkpoints.contents import BufferPool, TensorFiller
 from trainmark.data.files import Reader, reading_from
-from trainmark.workload.shards import TF_ENDINGS, TF_STATE, Shard
+from trainmark.workload.shards import TF_ENDINGS, TF_STATE, Shard, Tensor
 
 _FILE_READ_BYTES = 1 << 20
 _RANGE_BYTES = 16 << 20
@@ -39,16 +39,16 @@ class Streamed(CheckpointBackend):
         return lambda: ended
 
     def prepare_load(self, source: int) -> None:
-        self._names = list(self.layout.own_files(source))
+        self._files = self.layout.own_files(source)
 
     def load(self, folder: str, source: int) -> None:
         """Read a file sequentially, as `torch.load` does. Fetch an object in several concurrent ranges,
         since one connection is slower than any object store."""
         is_file = self.store.folder is not None
         with ThreadPoolExecutor(1 if is_file else _RANGES_AT_ONCE) as pool:
-            for name in (f"{folder}/{name}" for name in self._names):
-                with reading_from(self.store, name):
-                    self._read(name, pool, is_file)
+            for name, tensors in self._files.items():
+                with reading_from(self.store, f"{folder}/{name}"):
+                    self._read(f"{folder}/{name}", tensors, pool, is_file)
 
     def check_load(self, folder: str, source: int) -> None:
         reader, tick = Reader(self.store), self.worker.tick
@@ -69,10 +69,12 @@ class Streamed(CheckpointBackend):
         with self.writing(index, 0) as writer:
             writer.write(tfbundle.index(shard.tensors, checksums))
 
-    def _read(self, name: str, pool: ThreadPoolExecutor, is_file: bool) -> None:
+    def _read(self, name: str, tensors: Sequence[Tensor], pool: ThreadPoolExecutor, is_file: bool) -> None:
         step, lock = _FILE_READ_BYTES if is_file else _RANGE_BYTES, threading.Lock()
         with Reader(self.store).open(name) as first:
             size = first.size
+        if problem := size_problem(size, tensors):  # the rate would be that of bytes that were never read
+            raise ValueError(f"it {problem}")
         offsets = iter(range(0, size, step))
 
         def next_offset() -> int | None:

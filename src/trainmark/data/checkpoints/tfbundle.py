@@ -4,6 +4,7 @@ The data file is the tensors' bytes back to back. The index is a LevelDB table f
 protobuf message that gives its type, shape, place and checksum.
 """
 
+import re
 import struct
 from collections.abc import Callable, Sequence
 
@@ -19,6 +20,9 @@ from trainmark.workload.shards import Tensor
 _TYPES = {"fp32": 1, "fp64": 2, "uint8": 4, "int8": 6, "bf16": 14, "fp16": 19}
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _MARK = b"# Written by trainmark\n"
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_LOCATION = re.compile(rb"\x12.\x12.\x08%s\x20(%s)\x28(%s)\x35" % (_VARINT, _VARINT, _VARINT), re.DOTALL)
+"""The shape, the offset and the size in an entry of the index."""
 _VERIFY_BYTES = 8 << 20
 
 
@@ -60,6 +64,16 @@ def index(tensors: Sequence[Tensor], checksums: Sequence[int]) -> bytes:
 
 def is_ours(state_file: File) -> bool:
     return state_file.size >= len(_MARK) and state_file.read(0, len(_MARK)) == _MARK
+
+
+def data_bytes_if_ours(index: bytes) -> int | None:
+    """Return the size of an index's data file. Only ours state an offset of 0; TensorFlow omits it."""
+
+    def number(encoded: bytes) -> int:
+        return sum((byte & 127) << 7 * place for place, byte in enumerate(encoded))
+
+    sizes = [(number(offset), number(size)) for offset, size in _LOCATION.findall(index)]
+    return max(map(sum, sizes)) if any(offset == 0 for offset, _ in sizes) else None
 
 
 def has_footer(index_file: File) -> bool:

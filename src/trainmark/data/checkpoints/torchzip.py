@@ -82,8 +82,10 @@ def write_archive(
 
 
 def is_ours(file: File) -> bool:
-    """Whether trainmark wrote the file. A file too short to tell counts, as nothing in it is lost."""
-    return file.size < _LOCAL_BYTES + len(_ROOT) or file.read(_LOCAL_BYTES, len(_ROOT)) == _ROOT
+    """Whether the file begins as ours do, as far as it goes."""
+    head = bytes(file.read(0, min(file.size, _LOCAL_BYTES + len(_ROOT))))
+    start = b"PK\x03\x04" + _ENTRY
+    return start.startswith(head[: len(start)]) and _ROOT.startswith(head[_LOCAL_BYTES:])
 
 
 def has_footer(file: File) -> bool:

@@ -1,11 +1,15 @@
 """Write one rank's share of a data set, and tell a generated file from another of the same name."""
 
 import contextlib
+import io
+import itertools
 import math
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -21,6 +25,7 @@ from trainmark.workload.schema import Workload
 _STREAMED_ABOVE_BYTES = 64 << 20
 _HEAD_BYTES = 4096
 _MARK_BYTES = 16
+_STAMP_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Generation:
     store_type: type[Store]
     series: Sequence[Series]
     resumes: bool
-    """Whether some of the files exist already. The complete ones are kept."""
+    """Whether files exist already. The complete ones are kept."""
     threads: int
 
 
@@ -98,19 +103,17 @@ class _Writer:
     def _is_complete(self, reader: Reader, series: Series, index: int) -> bool:
         codec, name = self._generation.format_type(series), series.namer()(index)
         reader.cost.latencies_s.clear()
-        try:
-            with reader.open(name) as file:
-                samples = codec.probe(file).samples if file.size else 0
-        except Exception:
-            return False
-        with contextlib.suppress(Exception):
-            for companion in codec.companions(name):
-                with reader.open(companion) as file:
-                    file.read(0, 1)
-            if samples == series.samples_per_file:
+        with contextlib.suppress(Exception), reader.open(name) as file:
+            if file.size and codec.probe(file).samples == series.samples_per_file:
+                for companion in codec.companions(name):
+                    with reader.open(companion) as other:
+                        other.read(0, 1)
                 return True
-        if samples and not is_ours(reader.store, codec, index):
-            raise DataError(f"{reader.store.where(name)} is not the file that trainmark generated; remove it")
+        store = reader.store
+        with writing_to(store, name):
+            foreign = foreign_companions(store, codec, index) if is_ours(store, codec, index) else [name]
+        if foreign:
+            raise DataError(f"{store.where(foreign[0])} is not the file that trainmark generated; remove it")
         return False
 
     def _write(self, store: Store, series: Series, index: int) -> None:
@@ -140,18 +143,41 @@ class _Writer:
 
 
 def is_ours(store: Store, codec: Format, index: int) -> bool:
-    """Whether the file begins with its generated content. An empty file counts, as nothing in it is lost."""
-    content = Content(codec.series, index)
-    with contextlib.suppress(Exception), Reader(store).open(codec.series.namer()(index)) as file:
-        head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
-        if not head or codec.access == "none":
-            return head in (b"", str(content.number).encode())
-        mark = next(content.chunks(_MARK_BYTES)).tobytes()
-        if len(mark) == _MARK_BYTES and mark in head:  # most formats then need no decoding
-            return True
+    """Whether the file begins with its generated content. A missing or empty one counts: nothing is lost."""
+    content, name = Content(codec.series, index), codec.series.namer()(index)
+    head = _head(store, name)
+    if not head or codec.access == "none":
+        return head in (b"", str(content.number).encode())
+    mark = next(content.chunks(_MARK_BYTES)).tobytes()
+    if len(mark) == _MARK_BYTES and mark in head:  # most formats then need no decoding
+        return True
+    with contextlib.suppress(Exception), Reader(store).open(name) as file:
         expected = codec.as_stored(content.block(0, 1)[0])
         return np.asarray(next(iter(codec.read(file, (0,), True)))).tobytes() == expected.tobytes()
-    return False
+    # It cannot be decoded. If it is ours and was cut short, it begins as a new one does, but for time stamps.
+    with tempfile.SpooledTemporaryFile(_STREAMED_ABOVE_BYTES) as new:
+        codec.write(cast(BinaryIO, new), Content(codec.series, index))
+        new.seek(0)
+        differing = sum(a != b for a, b in itertools.zip_longest(head, new.read(len(head))))
+    return differing <= min(_STAMP_BYTES, len(head) // _STAMP_BYTES)
+
+
+def foreign_companions(store: Store, codec: Format, index: int) -> list[str]:
+    """Return the index files of a file that exist, and do not begin as generated ones do."""
+    foreign = []
+    for which, path in enumerate(codec.companions(codec.series.namer()(index))):
+        if head := _head(store, path):
+            codec.write_companion(new := io.BytesIO(), which, Content(codec.series, index))
+            foreign += [] if new.getvalue().startswith(head) else [path]
+    return foreign
+
+
+def _head(store: Store, name: str) -> bytes:
+    if store.folder and not (store.folder / name).is_file():  # the store refuses to replace anything else
+        return b""
+    with contextlib.suppress(FileNotFoundError), Reader(store).open(name) as file:
+        return bytes(file.read(0, min(file.size, _HEAD_BYTES)))
+    return b""
 
 
 def space_needed(codec: Format, indexes: Sequence[int], block_bytes: int) -> int:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from trainmark.core import stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, plural
 from trainmark.data import pagecache
@@ -156,6 +157,6 @@ class Inventory:
 
     def _list(self, split: str) -> Iterator[str]:
         try:
-            yield from self.store.list(split)
+            yield from stalls.ticking(self.store.list(split))
         except OSError as error:
             raise UsageError(f"cannot list {self.store.where(split)}: {error.strerror or error}") from None

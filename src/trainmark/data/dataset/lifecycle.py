@@ -4,23 +4,21 @@ A file is removed only if the manifest records it and it still begins with the b
 """
 
 import contextlib
-import errno
-import fcntl
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmark.core import owned, stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, plural
-from trainmark.data.dataset.generation import is_ours, space_needed
+from trainmark.data.dataset.generation import foreign_companions, is_ours, space_needed
 from trainmark.data.dataset.inventory import Inventory
 from trainmark.data.series import Series
 
 _SPLITS = ("train", "valid")
-_LOCK = ".trainmark-lock"
-_REMOVE_THREADS, _REMOVE_BATCH = 4, 256
+_FOLDERS = (*_SPLITS, "index")
+_REMOVE_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,17 @@ def tasks_for(inventory: Inventory, wanted: Sequence[Series]) -> list[SplitTask]
     tasks = [task for series in wanted if series.files and (task := _task(inventory, series))]
     if inventory.store.folder is not None:
         _refuse_too_large(inventory, inventory.store.folder, tasks)
+        try:
+            for task in tasks:
+                _refuse_links(inventory, inventory.store.folder, task)
+        except owned.ForeignFileError as error:
+            raise UsageError(f"{error.strerror}; remove it, or set dataset.data_folder") from None
     return tasks
+
+
+def has_files(inventory: Inventory) -> bool:
+    """Whether any file is where generated ones go, so that a writer must look before it writes."""
+    return any(next(iter(inventory.store.list(folder)), None) for folder in _FOLDERS)
 
 
 def begin(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:
@@ -60,7 +68,7 @@ def sweep(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:
     """Remove the temporary files of ranks that were killed while writing."""
     indexers = [task.series.indexer() for task in tasks]
     with contextlib.suppress(OSError):
-        for folder in (*_SPLITS, "index"):
+        for folder in _FOLDERS:
             inventory.store.sweep(folder, lambda name: any(each(name) is not None for each in indexers))
 
 
@@ -73,14 +81,16 @@ def remove(inventory: Inventory, series: Series) -> int:
         codec, name = inventory.format_type(series), name_of(index)
         if index in present and not is_ours(store, codec, index):
             return False
-        for path in (name, *codec.companions(name)):
-            store.remove(path)
+        foreign = foreign_companions(store, codec, index)
+        try:
+            for path in (name, *codec.companions(name)):
+                if path not in foreign:
+                    store.remove(path)
+        except owned.ForeignFileError:
+            return False
         return index in present
 
-    removed = 0
-    with ThreadPoolExecutor(_REMOVE_THREADS) as pool:
-        for first in range(0, series.files, _REMOVE_BATCH):
-            removed += sum(pool.map(remove_one, range(first, min(first + _REMOVE_BATCH, series.files))))
+    removed = sum(stalls.in_threads(remove_one, range(series.files), _REMOVE_THREADS))
     inventory.manifest.forget(series)
     return removed
 
@@ -88,32 +98,10 @@ def remove(inventory: Inventory, series: Series) -> int:
 def remove_empty_folders(folder: Path, removed: Sequence[Series]) -> None:
     names = {each.namer()(index) for each in removed for index in range(min(each.files, each.subfolders))}
     subfolders = [name.rpartition("/")[0] for name in names]
-    for name in (*subfolders, *(f"index/{split}" for split in _SPLITS), "index", *_SPLITS):
+    for name in stalls.ticking((*subfolders, *(f"index/{split}" for split in _SPLITS), "index", *_SPLITS)):
         with contextlib.suppress(OSError):
+            owned.refuse_links(folder, name)
             (folder / name).rmdir()
-
-
-@contextlib.contextmanager
-def locked(folder: Path | None) -> Iterator[None]:
-    """Keep two runs from generating into one folder at once, where the file system supports locks."""
-    if folder is None:
-        yield
-        return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("a")
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}; set dataset.data_folder") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise UsageError(f"another run is generating in {folder}; wait for it to end") from None
-        try:
-            yield
-        finally:
-            (folder / _LOCK).unlink(missing_ok=True)
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -152,6 +140,20 @@ def _task(inventory: Inventory, series: Series) -> SplitTask | None:
         f"generating would overwrite {plural(len(present), 'file')} that trainmark has no record of, such as "
         f"{inventory.store.where(names[0])}; remove them, or set dataset.data_folder"
     )
+
+
+def _refuse_links(inventory: Inventory, folder: Path, task: SplitTask) -> None:
+    """Refuse to write through a link, or over one. A data set that is only read may be made of links."""
+    series = task.series
+    if len(task.present) == series.files:
+        return
+    name_of, index_of, codec = series.namer(), series.indexer(), inventory.format_type(series)
+    for name in map(name_of, stalls.ticking(range(min(series.files, series.subfolders or 1)))):
+        for path in (name, *codec.companions(name)):
+            owned.refuse_links(folder, path.rpartition("/")[0])
+    for name in owned.irregular(folder, series.split):
+        if (index := index_of(name)) is not None and index not in task.present:
+            owned.refuse_foreign(folder / name, owned.any_file)
 
 
 def _refuse_too_large(inventory: Inventory, folder: Path, tasks: Sequence[SplitTask]) -> None:

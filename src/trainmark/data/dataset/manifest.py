@@ -54,6 +54,8 @@ class Manifest:
     def _load(self, name: str) -> list[Series]:
         where = self._store.where(name)
         try:
+            if (folder := self._store.folder) and (folder / name).is_fifo():
+                raise ValueError
             with Reader(self._store).open(name) as file:
                 tree = json.loads(bytes(file.read(0, min(file.size, _MAX_BYTES))))
             if tree["schema"] > SCHEMA:

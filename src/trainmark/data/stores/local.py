@@ -4,17 +4,17 @@ import errno
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from trainmark.core import owned, stalls
 from trainmark.data.stores.base import Store
 from trainmark.workload.schema import Workload
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_TEMPORARY_SUFFIX = ".trainmark-part"
 _SYNC_EVERY_BYTES = 1 << 30
 _MAX_DEPTH = 16
 
@@ -89,39 +89,31 @@ class Local(Store):
 
     def sweep(self, folder: str, is_ours: Callable[[str], bool]) -> None:
         """Remove every temporary file. Their suffix shows that they are ours, so `is_ours` is not needed."""
-        for name in [name for name in self.list(folder) if name.endswith(_TEMPORARY_SUFFIX)]:
-            self.remove(name)
+        for name in [name for name in self.list(folder) if name.endswith(owned.DRAFT_SUFFIX)]:
+            with suppress(owned.ForeignFileError):
+                self.remove(name)
 
-    @contextmanager
-    def _write_atomically(self, name: str, kind: type[io.FileIO], *, sync: bool) -> Iterator[BinaryIO]:
-        path = self.folder / name
-        temporary = path.with_name(f".{path.name}{_TEMPORARY_SUFFIX}")
-        if not path.parent.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with io.BufferedRandom(kind(temporary, "w+")) as file:
-                yield file
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
-            temporary.replace(path)
-        except BaseException:
-            with suppress(OSError):
-                temporary.unlink()
-            raise
+    def _write_atomically(
+        self, name: str, kind: type[io.FileIO], *, sync: bool
+    ) -> AbstractContextManager[BinaryIO]:
+        """The caller has judged what a file of this name holds. Links are refused here."""
+        owned.make_folder(self.folder, name.rpartition("/")[0])
+        return owned.replacing(self.folder / name, owned.any_file, sync=sync, raw=kind)
 
     def list(self, folder: str) -> Iterator[str]:
         return self._walk(folder, ())
 
     def remove(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
+        owned.refuse_links(self.folder, name)
+        if not owned.remove(self.folder / name, owned.any_file):
+            raise owned.ForeignFileError(self.where(name), "a folder or a special file")
 
     def _walk(self, folder: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
         path = self.folder / folder
         if not path.is_dir() or (real := path.resolve()) in ancestors or len(ancestors) > _MAX_DEPTH:
             return
         with os.scandir(path) as entries:
-            for entry in entries:
+            for entry in stalls.ticking(entries):
                 name = f"{folder}/{entry.name}" if folder else entry.name
                 if entry.is_file():
                     yield name

@@ -23,6 +23,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+from trainmark.core import stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import plural
 from trainmark.workload.schema import Workload
@@ -140,7 +141,7 @@ class Client:
         return self._stated_base
 
     def _retrying(self, attempt: Callable[[], T], attempts: int) -> T:
-        for number in range(attempts):
+        for number in stalls.ticking(range(attempts)):  # each attempt has a deadline of its own
             if number:
                 self.count_retry()
                 backoff_s = min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(number - 1, 8))
@@ -241,10 +242,12 @@ def _addresses(workload: Workload, bucket: str, region: str, aistore: bool) -> t
     try:
         parts = urlsplit(stated)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = usable and stated.count("@") == parts.netloc.count("@")  # else a password has a / ? or #
     except ValueError:
         usable = False
     if not usable or not stated.isascii() or len(stated.split()) > 1:
-        raise UsageError(f"the endpoint {stated!r} must be a URL such as http://HOST:PORT")
+        shown = stated.rpartition("@")[2]
+        raise UsageError(f"the endpoint {shown!r} must be a URL such as http://HOST:PORT")
     path = parts.path.rstrip("/")
     endpoint = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
     return endpoint, f"{endpoint}/{quote(bucket)}"

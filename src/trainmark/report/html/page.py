@@ -1,13 +1,15 @@
 """A result as one page of HTML, which holds all that it shows and runs no script."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trainmark.core.blocks import Chart, Table, Text
 from trainmark.core.errors import UsageError
-from trainmark.core.folder import REPORT_START, SAMPLES, replacing
+from trainmark.core.folder import REPORT_START, SAMPLES
 from trainmark.core.result import Result, Samples
 from trainmark.core.samples import SampleIndex
+from trainmark.core.stalls import Deadline
 from trainmark.report import wording
 from trainmark.report.html import blocks, charts, record, verdict
 from trainmark.report.html.markup import Content, Html, note, section, table, tag
@@ -17,14 +19,8 @@ from trainmark.report.views import PageSection, Views
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def write(result: Result, path: Path) -> None:
-    """Some charts need the `samples.jsonl` in `result.folder`, and are left out without it."""
-    text = render(result)
-    with replacing(path) as file:
-        file.write(text)
-
-
 def render(result: Result) -> str:
+    """Some charts need the `samples.jsonl` in `result.folder`, and are left out without it."""
     samples = _SavedSamples(result.folder)
     views = Views(result, samples.select, strict=True)
     summary = Summary(views)
@@ -49,7 +45,8 @@ class _SavedSamples:
     """Gives the views no samples at all if the file is missing or damaged, and remembers why."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._index = SampleIndex(folder) if folder and (folder / SAMPLES).is_file() else None
+        is_there = folder and Deadline("it").run(os.path.isfile, folder / SAMPLES)
+        self._index = SampleIndex(folder) if folder and is_there else None
         self.lack = ""
 
     def select(self, benchmark: str, name: str) -> Iterable[Samples]:
