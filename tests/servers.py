@@ -62,6 +62,7 @@ class Seaweed:
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
         self.port, self.url = ports[0], f"http://127.0.0.1:{ports[0]}"
+        self.filer = f"127.0.0.1:{ports[6]}.{ports[7]}"
         self.client = botocore.session.get_session().create_client(
             "s3",
             endpoint_url=self.url,
