@@ -98,9 +98,7 @@ def answer(rank, function, args):
         ], {size: [] for size in args[0].settings.ranks}
     if function is gradient_sync.measure:
         steps = [times(each, 100) for each in (0.26, own_s, 0.001, 0.02)]
-        return gradient_sync.Measured(
-            PairedSteps(*steps[:3]), steps[3], 8 << 20, 1, Audit(compared=2, wrong=()), []
-        )
+        return gradient_sync.Measured(PairedSteps(*steps[:3]), steps[3], 8 << 20, 1, [])
     if function is memory.measure:
         return 1 << 30, None, []
     if function is sustained.measure:
@@ -125,9 +123,16 @@ def watch_memory(peaks):
         time.sleep(0.05)
 
 
-JobExecutor.run = lambda _, function, *args, ranks: [
-    made(answer, rank, function, args) for rank in range(ranks)
-]
+def run(executor, function, *args, ranks):
+    answers = [made(answer, rank, function, args) for rank in range(ranks)]
+    if function is not gradient_sync.measure:
+        return answers
+    for rank, timings in enumerate(answers):
+        executor.on_report(rank, timings)
+    return [Audit(trains=True, wrong=())] * ranks
+
+
+JobExecutor.run = run
 threading.Thread(target=watch_memory, args=(resident := [],), daemon=True).start()
 names = ["scaling", "gradient-sync", "memory", "sustained", "links"]
 with tempfile.TemporaryDirectory() as folder:

@@ -55,6 +55,25 @@ def one_element_off(batch_size):
     return module, inputs
 
 
+def one_weight_lost_on_rank_2(batch_size):
+    def lose(weight):
+        weight.grad.zero_()
+
+    module = nn.Linear(1, 1, bias=False)
+    if _rank() == 2:
+        module.weight.register_post_accumulate_grad_hook(lose)
+    return module, (torch.randn(batch_size, 1),)
+
+
+def not_finite(batch_size):
+    return Small(), (torch.full((batch_size, 8), torch.nan),)
+
+
+def breaks_in_the_check(batch_size):
+    """Only the check of the gradients puts a hook on a weight."""
+    return plain(batch_size, lambda module: module.layers[0].weight._backward_hooks and 1 / 0)
+
+
 def _damaging(part):
     def build(batch_size):
         """After a restart, the checkpoint is changed a little before it is read."""
@@ -172,10 +191,6 @@ def dies_before_the_staged_fault(batch_size):
     return plain(batch_size, die)
 
 
-def sparse(batch_size):
-    return nn.Embedding(100, 4, sparse=True), (torch.arange(batch_size),)
-
-
 def polls_for_ever(batch_size):
     def poll(_):
         while True:
@@ -207,3 +222,14 @@ def greedy(batch_size):
 def wide_activations(batch_size):
     """Few weights, and about 1.5 MiB for each sample."""
     return nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 1)), (torch.randn(batch_size, 512, 4),)
+
+
+def slowing_only_together(batch_size):
+    """It slows down only inside DDP, as it would on a network that fills up."""
+    ddp = nn.parallel.DistributedDataParallel
+    return plain(batch_size, lambda module: ddp._get_active_ddp_module() and time.sleep(0.01 * module.calls))
+
+
+def notes_nvls(batch_size):
+    Path("nvls").write_text(os.environ.get("NCCL_NVLS_ENABLE", "unset"))
+    return plain(batch_size)

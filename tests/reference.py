@@ -9,13 +9,14 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.core.settings import Settings
 from trainmark.training.benchmark_trainer import LEARNING_RATE, MOMENTUM
 from trainmark.training.models.build import build_model
-from trainmark.training.torchapi import gathered
+from trainmark.training.torchapi import is_sharded
 
 STEPS = 3
 
 
 def _flat(module):
-    return torch.cat([gathered(weight).detach().flatten().cpu() for weight in module.parameters()])
+    weights = (each.full_tensor() if is_sharded(each) else each for each in module.parameters())
+    return torch.cat([weight.detach().flatten().cpu() for weight in weights])
 
 
 def _both_ways(rank, spec):

@@ -83,7 +83,8 @@ def sync(**settings):
 @pytest.mark.parametrize("device", ["emulated", "cpu"])
 def test_a_real_model_gives_its_true_shapes(device, strategy):
     result = sync(model="mlp", device=device, strategy=strategy, step_time=0, mlp={"layers": 2, "width": 33})
-    assert result.metric("gradient_bytes").value == 4 * (2 * (33 * 33 + 33) + 33 * 10 + 10)
+    rows = 34 if strategy == "fsdp" else 33  # FSDP pads dimension 0 to a multiple of the ranks
+    assert result.metric("gradient_bytes").value == 4 * (2 * (rows * 33 + rows) + 33 * 10 + 10)
 
 
 def test_compression_and_bucket_size_change_what_is_sent():
@@ -113,7 +114,6 @@ def test_own_model_by_module_name_from_the_current_folder():
         (f"{MODELS}:returns_only_a_module", r"must return \(module, inputs\)"),
         (f"{MODELS}:has_no_parameters", "no parameters to train"),
         (f"{MODELS}:gives_no_gradient", "has no gradient"),
-        (f"{MODELS}:sparse", "sparse gradients"),
         (f"{MODELS}:raises", r"ZeroDivisionError: .*own_models.py, line \d+"),
     ],
     ids=lambda value: value.rpartition(":")[2],

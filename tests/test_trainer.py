@@ -4,8 +4,9 @@ import copy
 import re
 import resource
 import shutil
+import socket
 import time
-from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from users import batches, error, launch, make, train
 
 import trainmark
 from trainmark import PerformanceError, RecoveryError, ResourceError, Trainer, UsageError
-from trainmark.training.batches import take
+from trainmark.training.peers import _fresh_prefix
 
 
 def plain_torch(steps):
@@ -172,7 +173,7 @@ def test_a_finished_run_gives_back_its_weights():
 
 def test_a_checkpoint_that_cannot_serve_is_refused_and_kept():
     train(2, checkpoints="saved", checkpoint_every=0)
-    [file] = Path("saved").iterdir()
+    [file] = Path("saved").glob("*.pt")
     whole = file.read_bytes()
     model, optimizer = make(nn.Linear(16, 16))
     with pytest.raises(RecoveryError, match="does not fit this Sequential"):
@@ -189,7 +190,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_whole():
         kept = nn.ReLU()
         trainer = Trainer(*make(), loss=error, checkpoints="saved", keep=[kept])
         trainer.save_checkpoint()
-        before = [(file.name, file.read_bytes()) for file in Path("saved").iterdir()]
+        before = [(file.name, file.read_bytes()) for file in Path("saved").glob("*.pt*")]
         trainer.step(batches(1)[0])
         kept.state_dict = lambda: {"path": Path()}
         with pytest.raises(UsageError, match="more than tensors and plain values"):
@@ -197,7 +198,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_whole():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         with pytest.raises(ResourceError, match="ran out of space in saved"):
             trainer.save_checkpoint()
-        return before == [(file.name, file.read_bytes()) for file in Path("saved").iterdir()]
+        return before == [(file.name, file.read_bytes()) for file in Path("saved").glob("*.pt*")]
 
     assert launch(work, ranks=2) == [True, True]
 
@@ -257,15 +258,6 @@ def test_a_stored_checkpoint_of_format_1_resumes():
     assert losses[3] == pytest.approx(0.0316, rel=0.01)
 
 
-def test_every_part_of_a_batch_is_cut_alike():
-    labels, mask = torch.arange(4), torch.ones(3)
-    batch = (("a", "b", "c", "d"), UserDict(y=labels, mask=mask), np.arange(4))
-    names, fields, numbers = take(batch, slice(2, 4))
-    assert (names, fields["y"].tolist(), numbers.tolist()) == (("c", "d"), [2, 3], [2, 3])
-    assert fields["mask"] is mask and isinstance(fields, UserDict)
-    assert take(batch, torch.tensor([3, 0]))[0] == ["d", "a"]
-
-
 @pytest.mark.ranks
 def test_a_loss_that_bypasses_the_wrapper_is_refused():
     def bypass():
@@ -301,3 +293,61 @@ def test_a_numpy_rate_is_saved_and_other_batches_in_a_replay_get_a_warning(caplo
             trainer.step(batch)
         trainer.save_checkpoint()
         assert caplog.text.count("not the one that was trained on") == warnings
+
+
+@pytest.mark.ranks
+def test_the_wait_for_one_ranks_slow_loader_is_in_the_rate_by_the_clock():
+    def work():
+        trainer, found = Trainer(*make(), loss=error), []
+        trainer.step(batches(1)[0])
+        dist.barrier()
+        began_at = time.perf_counter()
+        for batch in batches(5):
+            time.sleep(0.2 * trainer.rank)
+            trainer.step(batch)
+            found.append(trainer.metrics)
+        return found, time.perf_counter() - began_at
+
+    (found, clock_s), (others, _) = launch(work, ranks=2)
+    assert found == others and sum(each.wait_s for each in found) > 0.9
+    assert sum(each.samples / each.wall_samples_per_s for each in found) == pytest.approx(clock_s, rel=0.2)
+
+
+UNDER_A_LAUNCHER = """
+import trainmark, users
+trainer = trainmark.Trainer(*users.make(), loss=users.error)
+print(trainer.rank, trainer.world_size, trainer.step(trainer.share(users.batches(1)[0])))
+"""
+
+
+@pytest.mark.slow
+def test_under_another_launcher_the_processes_form_one_job(start):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo", "PMI_SIZE": "2"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    ranks = [start("-c", UNDER_A_LAUNCHER, env=shared | {"PMI_RANK": rank}) for rank in "01"]
+    for index, rank in enumerate(ranks):
+        assert list(map(float, rank.finish().out.split())) == pytest.approx([index, 2, *plain_torch(1)]), (
+            rank.err
+        )
+
+
+def test_a_process_of_a_launcher_never_trains_alone_without_a_word(monkeypatch, caplog):
+    monkeypatch.setenv("SOME_LAUNCHER_RANK", "1")
+    assert Trainer(*make()).world_size == 1 and "SOME_LAUNCHER_RANK suggests a launcher" in caplog.text
+    monkeypatch.setenv("PMI_RANK", "1")
+    monkeypatch.setenv("PMI_SIZE", "2")
+    with pytest.raises(UsageError, match="MASTER_ADDR"):
+        Trainer(*make())
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert Trainer(*make()).world_size == 1
+
+
+def test_ranks_agree_on_a_new_prefix_whatever_an_earlier_attempt_left_in_the_store():
+    store, size = dist.HashStore(), 7
+    with ThreadPoolExecutor(size) as pool:
+        attempts = [
+            set(pool.map(lambda rank: _fresh_prefix(store, rank, size), range(size))) for _ in range(2)
+        ]
+    assert list(map(len, attempts)) == [1, 1] and attempts[0] != attempts[1]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     )
     from trainmark.core.folder import load
     from trainmark.core.result import Check, Finding, Metric, Result
-    from trainmark.training.trainer.replay_log import StepMetrics
+    from trainmark.training.trainer.metrics import StepMetrics
     from trainmark.training.trainer.trainer import Trainer
 
 __version__ = VERSION

@@ -29,6 +29,7 @@ from trainmark.core.folder import replacing
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, MAX_LOCAL_RANKS, Timeout
 from trainmark.core.units import plural
 from trainmark.training.trainer import supervision
+from trainmark.training.trainer.folder_lock import release_folders
 
 if TYPE_CHECKING:
     from trainmark.cluster.worker.rank import Rank
@@ -68,6 +69,7 @@ def launch(
     (cluster := Cluster()).prepare(TRAINING_LIBRARIES)
     cuda = options.device == "cuda" or (options.device == "auto" and facts.gpu_count() >= options.ranks)
     executor = JobExecutor(cuda, options.timeout, cluster=cluster, ticks=False)
+    release_folders()  # or a Trainer that this program is done with would lock its ranks out
     return _supervise(executor, fn, args, options.ranks)
 
 
@@ -166,3 +168,5 @@ def _run_on_rank(rank: "Rank", folder: Path, function: Callable[..., T], *args: 
         if type(error).__module__ == TrainmarkError.__module__:  # a user's subclass may not unpickle
             rank.report(error)
         raise
+    finally:
+        release_folders()  # a rank runs no exit handlers

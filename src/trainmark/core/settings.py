@@ -151,6 +151,8 @@ class Settings(Section):
     """Size of a DDP gradient bucket; none means DDP's default"""
     compression: Choice[Literal["none", "fp16", "bf16"]] = "none"
     """none, or send gradients as fp16 or bf16"""
+    find_unused_parameters: Choice[Literal["auto"] | bool] = "auto"
+    """true or false, as in DDP; auto trains a model whether or not it leaves parameters unused"""
     accumulate: Count = 1
     """Micro-batches in a step; gradients are synchronised after the last"""
     balance: Choice[Literal["none", "speed", "memory"]] = "none"
@@ -208,6 +210,11 @@ class Settings(Section):
     def has_fixed_step(self) -> bool:
         """Whether compute lasts `step_time`, instead of as long as a real model takes."""
         return self.device == "emulated" or self.model == "tensors"
+
+    @property
+    def runs_own_model(self) -> bool:
+        """Whether the forward pass is the user's or Hugging Face's, and so may skip parameters."""
+        return self.device != "emulated" and self.model not in BUILT_IN_MODELS
 
     def rank_batch(self, ranks: int) -> int:
         return self.batch_size // ranks if self.mode == "strong" else self.batch_size

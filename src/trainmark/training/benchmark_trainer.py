@@ -8,12 +8,12 @@ import torch.distributed as dist
 from trainmark.analysis import shares
 from trainmark.training import probes
 from trainmark.training.balance import WINDOW_STEPS, Balancer
-from trainmark.training.batches import count_samples
+from trainmark.training.batches import BatchReader
 from trainmark.training.engine import Engine, MicroBatch
 from trainmark.training.models.build import BuiltModel, to_loss
 from trainmark.training.models.spec import TrainingSpec
 from trainmark.training.peers import Peers
-from trainmark.training.strategies import Replicated, Sharded
+from trainmark.training.strategies import Replicated, Sharded, sparse_parameters
 
 LEARNING_RATE = 1e-3
 MOMENTUM = 0.9
@@ -43,11 +43,13 @@ class BenchmarkTrainer:
         if group is not None and settings.strategy == "fsdp":
             shared = Sharded(model, settings, group)
         elif group is not None:
-            shared = Replicated(
-                model.module, settings, group, fixed_buckets=fixed_buckets, unused=spec.unused_weights
-            )
+            # One rank's trial step cannot show that every rank uses all parameters in every step.
+            unused = (spec.unused_weights or None) if settings.runs_own_model else False
+            shared = Replicated(model.module, settings, group, fixed_buckets=fixed_buckets, unused=unused)
         trained = [weight for weight in model.module.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.SGD(trained, lr=LEARNING_RATE, momentum=MOMENTUM)
+        if sparse := list(sparse_parameters(model.module).values()):
+            self.optimizer.register_step_pre_hook(lambda *_: _coalesce_gradients(sparse))
         self.scaler = torch.amp.GradScaler(device.type, _LOSS_SCALE, enabled=settings.precision == "fp16")
         self.peers = Peers(group, device)
         self.engine = Engine(
@@ -59,7 +61,8 @@ class BenchmarkTrainer:
             self.peers,
             shared,
             remedy=f"lower batch_size from {settings.batch_size}",
-            lag=model.lag,
+            batches=BatchReader(spread=True),
+            sample_lag_s=model.sample_lag_s,
         )
         self._balancer = Balancer(self.peers.size)
         self.batch_sizes: list[int] = []
@@ -75,7 +78,7 @@ class BenchmarkTrainer:
     def fixed_s(self) -> float:
         """The time that this rank's step is meant to compute for, if the model has a fixed step time."""
         settings = self.settings
-        samples = sum(count_samples(micro_batch.batch) for micro_batch in self.engine.micro_batches)
+        samples = sum(micro_batch.samples for micro_batch in self.engine.micro_batches)
         slowdown = 1 + settings.inject.slowness(self.peers.rank)
         return settings.step_time * samples / settings.batch_size * slowdown
 
@@ -113,10 +116,22 @@ class BenchmarkTrainer:
         self._take_share()
 
     def _take_share(self) -> None:
-        inputs, weight = self.model.inputs, 1.0
-        if total := self.model.global_batch:
+        model, weight = self.model, 1.0
+        inputs, samples = model.inputs, model.samples
+        if total := model.global_batch:
             self.batch_sizes = self._balancer.sizes(total)
-            inputs = self.model.part(shares.spans(self.batch_sizes)[self.peers.rank])
-            weight = self.batch_sizes[self.peers.rank] * self.peers.size / total
+            samples = self.batch_sizes[self.peers.rank]
+            # The global batch is the same however it is split among ranks.
+            drawn = torch.randint(model.samples, (total,), generator=torch.Generator().manual_seed(0))
+            own = drawn[shares.spans(self.batch_sizes)[self.peers.rank]]
+            inputs = self.engine.batches.read(inputs, model.samples).take(own)
+            weight = samples * self.peers.size / total
         accumulate = self.settings.accumulate
-        self.engine.micro_batches = [MicroBatch(inputs, weight / accumulate)] * accumulate
+        self.engine.micro_batches = [MicroBatch(inputs, samples, weight / accumulate)] * accumulate
+
+
+def _coalesce_gradients(weights: Sequence[torch.Tensor]) -> None:
+    """Add up each row's entries, or the momentum would keep those of every step."""
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad = weight.grad.coalesce()

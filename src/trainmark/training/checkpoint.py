@@ -2,12 +2,15 @@
 
 import errno
 import os
+import stat
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from trainmark.core import owned
 from trainmark.core.errors import RecoveryError, ResourceError, RunError, UsageError
 from trainmark.training import torchapi
 from trainmark.training.engine import Engine
@@ -16,6 +19,11 @@ from trainmark.training.strategies import Sharded
 FILE = "trainmark-checkpoint.pt"
 _FORMAT = 1
 _NOT_PLAIN = -1
+_IS_OURS = owned.begins_with(r"PK\x03\x04.*/data\.pkl.*format.*parts")
+
+
+class _NotPlainError(Exception):
+    """The state holds objects that only unpickling could restore."""
 
 
 @runtime_checkable
@@ -45,7 +53,10 @@ class Checkpointer:
         """
         code, peers = 0, self._engine.peers
         try:
-            code = self._write(extra) if self.writes else 0
+            if self.writes:
+                self._write(extra)
+        except _NotPlainError:
+            code = _NOT_PLAIN
         except (OSError, RuntimeError) as error:  # torch wraps the error of a write in one of its own
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
@@ -63,11 +74,23 @@ class Checkpointer:
                     rank, f"space in {self.file.parent}", "give checkpoints a folder with more room"
                 )
             if code:
-                raise RunError(f"cannot write {self.file}: {os.strerror(code)}")
+                foreign = "a link, or a file that trainmark did not make, is in the way"
+                raise RunError(
+                    f"cannot write {self.file}: {foreign if code == errno.EEXIST else os.strerror(code)}"
+                )
 
-    def read(self) -> dict[str, Any]:
-        """Read the file into host memory. Beside what `restore` needs, it has the extra values of `save`."""
+    def refuse_foreign(self) -> None:
+        """Raise OSError now if a save would have to replace something that is not a checkpoint."""
+        owned.refuse_foreign(self.file, _IS_OURS)
+
+    def read(self, *, verify: bool = False) -> dict[str, Any]:
+        """Read the file into host memory. Beside what `restore` needs, it has the extra values of `save`.
+
+        torch ignores the checksums in its files. With `verify` they are checked, in one more pass.
+        """
         try:
+            if verify:
+                _verify(self.file)
             state = torch.load(self.file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise RecoveryError(
@@ -83,31 +106,23 @@ class Checkpointer:
         saved = self._resharded(*state["parts"]) if self._is_sharded else state["parts"]
         for part, own in zip(self._parts[:1] if model_only else self._parts, saved, strict=False):
             try:
-                part.load_state_dict(own)
-            except (RuntimeError, ValueError, KeyError) as error:
+                _load(part, own)
+            except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise RecoveryError(
                     f"{self.file} does not fit this {type(part).__name__}; give checkpoints another folder "
                     f"to start afresh ({' '.join(str(error).split())[:300]})"
                 ) from error
 
-    def _write(self, extra: dict[str, Any]) -> int:
+    def _write(self, extra: dict[str, Any]) -> None:
         parts = [part.state_dict() for part in self._parts]
         parts[1:] = torchapi.plain_scalars(parts[1:])  # as a schedule that uses NumPy leaves in the optimizer
         if self._is_sharded:
             parts = torchapi.map_tensors(torchapi.local_part, parts)
-        # The draft always has the same name, so that one which a killed rank left is overwritten.
-        draft = self.file.with_name(f".{self.file.name}.draft")
-        try:
-            with draft.open("wb") as stream:
-                torch.save({"format": _FORMAT, "parts": parts, **extra}, stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-            if torch.serialization.get_unsafe_globals_in_checkpoint(draft):
-                return _NOT_PLAIN
-            draft.replace(self.file)
-        finally:
-            draft.unlink(missing_ok=True)
-        return 0
+        with owned.replacing(self.file, _IS_OURS) as draft, torchapi.writing_checksums():
+            torch.save({"format": _FORMAT, "parts": parts, **extra}, draft)
+            draft.flush()
+            if torch.serialization.get_unsafe_globals_in_checkpoint(draft.name):
+                raise _NotPlainError
 
     def _resharded(self, model: dict[str, Any], optimizer: dict[str, Any], *others: Any) -> list[Any]:
         """Turn the saved local shards back into DTensors that are laid out as their parameters are."""
@@ -127,3 +142,22 @@ class Checkpointer:
         }
         model = {name: like(current.get(name), saved) for name, saved in model.items()}
         return [model, optimizer | {"state": states}, *others]
+
+
+def _verify(file: Path) -> None:
+    with zipfile.ZipFile(file) as archive:
+        # For an entry that is marked as a folder, torch reads nothing and returns uninitialised memory.
+        if any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in archive.infolist()):
+            raise zipfile.BadZipFile("an entry is marked as a folder")
+        # An old checkpoint has no checksums if its program had turned them off.
+        if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
+
+
+def _load(part: Stateful, state: Any) -> None:
+    """An optimizer takes the state of one of another kind, and would fail only in its next step."""
+    groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
+    needed = set(getattr(part, "defaults", ())) & set(groups[0]) if groups else set()
+    part.load_state_dict(state)
+    if isinstance(part, torch.optim.Optimizer) and (missing := needed - set(part.param_groups[0])):
+        raise ValueError(f"the saved optimizer has no {', '.join(sorted(missing))}")

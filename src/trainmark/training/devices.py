@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import resource
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,11 @@ _RESET_PEAK = "5"
 def synchronize(device: torch.device) -> None:
     """Wait until the device has finished its queued work."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        # CUDA's own wait spins without yielding, which starves NCCL's proxy thread if the rank has one CPU.
+        stream = torch.cuda.current_stream(device)
+        while not stream.query():
+            os.sched_yield()
+        torch.cuda.synchronize(device)  # the other streams, which seldom have work left
 
 
 class Stopwatch:
@@ -28,14 +33,15 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._times: list[float] = []
         self._events: list[torch.cuda.Event] = []
         self.mark()
 
     def mark(self) -> None:
-        if self._device.type == "cuda":
+        if self._stream is not None:
             self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record(torch.cuda.current_stream(self._device))
+            self._events[-1].record(self._stream)
         else:
             self._times.append(time.perf_counter())
 
@@ -82,6 +88,11 @@ def memory_in_use_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return_freed_memory()
     return memory_held_bytes(device)
+
+
+def allocator_bytes(device: torch.device) -> int:
+    """Return the memory that torch's allocator holds on a GPU for this process, or 0 on a CPU."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
 class PeakMeter:

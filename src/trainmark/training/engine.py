@@ -12,10 +12,10 @@ from torch import nn
 from trainmark.core.errors import ResourceError
 from trainmark.core.settings import Settings
 from trainmark.training import torchapi
+from trainmark.training.batches import BatchReader
 from trainmark.training.devices import is_out_of_memory, synchronize
-from trainmark.training.models.spec import DTYPES
 from trainmark.training.peers import Peers
-from trainmark.training.strategies import Alone, Replicated, Sharded, Strategy
+from trainmark.training.strategies import Alone, Replicated, Sharded, Strategy, autocast
 
 Loss = Callable[[nn.Module, Any], torch.Tensor]
 
@@ -24,6 +24,7 @@ class MicroBatch(NamedTuple):
     """The samples of one forward and backward pass."""
 
     batch: Any
+    samples: int
     weight: float
     """What its loss is multiplied by, so that the ranks' mean gradient is that of the global batch."""
 
@@ -39,8 +40,9 @@ class Engine:
     shared: Replicated | Sharded | None
     remedy: str
     """The advice to give when the passes run out of memory."""
-    lag: Callable[[Any], float] | None = None
-    """Gives the time that `inject.slow_by` adds to a batch."""
+    batches: BatchReader
+    sample_lag_s: float = 0.0
+    """The time that `inject.slow_by` adds for each sample."""
     micro_batches: Sequence[MicroBatch] = field(default_factory=list)
     """This rank's part of the step."""
 
@@ -70,17 +72,17 @@ class Engine:
             for number, micro_batch in enumerate(self.micro_batches, start=1):
                 last = number == len(self.micro_batches)
                 with strategy.batch(sync=last) as module:
-                    with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
+                    with autocast(device, precision):
                         loss = self.loss(module, micro_batch.batch)
-                    if self.lag:
+                    if self.sample_lag_s:
                         synchronize(device)
-                        time.sleep(self.lag(micro_batch.batch))
+                        time.sleep(self.sample_lag_s * micro_batch.samples)
                     if midway:
                         midway()
                     scaled = self.scaler.scale(loss * (weight * micro_batch.weight))
                     if computed and last:
                         torchapi.after_backward(scaled, computed)
-                    scaled.backward()
+                    strategy.backward(scaled)
                 losses.append(loss.detach())
         return losses
 

@@ -1,7 +1,9 @@
 """The ranks that train together, and small collectives on scalars between them."""
 
 import atexit
+import logging
 import os
+import platform
 import time
 import uuid
 from dataclasses import dataclass
@@ -10,7 +12,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trainmark.core.errors import RunError
+from trainmark.core.errors import RunError, UsageError, first_line
+from trainmark.core.launch_env import rendezvous_url, why_alone
+from trainmark.core.units import name_ranks
 from trainmark.training.devices import synchronize
 
 _TIMEOUT = timedelta(minutes=10)
@@ -53,42 +57,65 @@ class Peers:
 
 
 def find_peers(device: torch.device) -> Peers:
-    """Return the default process group. Under torchrun, initialize it first if nothing else has."""
+    """Return the default process group. Under a launcher, initialize it first if nothing else has."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore(_fresh_prefix(store, rank, size), store),
-            rank=rank,
-            world_size=size,
-            timeout=_TIMEOUT,
-        )
-        atexit.register(_destroy_group)
+    if not dist.is_initialized():
+        if url := rendezvous_url(os.environ):
+            _join(url, device)
+        elif os.environ.get("WORLD_SIZE") != "1" and (warning := why_alone(os.environ)):
+            logging.getLogger("trainmark").warning(warning)
     return Peers(dist.group.WORLD if dist.is_initialized() else None, device)
+
+
+def _join(url: str, device: torch.device) -> None:
+    try:
+        store, rank, size = next(dist.rendezvous(url, timeout=_TIMEOUT))
+    except dist.DistError as error:
+        raise RunError(
+            f"the ranks could not meet ({first_line(error)}); give all of them MASTER_ADDR, the address of "
+            "rank 0, and a MASTER_PORT that is free there"
+        ) from error
+    store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
+    if device.type == "cuda":
+        _refuse_shared_gpu(store, rank, device)
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")  # or Gloo connects every rank with every other
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    atexit.register(_destroy_group)
+
+
+def _refuse_shared_gpu(store: dist.Store, rank: int, device: torch.device) -> None:
+    """Most launchers set no LOCAL_RANK, so `model.cuda()` puts all of a host's ranks on its first GPU."""
+    host = os.environ.get("NCCL_HOSTID") or platform.node()
+    gpu = f"gpu/{host}/{torch.cuda.get_device_properties(device).uuid}"
+    if (first := int(store.compare_set(gpu, "", str(rank)))) != rank:
+        raise UsageError(
+            f"ranks {first} and {rank} have their models on one GPU, which NCCL refuses; move each model to "
+            "the GPU of its local rank, such as SLURM_LOCALID or OMPI_COMM_WORLD_LOCAL_RANK"
+        )
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
     """Agree with all ranks on a key prefix that no earlier attempt has used.
 
     torchrun's store outlives a restart, with the dead ranks' addresses in it. Its count of restarts cannot
-    serve as the name, since each host keeps its own.
+    serve as the name, since each host keeps its own. The prefix goes down a binary tree from rank 0.
     """
-    own = f"trainmark/{uuid.uuid4().hex}"
+    prefix = own = f"trainmark/{uuid.uuid4().hex}"
     if rank:
         store.set(f"trainmark/asks/{rank}", own)
         prefix = store.get(own).decode()
-        store.add(f"{prefix}/told", 1)
-        return prefix
+        store.add(f"{prefix}/told/{(rank - 1) // 2}", 1)
+    children = range(2 * rank + 1, min(2 * rank + 3, size))
     deadline = time.monotonic() + _TIMEOUT.total_seconds()
-    while (informed := store.add(f"{own}/told", 0)) < size - 1:
+    while store.add(f"{prefix}/told/{rank}", 0) < len(children):
         if time.monotonic() > deadline:
-            raise RunError(f"only {informed + 1} of {size} ranks made a Trainer within {_TIMEOUT}; all must")
-        for peer in range(1, size):
-            store.set(store.get(f"trainmark/asks/{peer}").decode(), own)
+            raise RunError(f"not all of {name_ranks(children)} made a Trainer within {_TIMEOUT}; all must")
+        for child in children:
+            store.set(store.get(f"trainmark/asks/{child}").decode(), prefix)
         time.sleep(_POLL_S)
-    return own
+    return prefix
 
 
 def _destroy_group() -> None:

@@ -12,7 +12,6 @@ from trainmark.analysis import formulas
 from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.stats import mean
 from trainmark.core.allocator import keep_freed_tensors
-from trainmark.training.batches import count_samples, resized
 from trainmark.training.devices import PeakMeter, own_random_numbers
 from trainmark.training.engine import Engine, MicroBatch
 from trainmark.training.strategies import Replicated, Strategy
@@ -105,7 +104,7 @@ def scaling_efficiency(engine: Engine, ranks: int, steps: int, update_s: float) 
                 times_s.append(peers.largest(own_s) + update_s)
             own_s = time_passes(engine, next(iter(wrappers), None), takes_part=peers.rank < ranks)
             together_s.append(peers.largest(own_s) + update_s)
-    [samples] = peers.gather(sum(count_samples(each.batch) for each in engine.micro_batches))
+    [samples] = peers.gather(sum(each.samples for each in engine.micro_batches))
     alone = formulas.solo_throughput(
         [samples[rank] for rank in solo_s], [each[1:] for each in solo_s.values()]
     )
@@ -117,10 +116,10 @@ def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
     """Return each rank's peak memory in a step's passes, with its micro-batches `scale` times as large."""
     micro_batches = engine.micro_batches
     if scale != 1:
-        sizes = [max(1, int(count_samples(micro_batch.batch) * scale + 0.5)) for micro_batch in micro_batches]
+        sizes = [max(1, int(micro_batch.samples * scale + 0.5)) for micro_batch in micro_batches]
         engine.micro_batches = [
-            MicroBatch(resized(micro_batch.batch, size), micro_batch.weight)
-            for micro_batch, size in zip(micro_batches, sizes, strict=True)
+            MicroBatch(engine.batches.read(each.batch, each.samples).resized(size), size, each.weight)
+            for each, size in zip(micro_batches, sizes, strict=True)
         ]
     engine.module.zero_grad()
     meter = PeakMeter(engine.peers.device, growth_only=False)

@@ -1,8 +1,8 @@
 """The data-parallel strategies: none, DDP and FSDP."""
 
 import contextlib
-import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,7 +16,9 @@ from trainmark.core.settings import Settings
 from trainmark.training import torchapi
 from trainmark.training.devices import synchronize
 from trainmark.training.models.build import BuiltModel
-from trainmark.training.models.spec import DTYPES
+from trainmark.training.models.spec import DTYPES, shard_numel
+from trainmark.training.peers import Peers
+from trainmark.training.unused import UnusedParameters
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Strategy(Protocol):
     def batch(self, *, sync: bool) -> contextlib.AbstractContextManager[nn.Module]:
         """Yield the module for one forward and backward pass, which reduces gradients only if `sync`."""
 
+    def backward(self, loss: torch.Tensor) -> None:
+        """Run the backward pass, inside `batch`."""
+
 
 class Alone:
     def __init__(self, module: nn.Module) -> None:
@@ -40,9 +45,16 @@ class Alone:
     def batch(self, *, sync: bool) -> contextlib.AbstractContextManager[nn.Module]:
         return contextlib.nullcontext(self._module)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
 
 class Replicated:
-    """DDP: each rank holds the whole model, and gradients are all-reduced in buckets."""
+    """DDP: each rank holds the whole model, and gradients are all-reduced in buckets.
+
+    With `fixed_buckets`, a new wrapper rounds exactly as one that has run for a while. `unused` says whether
+    the model leaves parameters without a gradient, and is None if that is not known.
+    """
 
     def __init__(
         self,
@@ -51,17 +63,22 @@ class Replicated:
         group: dist.ProcessGroup,
         *,
         fixed_buckets: bool,
-        unused: bool = False,
+        unused: bool | None = None,
     ) -> None:
-        # DDP keeps its first bucket layout only while it searches for unused parameters.
-        with _unused_parameter(module) if fixed_buckets else contextlib.nullcontext():
+        asked = settings.find_unused_parameters
+        ddp_searches = asked is True or (unused is True and not fixed_buckets)
+        # DDP keeps its first bucket layout only if it is made to search for unused parameters.
+        with _spare_parameter(module) if fixed_buckets else contextlib.nullcontext():
             self._wrapper = DistributedDataParallel(
                 module,
                 process_group=group,
                 bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,
-                find_unused_parameters=fixed_buckets or unused,
+                find_unused_parameters=fixed_buckets or ddp_searches,
                 gradient_as_bucket_view=True,
             )
+        self.unused: UnusedParameters | None = None
+        if not ddp_searches and unused is not False:
+            self.unused = UnusedParameters(self._wrapper, allowed=asked is not False)
         self._hook = _AllReduceHook(group, DTYPES.get(settings.compression), settings.inject.sync_delay)
         # A hook in Python costs time, so plain DDP runs without one.
         self._hooked = bool(self._hook.sent_dtype or self._hook.delay_s)
@@ -73,10 +90,20 @@ class Replicated:
         with contextlib.nullcontext() if sync else self._wrapper.no_sync():
             yield self._wrapper
 
+    def backward(self, loss: torch.Tensor) -> None:
+        if self.unused and self._wrapper.require_backward_grad_sync:
+            self.unused.backward(loss)
+        else:
+            loss.backward()
+
     def exchange(self) -> Exchange:
-        hook, buffers = self._hook, torchapi.bucket_buffers(self._wrapper)
+        """A sparse gradient is as large as the batch makes it, so `grad` must hold this rank's own."""
+        hook, sparse = self._hook, sparse_parameters(self._wrapper.module).values()
+        dense = torchapi.bucket_buffers(self._wrapper, without=sparse)
+        rows = [weight.grad.coalesce() for weight in sparse if weight.grad is not None]
 
         def send() -> None:
+            buffers = [*dense, *(each.clone() for each in rows)]  # an all-reduce adds the others' rows
             pending: list[Any] = [
                 hook.average(buffer, last=buffer is buffers[-1])
                 if self._hooked
@@ -86,13 +113,24 @@ class Replicated:
             for work in pending:
                 work.wait()
 
-        size_bytes = sum(buffer.numel() * (hook.sent_dtype or buffer.dtype).itemsize for buffer in buffers)
-        return Exchange(size_bytes, len(buffers), send)
+        size_bytes = sum(buffer.numel() * (hook.sent_dtype or buffer.dtype).itemsize for buffer in dense)
+        size_bytes += sum(each.indices().nbytes + each.values().nbytes for each in rows)
+        return Exchange(size_bytes, len(dense) + len(rows), send)
+
+
+def sparse_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters for which DDP expects sparse gradients, by name."""
+    tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    sparse = {id(table.weight) for table in tables if table.sparse and table.weight.requires_grad}
+    return {name: weight for name, weight in module.named_parameters() if id(weight) in sparse}
 
 
 @contextlib.contextmanager
-def _unused_parameter(module: nn.Module) -> Iterator[None]:
+def _spare_parameter(module: nn.Module) -> Iterator[None]:
     """Add an unused parameter: if DDP finds none, every rank prints a warning that cannot be filtered."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no new parameter
+        yield
+        return
     module.trainmark_spare = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
     yield
     del module.trainmark_spare
@@ -109,7 +147,9 @@ class _AllReduceHook:
 
     def average(self, buffer: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
         # Divide first, so that the sum does not overflow fp16.
-        sent = buffer.div_(self.group.size()).to(self.sent_dtype or buffer.dtype)
+        sent = buffer.div_(self.group.size())
+        if self.sent_dtype and not buffer.is_sparse:
+            sent = sent.to(self.sent_dtype)
 
         def on_done(_: object) -> torch.Tensor:
             if last:
@@ -133,17 +173,21 @@ class Sharded:
         self._delay_s = settings.inject.sync_delay
         compute_dtype = None if settings.precision == "fp32" else DTYPES[settings.precision]
         sent_dtype = DTYPES.get(settings.compression, torch.float32 if compute_dtype else None)
+        units = _called_units(model, settings, group) if settings.runs_own_model else model.units
         for tensor in (*model.module.parameters(), *model.module.buffers()):
             dist.broadcast(tensor.detach(), group=group, group_src=0)  # DDP does this itself; FSDP does not
         if compute_dtype:
             _cast_running_statistics(model.module, compute_dtype)
         mesh = dist.DeviceMesh.from_group(group, self._device.type)
         policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=sent_dtype)
-        self._messages: list[tuple[int, torch.dtype]] = []
-        for unit in (*reversed(model.units), model.module):
-            if own := [w for w in unit.parameters() if w.requires_grad and not torchapi.is_sharded(w)]:
-                self._messages.append((sum(weight.numel() for weight in own), sent_dtype or own[0].dtype))
+        self._sent_dtype = sent_dtype
+        self._units: list[list[nn.Parameter]] = []
+        for unit in (*reversed(units), model.module):
+            own = [name for name, weight in unit.named_parameters() if not torchapi.is_sharded(weight)]
             fully_shard(unit, mesh=mesh, mp_policy=policy)
+            self._units.append([unit.get_parameter(name) for name in own])
+        if settings.runs_own_model and settings.find_unused_parameters is not False:
+            torchapi.reduce_unused_parameters(model.module)
 
     @contextlib.contextmanager
     def batch(self, *, sync: bool) -> Iterator[nn.Module]:
@@ -152,10 +196,22 @@ class Sharded:
         if sync:
             _delay(self._device, self._delay_s)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
     def exchange(self) -> Exchange:
+        """FSDP sends the parameters that have a gradient, so a step must have been taken."""
         ranks = self._group.size()
-        sizes = [(math.ceil(numel / ranks), dtype) for numel, dtype in self._messages]
-        shards = [torch.zeros(numel, dtype=dtype, device=self._device) for numel, dtype in sizes]
+        messages = ([weight for weight in unit if weight.grad is not None] for unit in self._units)
+        shards = [
+            torch.zeros(
+                sum(shard_numel(weight.shape, ranks) for weight in weights),
+                dtype=self._sent_dtype or weights[0].dtype,
+                device=self._device,
+            )
+            for weights in messages
+            if weights
+        ]
         wholes = [shard.repeat(ranks) for shard in shards]
 
         def send() -> None:
@@ -163,7 +219,28 @@ class Sharded:
                 torchapi.reduce_scatter(shard, whole, self._group)
             _delay(self._device, self._delay_s)
 
-        return Exchange(sum(numel * dtype.itemsize for numel, dtype in self._messages), len(shards), send)
+        return Exchange(sum(whole.nbytes for whole in wholes), len(shards), send)
+
+
+def _called_units(model: BuiltModel, settings: Settings, group: dist.ProcessGroup) -> list[nn.Module]:
+    """Leave out each kind of layer of which some rank skips one, as it does an expert that has no token.
+
+    A unit gathers its weights when it is called, so ranks that call different units wait for each other.
+    """
+    device, called = next(model.module.parameters()).device, set()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # checkpointing warns under no_grad
+        for unit in model.units:
+            stack.enter_context(unit.register_forward_pre_hook(lambda layer, _: called.add(layer)))
+        with torch.no_grad(), autocast(device, settings.precision):
+            model.module(*model.inputs)
+    counts = Peers(group, device).gather(*(unit in called for unit in model.units))
+    skipped = {type(unit) for unit, by_rank in zip(model.units, counts, strict=True) if not all(by_rank)}
+    return [unit for unit in model.units if type(unit) not in skipped]
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
 
 
 def _cast_running_statistics(module: nn.Module, dtype: torch.dtype) -> None:

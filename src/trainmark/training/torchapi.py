@@ -1,14 +1,16 @@
 """The calls into torch that are private, or that differ between its versions."""
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils import _pytree, serialization
 
 
 def reduce_scatter(shard: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup | None) -> None:
@@ -22,9 +24,28 @@ def all_gather(whole: torch.Tensor, shard: torch.Tensor) -> None:
     collective(whole, shard)
 
 
-def bucket_buffers(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
-    """Return zeroed copies of DDP's buckets, in the order in which it sends them."""
-    return [bucket.buffer() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+def bucket_buffers(wrapper: DistributedDataParallel, without: Collection[torch.Tensor]) -> list[torch.Tensor]:
+    """Return zeroed copies of DDP's buckets in the order in which it sends them, except these parameters'."""
+    left_out = set(map(id, without))
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [bucket.buffer() for bucket in buckets if id(bucket.parameters()[0]) not in left_out]
+
+
+def take_over_search(wrapper: DistributedDataParallel) -> bool:
+    """Leave DDP's search for unused parameters to `search_from`. Return whether it makes such a search."""
+    searches, wrapper.find_unused_parameters = wrapper.find_unused_parameters, False
+    return bool(searches)
+
+
+def search_from(wrapper: DistributedDataParallel, root: torch.Tensor) -> None:
+    """Have the next backward pass wait only for the parameters that `root` depends on."""
+    wrapper.reducer.prepare_for_backward([root])
+
+
+def reduce_unused_parameters(sharded: Any) -> None:
+    """Have FSDP send zeros for a parameter without a gradient. Before 2.13 it cannot."""
+    if hasattr(sharded, "set_reduce_scatter_unused_params"):
+        sharded.set_reduce_scatter_unused_params(True)
 
 
 def after_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
@@ -40,6 +61,11 @@ def note_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def writing_checksums() -> contextlib.AbstractContextManager[None]:
+    """Have `torch.save` write checksums, even if the program has turned them off."""
+    return serialization.config.patch("save.compute_crc32", True)  # type: ignore[attr-defined, no-any-return]
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
 
@@ -53,7 +79,15 @@ def plain_scalars(tree: Any) -> Any:
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    for leaf in _pytree.tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, Mapping):
+            tensors += tensors_in(dict(leaf))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            tensors += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return tensors
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -65,12 +99,6 @@ def local_part(tensor: Any) -> torch.Tensor:
     """Return a view of this rank's shard of the tensor, or of all of it if it is not sharded."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return part
-
-
-def gathered(tensor: Any) -> torch.Tensor:
-    """Return the full tensor. For a sharded one this is a collective, which every rank must call."""
-    whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return whole
 
 
 def unfinished_nccl_collectives() -> dict[str, int] | None:

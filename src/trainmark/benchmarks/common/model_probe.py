@@ -3,6 +3,7 @@
 This runs in a rank so that the user's code, and CUDA, stay out of the supervisor.
 """
 
+import math
 import statistics
 import traceback
 from collections.abc import Iterator, Sequence
@@ -15,14 +16,14 @@ from trainmark.cluster.base import usable_bytes
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.gpu_discovery import describe_gpu
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.errors import UsageError, one_line
+from trainmark.core.errors import ResourceError, UsageError, one_line
 from trainmark.core.settings import BUILT_IN_MODELS, Settings
 from trainmark.core.units import format_bytes, plural
 from trainmark.training.models import fixed_time, hf
 from trainmark.training.models.build import build_real, describe_weights
 from trainmark.training.models.spec import ModelProbe, TrainingSpec, Weight
-
-_SPARSE = "has sparse gradients, whose size trainmark cannot measure; build it with sparse=False"
+from trainmark.training.strategies import Alone, sparse_parameters
+from trainmark.training.unused import hides_any, unused_error
 
 
 def probe_model(
@@ -35,7 +36,9 @@ def probe_model(
 ) -> ModelProbe:
     """Raise UsageError if a model is needed that cannot be built, or does not fit at one of these sizes."""
     free = executor.cluster.free_memory(max(sizes))
-    [answer] = executor.run(_probe_or_refusal, settings, sizes, free, builds, keeps_copy, ranks=1)
+    # Under a launcher a rank may see only its own GPU, and ranks never share one.
+    may_share = not executor.cluster.launcher
+    [answer] = executor.run(_probe_or_refusal, settings, sizes, free, builds, keeps_copy, may_share, ranks=1)
     if isinstance(answer, UsageError):
         raise answer
     return answer
@@ -48,6 +51,7 @@ def _probe_or_refusal(
     free: list[tuple[int, int]],
     builds: bool,
     keeps_copy: bool,
+    may_share: bool,
 ) -> ModelProbe | UsageError:
     rank.progress("inspecting the model")
     gpus, versions, spec = [], {}, TrainingSpec(settings)
@@ -55,7 +59,8 @@ def _probe_or_refusal(
     if settings.device == "cuda":
         gpus = [describe_gpu(index) for index in range(min(max(sizes), torch.cuda.device_count()))]
         versions = {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
-        spare_bytes = torch.cuda.mem_get_info(rank.device)[0]
+        on_one_gpu = math.ceil(max(sizes) / torch.cuda.device_count()) if may_share else 1
+        spare_bytes = torch.cuda.mem_get_info(rank.device)[0] // on_one_gpu
         free = [(spare_bytes, 1)] * max(sizes)
     try:
         if builds:
@@ -84,8 +89,11 @@ def _describe(settings: Settings) -> TrainingSpec:
         raise UsageError(f"model={settings.model} has no parameters to train")
     if settings.strategy == "fsdp" and any(not weight.shape for weight in weights):
         raise UsageError(f"model={settings.model} has a scalar parameter, which FSDP cannot shard; use ddp")
-    if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
-        raise UsageError(f"model={settings.model} {_SPARSE}")
+    if sparse_parameters(module) and (settings.device, settings.strategy) != ("cpu", "ddp"):
+        raise UsageError(
+            f"model={settings.model} has sparse gradients, which only DDP on CPUs can send; build its "
+            "embeddings with sparse=False, or use --device cpu with strategy=ddp"
+        )
     return replace(spec, weights=weights)
 
 
@@ -134,10 +142,13 @@ def _refuse_oversized(
             copy_bytes = whole_bytes + gradient_bytes if keeps_copy and ranks > 1 else 0
             rank_bytes = max(whole_bytes, rank_bytes + copy_bytes)
         for needed_bytes, spare_bytes in shortfalls(settings, free, ranks, rank_bytes):
+            fewer_fit = (
+                ranks > 1 and not on_gpu and not any(shortfalls(settings, free, 1, spec.state_bytes(1)))
+            )
             raise UsageError(
                 f"at {plural(ranks, 'rank')}, {what} need {format_bytes(needed_bytes)}, but "
                 f"{format_bytes(spare_bytes)} is available on the {'GPU' if on_gpu else 'host'}; "
-                f"use a smaller model{'' if on_gpu or ranks == 1 else ', or fewer ranks'}"
+                f"use a smaller model{', or fewer ranks' if fewer_fit else ''}"
             )
 
 
@@ -152,18 +163,46 @@ def _try_out(rank: Rank, spec: TrainingSpec) -> TrainingSpec:
         return _try_steps(rank, spec)
     except UsageError:
         raise
-    except Exception:
+    except Exception as error:
+        if spec.hf_config is not None and not isinstance(error, ResourceError):
+            raise UsageError(
+                f"model={settings.model} does not train on the inputs that trainmark made up for it "
+                f"({one_line(error)}); try another sequence_length, or build the model and its inputs in a "
+                "function and give model=FILE.py:FUNC"
+            ) from None
         return spec  # the benchmarks meet the same error, and report it with its rank and traceback
 
 
+class _Trial(Alone):
+    """Keeps the loss, whose graph shows what DDP's search for unused parameters would find."""
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.loss = loss
+        loss.backward()
+
+
 def _try_steps(rank: Rank, spec: TrainingSpec) -> TrainingSpec:
-    trainer = build_trainer(rank, spec, None)
+    settings, trainer = spec.settings, build_trainer(rank, spec, None)
+    module = trainer.model.module
     rank.progress("trying a step")
-    trainer.step()
-    weights = list(trainer.model.module.parameters())
-    if any(each.grad is not None and each.grad.is_sparse for each in weights):
-        raise UsageError(f"model={spec.settings.model} {_SPARSE}")
-    spec = replace(spec, unused_weights=any(each.requires_grad and each.grad is None for each in weights))
+    trainer.engine.run_passes(trial := _Trial(module))
+    trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    used = {name: weight for name, weight in trained.items() if weight.grad is not None}
+    sparse = {name for name, weight in used.items() if weight.grad is not None and weight.grad.is_sparse}
+    if unexpected := sparse - sparse_parameters(module).keys():
+        raise UsageError(
+            f"model={settings.model} has sparse gradients for {min(unexpected)}, and DDP accepts those only "
+            "from nn.Embedding and nn.EmbeddingBag"
+        )
+    unused, hides = [name for name in trained if name not in used], hides_any(trial.loss, used.values())
+    if settings.strategy == "ddp" and settings.find_unused_parameters is False and unused:
+        raise unused_error(unused)
+    if settings.strategy == "ddp" and settings.find_unused_parameters is True and hides:
+        raise UsageError(
+            f"model={settings.model} uses reentrant checkpointing, which DDP cannot train with "
+            "find_unused_parameters=true; leave that setting out, or checkpoint with use_reentrant=False"
+        )
+    spec = replace(spec, unused_weights=bool(unused) and not hides)
     if spec.settings.inject.slow_by:
         return replace(spec, real_step_s=statistics.median(rank.time(trainer.step, warmup=1, repeat=5)))
     return spec

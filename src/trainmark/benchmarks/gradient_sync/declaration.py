@@ -12,7 +12,10 @@ from trainmark.core.result import Result
 
 
 def view(result: Result, _: SampleReader) -> Iterator[Block]:
-    yield Setup([f"{each.value:,.0f} gradient bytes" for each in result.select(metrics.BYTES.name)[:1]])
+    # FSDP's padding grows with the world size.
+    sizes = sorted({each.value for each in result.select(metrics.BYTES.name)})
+    extremes = " to ".join(f"{each:,.0f}" for each in dict.fromkeys(sizes[:1] + sizes[-1:]))
+    yield Setup([f"{extremes} gradient bytes"] if sizes else [])
     yield views.row(result, metrics.SYNC_TIME)
     yield views.row(result, metrics.EXPOSED_TIME)
     yield from views.target_rows(result, metrics.OVERHEAD)
@@ -24,7 +27,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
 benchmark = Benchmark(
     summary="Gradient synchronisation, and the part that a step waits for",
     run=Lazy(f"{__package__}.measure"),
-    reads=("steps", "balance"),
+    reads=("steps", "balance", "tolerance"),
     needs=Needs(unsharded_copy=True),
     prepare=warn_of_short_warmup,
     diagnose=FIND_SLOW_ENDS,
@@ -40,4 +43,5 @@ benchmark = Benchmark(
         )
     ],
     view=view,
+    scope=diagnosis.scope,
 )

@@ -1,7 +1,7 @@
 """Timing steps with and without communication, and checking the gradients."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -9,13 +9,16 @@ from trainmark.analysis import formulas
 from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.stats import mean, timing
 from trainmark.benchmarks.base import Context, Observation
+from trainmark.benchmarks.common import slow_ranks
 from trainmark.benchmarks.common.trainers import build_trainer, time_pairs
-from trainmark.benchmarks.common.training import report_shares, slow_side_by_side, warn_of_overrun
+from trainmark.benchmarks.common.training import report_shares, warn_of_overrun
 from trainmark.benchmarks.gradient_sync import metrics
 from trainmark.cluster.worker.rank import Rank
+from trainmark.core.errors import RankError
 from trainmark.core.result import Check, Labels, Samples
 from trainmark.training.audit import Audit, audit_gradients
 from trainmark.training.models.spec import TrainingSpec
+from trainmark.training.strategies import Replicated, sparse_parameters
 
 _CHECK = metrics.CORRECT.name
 
@@ -26,40 +29,52 @@ class Measured:
     sync_s: list[float]
     size_bytes: int
     messages: int
-    audit: Audit
     batch_sizes: list[int]
+    unused: str | None = None
+    """A parameter that got no gradient in some step, if DDP was not searching for such."""
 
 
-def measure(rank: Rank, spec: TrainingSpec) -> Measured:
+def measure(rank: Rank, spec: TrainingSpec) -> Audit:
+    """Report the timings, so that they are kept whatever becomes of the check, and return the check."""
     settings = spec.settings
     trainer = build_trainer(rank, spec, dist.group.WORLD)
     pairs = time_pairs(rank, spec, trainer, f"timing {rank.world_size} ranks")
-    rank.progress("checking the gradients")
-    audit = audit_gradients(trainer)
     rank.progress("timing the messages alone")
-    assert trainer.engine.shared
-    exchange = trainer.engine.shared.exchange()
+    shared = trainer.engine.shared
+    assert shared
+    if sparse_parameters(trainer.model.module):
+        trainer.compute_local_gradients()
+    exchange = shared.exchange()
     rank.time(exchange.send, repeat=min(settings.warmup, 2))
     sync_s = []
     for _ in range(settings.steps):
         rank.tick()
         sync_s.append(trainer.engine.time_aligned(exchange.send))
-    return Measured(pairs, sync_s, exchange.size_bytes, exchange.messages, audit, trainer.batch_sizes)
+    unused = shared.unused.example if isinstance(shared, Replicated) and shared.unused else None
+    rank.report(Measured(pairs, sync_s, exchange.size_bytes, exchange.messages, trainer.batch_sizes, unused))
+    del exchange
+    trainer.peers.align()
+    rank.progress("checking the gradients")
+    return audit_gradients(trainer, rank.tick)
 
 
 def run(context: Context) -> Iterator[Observation]:
     audits: dict[int, list[Audit]] = {}
-    for size in context.settings.ranks:
-        if size > 1:
-            by_rank = context.run(measure, context.spec, ranks=size)
-            audits[size] = [measured.audit for measured in by_rank]
-            yield from _report(context, by_rank)
-            yield from report_shares(context, "gradient-sync", by_rank[0].batch_sizes)
-            if size == context.settings.ranks[-1]:
-                yield from slow_side_by_side(
-                    context, [measured.pairs.local_s for measured in by_rank], by_rank[0].batch_sizes
-                )
+    reports: dict[int, Measured] = {}
+    executor = replace(context.executor, on_report=reports.__setitem__)
+    for size in (each for each in context.settings.ranks if each > 1):
+        reports.clear()
+        try:
+            audits[size] = executor.run(measure, context.spec, ranks=size)
+        except RankError:
+            if len(reports) == size:
+                yield from _report(context, [reports[index] for index in range(size)])
+            raise
+        yield from _report(context, [reports[index] for index in range(size)])
     yield _check(audits)
+    if reports:  # those of the largest world size
+        local_s = [reports[index].pairs.local_s for index in sorted(reports)]
+        yield from slow_ranks.side_by_side(context, local_s, reports[0].batch_sizes)
 
 
 def _report(context: Context, by_rank: list[Measured]) -> Iterator[Observation]:
@@ -67,12 +82,19 @@ def _report(context: Context, by_rank: list[Measured]) -> Iterator[Observation]:
     labels: Labels = {"ranks": size}
     pairs = PairedSteps.of_job([measured.pairs for measured in by_rank])
     warn_of_overrun(context, size, context.settings.fixed_step_s(size), mean(pairs.local_s).value)
-    yield metrics.BYTES.metric(by_rank[0].size_bytes, labels)
+    if size == context.settings.ranks[-1] and (unused := [each.unused for each in by_rank if each.unused]):
+        context.warn(
+            f"In some steps the parameter {unused[0]} got no gradient, which DDP accepts only with "
+            "find_unused_parameters or static_graph. Zeros were sent for it after the backward pass, so "
+            "communication may have overlapped less than it would with those."
+        )
+    yield metrics.BYTES.metric(max(measured.size_bytes for measured in by_rank), labels)
     yield metrics.MESSAGES.metric(by_rank[0].messages, labels)
     yield from timing(metrics.SYNC_TIME, formulas.slowest([measured.sync_s for measured in by_rank]), labels)
     yield from timing(metrics.EXPOSED_TIME, pairs.exposed_s, labels)
     yield Samples(name="synchronised_step_time", unit="seconds", labels=labels, values=pairs.step_s)
     yield formulas.communication_overhead(pairs.exposed_s, pairs.step_s).metric(metrics.OVERHEAD, labels)
+    yield from report_shares(context, "gradient-sync", by_rank[0].batch_sizes)
 
 
 def _check(audits: dict[int, list[Audit]]) -> Check:
@@ -90,7 +112,7 @@ def _check(audits: dict[int, list[Audit]]) -> Check:
                 )
     if not audits:
         return Check(name=_CHECK, verdict="skipped", reason="it needs at least 2 ranks")
-    if not all(by_rank[0].compared for by_rank in audits.values()):
+    if not all(any(audit.trains for audit in by_rank) for by_rank in audits.values()):
         return Check(
             name=_CHECK, verdict="skipped", reason="the model's gradients are all zero or not finite"
         )

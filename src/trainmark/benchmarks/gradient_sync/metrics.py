@@ -4,7 +4,9 @@ from trainmark.benchmarks.common.training import BATCH_SHARE as BATCH_SHARE
 from trainmark.core.result import CheckDef, MetricDef
 
 BYTES = MetricDef(
-    "gradient_bytes", "bytes", "The bytes that a rank passes to collectives in a step, after compression"
+    "gradient_bytes",
+    "bytes",
+    "The bytes that a rank passes to collectives in a step, after compression and with FSDP's padding",
 )
 MESSAGES = MetricDef("gradient_messages", "count", "The number of gradient collectives in a step")
 SYNC_TIME = MetricDef(

@@ -2,7 +2,7 @@
 
 import collections
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,30 +12,25 @@ from torch import nn
 
 from trainmark.core.errors import UsageError
 from trainmark.core.settings import BUILT_IN_MODELS
-from trainmark.training.batches import count_samples, take
+from trainmark.training.batches import BatchReader, moved
 from trainmark.training.models import hf, networks, user_model
 from trainmark.training.models.fixed_time import FixedTimeModel, GemmLoad, Load, Sleep
 from trainmark.training.models.spec import TrainingSpec, Weight
-from trainmark.training.torchapi import map_tensors, tensors_in
+from trainmark.training.torchapi import tensors_in
 
 
 @dataclass(frozen=True)
 class BuiltModel:
     module: nn.Module
     inputs: tuple[Any, ...]
+    samples: int
+    """The number of samples in `inputs`."""
     units: list[nn.Module]
     """The layers that FSDP shards one by one."""
-    lag: Callable[[Any], float] | None = None
-    """For a rank with injected slowness, this gives the seconds to add for a batch."""
+    sample_lag_s: float = 0.0
+    """For a rank with injected slowness, the seconds to add for each sample."""
     global_batch: int | None = None
     """If set, `inputs` are the same on every rank, and a batch of this many samples is drawn from them."""
-
-    def part(self, span: slice) -> tuple[Any, ...]:
-        """Return a slice of the global batch, which is the same however it is split among ranks."""
-        assert self.global_batch
-        generator = torch.Generator().manual_seed(0)
-        drawn = torch.randint(count_samples(self.inputs), (self.global_batch,), generator=generator)
-        return tuple(take(self.inputs, drawn[span]))
 
 
 def seed_all(*keys: int) -> None:
@@ -64,23 +59,22 @@ def build_model(
         with device:
             emulated = FixedTimeModel(spec.weights, load, sample_s, gathers=settings.strategy == "fsdp")
             values = (0.5 + torch.rand(samples if divisible else 1)).expand(samples)
-            return BuiltModel(emulated, (values,), emulated.units, global_batch=global_batch)
+            return BuiltModel(emulated, (values,), samples, emulated.units, global_batch=global_batch)
     module, inputs = build_real(spec, samples, device)
-    if divisible and not (tensors_in(inputs) and count_samples(inputs) == samples):
+    if divisible and not (
+        tensors_in(inputs) and BatchReader(spread=True).read(inputs, samples).samples == samples
+    ):
         raise UsageError(
-            f"to share the batch unevenly, the first input of model={settings.model} must be a tensor "
-            f"with its {samples} samples along dimension 0"
+            f"to share the batch unevenly, the first input of model={settings.model} must be a list of "
+            f"its {samples} samples, or a tensor that has them along dimension 0"
         )
     sample_lag_s = (spec.real_step_s or 0.0) / settings.accumulate / settings.batch_size * slowness
-
-    def lag(batch: object) -> float:
-        return sample_lag_s * (count_samples(batch) if divisible else samples)
-
     return BuiltModel(
         module.to(device).train(),
-        map_tensors(lambda tensor: tensor.to(device), inputs),
+        moved(inputs, device),
+        samples,
         find_units(module),
-        lag if sample_lag_s else None,
+        sample_lag_s,
         global_batch,
     )
 

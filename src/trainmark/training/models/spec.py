@@ -1,6 +1,7 @@
 """What every rank needs to build the same training job."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,11 @@ from trainmark.core.result import Gpu
 from trainmark.core.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def shard_numel(shape: Sequence[int], ranks: int) -> int:
+    """Return the elements in a rank's shard under FSDP, which pads dimension 0 to a multiple of the ranks."""
+    return math.ceil(shape[0] / ranks) * math.prod(shape[1:])
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class TrainingSpec:
     hf_config: bytes | None = None
     """The pickled Hugging Face config, which is fetched once so that the ranks need no network."""
     unused_weights: bool = False
-    """Whether some parameters get no gradient, which DDP must be told."""
+    """Whether some parameters got no gradient in a trial step, and DDP's search can tell which."""
     products_per_s: float | None = None
     """The device's matrix products per second, which calibrate the `tensors` model on a real device."""
     real_step_s: float | None = None
@@ -47,8 +53,13 @@ class TrainingSpec:
 
     def state_bytes(self, ranks: int) -> int:
         """Return the least memory that each rank needs at this world size: weights, gradients, momentum."""
-        total = sum(weight.size_bytes * (3 if weight.trained else 1) for weight in self.weights)
-        return total // ranks if self.settings.strategy == "fsdp" else total
+        sharded = self.settings.strategy == "fsdp"
+        return sum(
+            (shard_numel(weight.shape, ranks) if sharded else weight.numel)
+            * weight.dtype.itemsize
+            * (3 if weight.trained else 1)
+            for weight in self.weights
+        )
 
 
 @dataclass(frozen=True)

@@ -8,45 +8,19 @@ saved it, which undoes whatever the program did to the state on the way.
 import logging
 import math
 from array import array
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple
 from typing import Any
 
 import torch
 
 from trainmark.core.errors import RecoveryError, UsageError
 from trainmark.core.units import name_ranks
-from trainmark.training.batches import checksum
 from trainmark.training.checkpoint import Checkpointer
 from trainmark.training.engine import Engine
+from trainmark.training.trainer.metrics import StepMetrics
 
-
-@dataclass(frozen=True)
-class StepMetrics:
-    """What a Trainer measured in one step. It is the same on every rank."""
-
-    steps: int
-    """Steps done, with this one."""
-    loss: float
-    """The mean over the global batch."""
-    samples: int
-    """The size of the global batch."""
-    step_s: float
-    """The slowest rank's time, from when the last had its batch."""
-    compute_s: float
-    """The slowest rank's forward and backward passes."""
-    sync_s: float
-    """What that rank then waited for the averaged gradients."""
-    update_s: float
-    """The slowest rank's optimizer step."""
-    memory_bytes: int
-    """The most that any rank held after its backward pass."""
-
-    @property
-    def samples_per_s(self) -> float:
-        return self.samples / self.step_s
-
-
-_WIDTH = len(fields(StepMetrics))
+# A checkpoint's `record` has this many values for each step. `wait_s` came later, and is stored apart.
+_WIDTH = 8
 
 
 class ReplayLog:
@@ -58,8 +32,7 @@ class ReplayLog:
         self.saved_steps = 0
         self.seed = int(engine.peers.gather(torch.initial_seed() % 2**48)[0][0])
         self._engine = engine
-
-        self._record = array("d")
+        self._record, self._waits_s = array("d"), array("d")
         self._pending = self._read(checkpointer) if checkpointer else None
 
     @property
@@ -69,11 +42,17 @@ class ReplayLog:
     def metrics(self) -> StepMetrics:
         steps, loss, samples, *times_s, memory = self._record[(self.steps - 1) * _WIDTH : self.steps * _WIDTH]
         step_s, compute_s, sync_s, update_s = times_s
-        return StepMetrics(int(steps), loss, int(samples), step_s, compute_s, sync_s, update_s, int(memory))
+        wait_s = None if math.isnan(stored_s := self._waits_s[self.steps - 1]) else stored_s
+        return StepMetrics(
+            int(steps), loss, int(samples), step_s, compute_s, sync_s, update_s, int(memory), wait_s
+        )
 
     def end_step(self, metrics: StepMetrics | None) -> None:
         """Count a step. `metrics` is None if the step was replayed."""
-        self._record.extend(astuple(metrics) if metrics else ())
+        if metrics:
+            *values, wait_s = astuple(metrics)
+            self._record.extend(values)
+            self._waits_s.append(wait_s)
         self.steps, self.calls = self.steps + 1, 0
         if self._pending and not metrics and not self.replaying:
             self._compare_batch(self._pending.get("batch"))
@@ -82,7 +61,10 @@ class ReplayLog:
         """Return the checksum of the latest global batch, or None before the first step."""
         if not self._engine.micro_batches:
             return None
-        own = sum(checksum(each.batch) for each in self._engine.micro_batches)
+        own = sum(
+            self._engine.batches.read(each.batch, each.samples).checksum()
+            for each in self._engine.micro_batches
+        )
         return sum(self._engine.peers.gather(own)[0])
 
     def _compare_batch(self, saved: float | None) -> None:
@@ -114,23 +96,34 @@ class ReplayLog:
 
     def save(self) -> None:
         assert self.checkpointer
-        record = (
-            torch.frombuffer(self._record, dtype=torch.float64).clone() if self._record else torch.ones(0)
+        self.checkpointer.save(
+            calls=self.calls,
+            seed=self.seed,
+            record=_as_tensor(self._record),
+            waits_s=_as_tensor(self._waits_s),
+            batch=self._batch_checksum(),
         )
-        self.checkpointer.save(calls=self.calls, seed=self.seed, record=record, batch=self._batch_checksum())
         self.saved_steps = self.steps
 
     def _read(self, checkpointer: Checkpointer) -> dict[str, Any] | None:
         file = checkpointer.file
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
+            exists = file.is_file()
         except OSError as error:
-            raise UsageError(f"checkpoints={file.parent} cannot be made: {error.strerror}") from None
+            raise UsageError(f"checkpoints={file.parent} cannot be made or read: {error.strerror}") from None
         state: dict[str, Any] | None = None
-        if file.exists():
-            state = checkpointer.read()
+        if exists:
+            state = checkpointer.read(verify=True)
+            if "record" not in state:
+                raise RecoveryError(
+                    f"{file} is a benchmark's, not a Trainer's; give checkpoints another folder"
+                )
             self._record.frombytes(state["record"].numpy().tobytes())
             self.saved_steps, self.seed = len(self._record) // _WIDTH, state["seed"]
+            self._waits_s.extend(
+                state["waits_s"].tolist() if "waits_s" in state else [math.nan] * self.saved_steps
+            )
         [found] = self._engine.peers.gather(self.saved_steps if state else -1)
         if others := [rank for rank, steps in enumerate(found) if steps != found[0]]:
             raise RecoveryError(
@@ -142,3 +135,7 @@ class ReplayLog:
             if self._engine.peers.rank == 0:
                 logging.getLogger("trainmark").warning("Resuming after step %d, from %s", found[0], file)
         return state
+
+
+def _as_tensor(values: "array[float]") -> torch.Tensor:
+    return torch.frombuffer(values, dtype=torch.float64).clone() if values else torch.ones(0)

@@ -1,7 +1,8 @@
 """The trainer for users' models. It shares its engine and its checkpoints with the benchmarks."""
 
-import functools
+import logging
 import os
+import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,14 +20,17 @@ from trainmark.core.settings import Settings
 from trainmark.core.units import plural
 from trainmark.training import probes
 from trainmark.training.balance import Balancer
-from trainmark.training.batches import count_samples, map_parts, take
+from trainmark.training.batches import BatchReader, moved
 from trainmark.training.checkpoint import Checkpointer, Stateful
 from trainmark.training.devices import Stopwatch, memory_held_bytes, own_random_numbers
 from trainmark.training.engine import Engine, Loss, MicroBatch, explain_out_of_memory
 from trainmark.training.peers import find_peers
 from trainmark.training.strategies import Replicated
 from trainmark.training.torchapi import is_sharded, note_stepped
-from trainmark.training.trainer.replay_log import ReplayLog, StepMetrics
+from trainmark.training.trainer.divergence import Divergence
+from trainmark.training.trainer.folder_lock import FolderLock
+from trainmark.training.trainer.metrics import StepMetrics
+from trainmark.training.trainer.replay_log import ReplayLog
 from trainmark.training.trainer.supervision import SUPERVISOR, Policy, Saved
 
 Batch = TypeVar("Batch")
@@ -64,10 +68,13 @@ class Trainer:
         accumulate: int = 1,
         bucket_size: int | str | None = None,
         compression: Literal["none", "fp16", "bf16"] = "none",
+        find_unused_parameters: bool | Literal["auto"] = "auto",
     ) -> None:
         resilience = keys.build(_Resilience, {"on_failure": on_failure, "checkpoint_every": checkpoint_every})
-        given = {"balance": balance, "precision": precision, "accumulate": accumulate}
-        settings = keys.build(Settings, given | {"bucket_size": bucket_size, "compression": compression})
+        given: dict[str, object] = {"balance": balance, "precision": precision, "accumulate": accumulate}
+        given |= {"bucket_size": bucket_size, "compression": compression}
+        settings = keys.build(Settings, given | {"find_unused_parameters": find_unused_parameters})
+        own_folder = None if checkpoints is None else _folder(checkpoints)
         _refuse_unusable(model, optimizer, keep)
         peers = find_peers(next(model.parameters()).device)
         shared = None
@@ -78,7 +85,8 @@ class Trainer:
                 shared = Replicated(model, settings, peers.group, fixed_buckets=True)
         scaler = torch.amp.GradScaler(peers.device.type, enabled=settings.precision == "fp16")
         remedy = f"lower the batch size, or raise accumulate from {settings.accumulate}"
-        engine = Engine(model, optimizer, scaler, _checked(loss), settings, peers, shared, remedy)
+        batches = BatchReader(spread=loss is None)
+        engine = Engine(model, optimizer, scaler, _checked(loss), settings, peers, shared, remedy, batches)
         self._engine, self._peers, self._resilience = engine, peers, resilience
         self._balancer = Balancer(self.world_size)
         self._has_shared = self._has_levelled = False
@@ -87,11 +95,14 @@ class Trainer:
             supervisor.report(Policy(resilience.on_failure))
         self._supervisor = None if resilience.on_failure == "stop" else supervisor
         self._private_folder = self._supervisor.next_folder() if self._supervisor else None
-        folder = self._private_folder if checkpoints is None else Path(checkpoints)
+        folder = own_folder or self._private_folder
+        self._divergence, self._has_diverged = Divergence(engine), False
         self._log = ReplayLog(engine, Checkpointer(engine, folder, peers.rank, keep) if folder else None)
+        self._lock = FolderLock(own_folder) if own_folder and peers.rank == 0 else None
         self._saved_at = time.monotonic()
         [indices] = peers.gather(peers.device.index if peers.device.type == "cuda" else -1)
         self._devices = tuple(torch.device("cpu" if at < 0 else f"cuda:{at:.0f}") for at in indices)
+        self._stepped_at = time.perf_counter()
 
     @property
     def rank(self) -> int:
@@ -120,13 +131,19 @@ class Trainer:
 
     def share(self, batch: Batch) -> Batch:
         """This rank's part of a global batch, or of a sequence of its indices."""
-        if (samples := count_samples(batch)) < self.world_size:
+        layout = self._engine.batches.read(batch, for_model=False)
+        if (samples := layout.samples) < self.world_size:
             raise UsageError(
                 f"a batch of {plural(samples, 'sample')} cannot be shared among {self.world_size} ranks; "
                 "leave out a last batch that is so small"
             )
         self._has_shared = True
-        own: Batch = take(batch, shares.spans(self._balancer.sizes(samples))[self.rank])
+        if self.world_size == 1 and not layout.can_split:
+            return batch
+        sizes = self._balancer.sizes(samples)
+        own: Batch = layout.take(shares.spans(sizes)[self.rank])
+        # The reader remembers this, so `step` reads the part as the whole was read.
+        self._engine.batches.read(own, sizes[self.rank], for_model=False)
         return own
 
     def step(self, batch: Any) -> float:
@@ -138,12 +155,14 @@ class Trainer:
                 'with balance, or on_failure="shrink", the ranks\' batch sizes change: '
                 "call step(trainer.share(batch)) with the global batch"
             )
-        if not (samples := count_samples(batch)):
+        if not (samples := engine.batches.read(batch).samples):
             raise UsageError(f"rank {self.rank} was given a batch without samples")
+        self._hold_folder()
         if log.replaying:
             self._set_micro_batches(batch, samples, 1.0)
             note_stepped(engine.optimizer)
             log.end_step(None)
+            self._stepped_at = time.perf_counter()
             return self.metrics.loss
         log.catch_up()
         due = time.monotonic() - self._saved_at >= self._resilience.checkpoint_every
@@ -229,17 +248,20 @@ class Trainer:
     def _set_micro_batches(self, batch: Any, samples: int, sample_weight: float) -> None:
         engine, device = self._engine, self._peers.device
         with explain_out_of_memory(self.rank, device, "lower the batch size"):
-            batch = map_parts(functools.partial(_moved, device), batch)
+            layout = engine.batches.read(moved(batch, device), samples)
         # Batch norm cannot take a single sample.
         max_parts = max(1, samples // 2) if self._has_batch_norm else samples
-        sizes = shares.split(samples, [1] * min(max_parts, engine.settings.accumulate))
+        sizes = shares.split(
+            samples, [1] * min(max_parts, engine.settings.accumulate if layout.can_split else 1)
+        )
         engine.micro_batches = [
-            MicroBatch(take(batch, span) if len(sizes) > 1 else batch, size * sample_weight)
+            MicroBatch(layout.take(span) if len(sizes) > 1 else layout.batch, size, size * sample_weight)
             for size, span in zip(sizes, shares.spans(sizes), strict=True)
         ]
 
     def _train(self, sizes: list[float]) -> StepMetrics:
         engine, log = self._engine, self._log
+        began_at = time.perf_counter()
         watch = Stopwatch(self._peers.device)
         # Dropout then repeats after a restart, and the program's own draws do not depend on a replay.
         with own_random_numbers(self._peers.device, (log.seed, self.rank, log.steps)):
@@ -252,9 +274,11 @@ class Trainer:
         spans_s = watch.spans_s()
         weights = [micro_batch.weight for micro_batch in engine.micro_batches]
         own = sum(float(loss) * weight for loss, weight in zip(losses, weights, strict=True))
-        loss, memory, step_s, compute_s, sync_s, update_s = self._peers.gather(
-            own, held_bytes, sum(spans_s), *spans_s
+        loss, memory, wait_s, step_s, compute_s, sync_s, update_s = self._peers.gather(
+            own, held_bytes, began_at - self._stepped_at, sum(spans_s), *spans_s
         )
+        # Whatever is not in a step is in the next wait, so the two add up to the time on the clock.
+        self._stepped_at = began_at + max(step_s)
         if engine.settings.balance == "speed":
             self._balancer.follow_speed(sizes, compute_s)
         slowest = compute_s.index(max(compute_s))
@@ -267,11 +291,35 @@ class Trainer:
             sync_s=sync_s[slowest],
             update_s=max(update_s),
             memory_bytes=int(max(memory)),
+            wait_s=max(0.0, statistics.fmean(wait_s)),
         )
 
+    def _hold_folder(self) -> None:
+        if self._lock and (checkpointer := self._log.checkpointer):
+            try:
+                self._lock.hold(checkpointer.refuse_foreign)
+            except OSError as error:
+                raise UsageError(
+                    f"cannot use checkpoints={checkpointer.file.parent}: {error.strerror}; "
+                    "give checkpoints another folder"
+                ) from None
+
     def _save(self) -> None:
-        advances = self._log.steps > self._log.saved_steps
-        self._log.save()
+        log = self._log
+        place = self._divergence.find(log.metrics().loss if log.steps else 0.0)
+        if place and not self._has_diverged and self.rank == 0:
+            logging.getLogger("trainmark").warning(
+                "After step %d %s is not finite, so no checkpoint is saved until it is again.%s",
+                log.steps,
+                place,
+                f" The checkpoint of step {log.saved_steps} is kept." if log.saved_steps else "",
+            )
+        self._has_diverged = bool(place)
+        if place:
+            return
+        self._hold_folder()
+        advances = log.steps > log.saved_steps
+        log.save()
         self._saved_at = time.monotonic()
         if self._supervisor and advances:
             self._supervisor.report(Saved())
@@ -282,8 +330,13 @@ class Trainer:
         return keys.build(_Probe, given)
 
 
-def _moved(device: torch.device, part: object) -> object:
-    return part.to(device, non_blocking=device.type == "cuda") if isinstance(part, torch.Tensor) else part
+def _folder(checkpoints: object) -> Path:
+    if not isinstance(checkpoints, str | os.PathLike) or "://" in str(checkpoints):
+        raise UsageError("checkpoints must be the path of a folder, and not a URL")
+    try:
+        return Path(checkpoints).expanduser()
+    except RuntimeError:
+        raise UsageError(f"checkpoints={checkpoints} is in the home folder of an unknown user") from None
 
 
 def _judged(name: str, value: float, probe: _Probe) -> float:
@@ -304,14 +357,16 @@ def _checked(loss: Loss | None) -> Loss:
         )
 
     def compute(module: nn.Module, batch: Any) -> torch.Tensor:
-        if loss is not None:
+        if loss is not None and isinstance(module, nn.parallel.DistributedDataParallel):
             calls: list[None] = []
             with module.register_forward_pre_hook(lambda *_: calls.append(None)):
                 output = loss(module, batch)
-            if not calls and isinstance(module, nn.parallel.DistributedDataParallel):
+            if not calls:
                 raise UsageError(
                     "loss must call the model that it is handed, or the ranks' gradients are never averaged"
                 )
+        elif loss is not None:
+            output = loss(module, batch)
         elif isinstance(batch, Mapping):
             output = module(**batch)
         else:
