@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from trainmark.analysis import causes
+from trainmark.analysis.causes import Candidate
 from trainmark.analysis.targets import Evidence, Explanation, Target
 from trainmark.benchmarks.base import Benchmark, Lazy, Needs, SampleReader, metrics_in
 from trainmark.benchmarks.common import views
@@ -28,18 +30,42 @@ def explain(metric: Metric, evidence: Evidence) -> Explanation:
     peaks = sorted(evidence.select("peak_memory", metric), key=lambda metric: metric.value)
     least, most = peaks[0], peaks[-1]
     extra_bytes = most.value - least.value
-    cause = (
+    excess = (
         f"Rank {most.labels['rank']} holds {format_bytes(extra_bytes)} more than rank {least.labels['rank']}."
     )
-    if most.labels["rank"] == evidence.settings.inject.ballast_rank:
-        return cause, "Remove inject.ballast."
-    tensors = [evidence.value("allocator_peak_memory", peak) for peak in (most, least)]
-    if tensors[0] is not None and tensors[1] is not None and tensors[0] - tensors[1] < extra_bytes / 2:
-        return (
-            f"{cause} Most of that is not in its tensors.",
+    cause, advice = causes.explain(_candidates(least, most, evidence), extra_bytes)
+    return f"{excess} {cause}", advice or _own_advice(least, most, evidence)
+
+
+def _candidates(least: Metric, most: Metric, evidence: Evidence) -> Iterator[Candidate]:
+    """Split the difference between two ranks' peaks into the parts that were measured."""
+    inject, extra_bytes = evidence.settings.inject, most.value - least.value
+    ballast_bytes = min(inject.ballast or 0, extra_bytes) if most.labels["rank"] == inject.ballast_rank else 0
+    yield Candidate(
+        "inject.ballast", ballast_bytes, "Most of that is inject.ballast.", "Remove inject.ballast."
+    )
+    high, low = (evidence.value("allocator_peak_memory", peak) for peak in (most, least))
+    if high is not None and low is not None:
+        tensor_bytes = min(max(high - low, ballast_bytes), extra_bytes)
+        yield Candidate(
+            "its tensors",
+            tensor_bytes - ballast_bytes,
+            "Most of that is in its tensors.",
+            _own_advice(least, most, evidence),
+        )
+        yield Candidate(
+            "memory outside its tensors",
+            extra_bytes - tensor_bytes,
+            "Most of that is not in its tensors.",
             "Look with nvidia-smi for another process on that GPU, or for other ranks' contexts on it.",
         )
-    return cause, "Look for state that only this rank keeps, a larger batch on it, or uneven shards."
+
+
+def _own_advice(least: Metric, most: Metric, evidence: Evidence) -> str:
+    high, low = (evidence.value("batch_share", peak) or 0 for peak in (most, least))
+    if evidence.settings.balance == "speed" and high > low:
+        return f"balance=speed gave it {high:g} samples against {low:g}; try balance=none."
+    return "Look for state that only this rank keeps, or for larger inputs on it."
 
 
 benchmark = Benchmark(

@@ -11,7 +11,7 @@ from trainmark.benchmarks.common.trainers import build_trainer
 from trainmark.benchmarks.common.training import report_shares
 from trainmark.benchmarks.memory.metrics import ALLOCATOR_PEAK, IMBALANCE, PEAK
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.result import Labels
+from trainmark.core.result import Labels, Unknown
 from trainmark.core.units import plural
 from trainmark.training.devices import PeakMeter
 from trainmark.training.models.spec import TrainingSpec
@@ -45,5 +45,8 @@ def run(context: Context) -> Iterator[Observation]:
             if allocator_bytes is not None:
                 yield ALLOCATOR_PEAK.metric(allocator_bytes, labels)
         yield from report_shares(context, "memory", peaks[0][2])
-        if size > 1:
+        if context.executor.shares_gpus(size):
+            message = f"The memory imbalance at {size} ranks is unknown: ranks on one GPU see the same total."
+            yield Unknown(name=IMBALANCE.name, message=message)
+        elif size > 1:
             yield IMBALANCE.metric(formulas.imbalance([peak for peak, *_ in peaks]), {"ranks": size})

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -25,14 +26,14 @@ class Fingerprint:
         return math.dist(self.sample, other.sample) <= tolerance * math.hypot(*self.sample)
 
 
-def fingerprint(trainer: BenchmarkTrainer) -> Fingerprint:
+def fingerprint(trainer: BenchmarkTrainer, tick: Callable[[], None]) -> Fingerprint:
     weights, momentum = _weights(trainer), _momentum(trainer)
     # Buffers are left out here: an attention mask may rightly hold infinities.
     finite = all(local_part(weight).isfinite().all() for weight in trainer.model.module.parameters())
     flat = (tensor.flatten() for tensor in momentum.values())
     sample = tuple(value for each in flat for value in each[:: 1 + len(each) // _SAMPLED].tolist())
     return Fingerprint(
-        _digest(weights), _digest(momentum) + repr(trainer.scaler.state_dict()), finite, sample
+        _digest(weights, tick), _digest(momentum, tick) + repr(trainer.scaler.state_dict()), finite, sample
     )
 
 
@@ -45,16 +46,17 @@ def _weights(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
 
 def _momentum(trainer: BenchmarkTrainer) -> dict[str, torch.Tensor]:
     return {
-        name: local_part(momentum)
+        name: local_part(momentum).to_dense()
         for name, weight in trainer.model.module.named_parameters()
         if (momentum := trainer.optimizer.state.get(weight, {}).get(_MOMENTUM)) is not None
     }
 
 
-def _digest(tensors: dict[str, torch.Tensor]) -> str:
+def _digest(tensors: dict[str, torch.Tensor], tick: Callable[[], None]) -> str:
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
+        tick()
         digest.update(name.encode())
         if tensor.numel():
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(tensor.cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

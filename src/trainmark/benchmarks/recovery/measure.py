@@ -29,6 +29,7 @@ from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import RankError, RunError
 from trainmark.core.result import Check, Labels, Metric
 from trainmark.core.units import name_ranks, plural
+from trainmark.data.checkpoints.backend import SLOWEST_SYNC_BYTES_PER_S
 from trainmark.training.checkpoint import Checkpointer
 from trainmark.training.devices import synchronize
 from trainmark.training.models.build import seed_all
@@ -40,6 +41,7 @@ _FAULT_STEP = 2
 """The step that the fault interrupts, counted from 0, and so also the number of steps in the checkpoint."""
 _ROUNDING_FP32, _ROUNDING = 1e-3, 3e-2
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+_NVLS = "NCCL_NVLS_ENABLE"
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,12 @@ def train(rank: Rank, spec: TrainingSpec, job: RecoveryJob) -> Trained:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     trainer = build_trainer(rank, spec, dist.group.WORLD, fixed_buckets=True, planned_ranks=job.planned_ranks)
-    first_step = 0
+    first_step, checkpoint_s = 0, spec.state_bytes(rank.world_size) / SLOWEST_SYNC_BYTES_PER_S
     if job.resume:
         rank.progress("restoring the checkpoint")
         checkpointer = Checkpointer(trainer.engine, *folders.of_rank(rank, job.folders))
-        checkpointer.restore(saved := checkpointer.read())
+        with rank.extend_timeout(checkpoint_s):
+            checkpointer.restore(saved := checkpointer.read())
         first_step = saved["steps_done"]
         del saved
     synchronize(rank.device)
@@ -101,7 +104,8 @@ def train(rank: Rank, spec: TrainingSpec, job: RecoveryJob) -> Trained:
         midway = None
         if job.victims and step == _FAULT_STEP:
             rank.progress("saving the checkpoint")
-            Checkpointer(trainer.engine, *folders.of_rank(rank, job.folders)).save(steps_done=step)
+            with rank.extend_timeout(checkpoint_s):
+                Checkpointer(trainer.engine, *folders.of_rank(rank, job.folders)).save(steps_done=step)
             midway = functools.partial(_inject_fault, rank, job.victims, spec.settings.fault)
         rank.progress(f"training at {plural(rank.world_size, 'rank')}", step / _STEPS)
         # Gradients differ by rank and by step, so a step that is lost, repeated or one rank short shows.
@@ -113,7 +117,7 @@ def train(rank: Rank, spec: TrainingSpec, job: RecoveryJob) -> Trained:
         # Every job does this, faulty or not, once its first step has loaded what it needs.
         rank.expect_heartbeats(spec.settings.heartbeat_timeout)
     rank.progress("comparing the state")
-    return Trained(joined_at, restored_at, ended_at[0], first_step, fingerprint(trainer))
+    return Trained(joined_at, restored_at, ended_at[0], first_step, fingerprint(trainer, rank.tick))
 
 
 def _inject_fault(rank: Rank, victims: tuple[int, ...], fault: str) -> None:
@@ -130,6 +134,9 @@ def _inject_fault(rank: Rank, victims: tuple[int, ...], fault: str) -> None:
 
 def run(context: Context) -> Iterator[Observation]:
     state: RecoveryState = context.resumed or RecoveryState()
+    if context.executor.cuda and not _asks_for_nvls():
+        variables = {**context.executor.variables, _NVLS: "0"}
+        context = replace(context, executor=replace(context.executor, variables=variables))
     for scenario in context.options.scenarios[state.done :]:
         if state.fault is None:
             _train_reference(context, scenario.ranks, state)
@@ -144,6 +151,12 @@ def run(context: Context) -> Iterator[Observation]:
     alike = "within rounding of" if context.options.on_failure == "shrink" else "bit-identical to"
     passed = Check(name=_CHECK, verdict="pass", reason=f"{alike} an undisturbed run")
     yield min(filter(None, state.checks), key=lambda check: check.verdict != "fail", default=passed)
+
+
+def _asks_for_nvls() -> bool:
+    """NVLink SHARP sums in the switch, in an order that varies on some drivers, so it is off by default."""
+    algorithms = os.environ.get("NCCL_ALGO", "").lower()
+    return os.environ.get(_NVLS, "0") != "0" or ("nvls" in algorithms and "^" not in algorithms)
 
 
 def _train_reference(context: Context, ranks: int, state: RecoveryState) -> None:
@@ -218,10 +231,13 @@ def _compare(
     if not (differing := [index for index, (expected, found) in enumerate(pairs) if expected != found]):
         return None
     if _undisturbed(context, scenario.ranks) != reference:
-        return _skipped("two undisturbed runs of this model differ, so there is nothing to compare with")
+        reason = "two undisturbed runs differ, so there is nothing to compare with"
+        if context.executor.cuda and _asks_for_nvls():
+            reason += f"; NVLS sums vary on some drivers, so unset {_NVLS} and NCCL_ALGO"
+        return _skipped(reason)
     expected, found = pairs[differing[0]]
     what = "optimizer state differs" if expected.weights == found.weights else "weights differ"
-    return _failed(scenario, what, differing)
+    return _failed(context, scenario, what, differing)
 
 
 def _compare_shrunk(
@@ -239,17 +255,22 @@ def _compare_shrunk(
             "this model trains differently on fewer ranks, as one with batch norm or dropout does"
         )
     return _failed(
-        scenario, "optimizer state differs", [rank for rank, alike in enumerate(near) if not alike]
+        context, scenario, "optimizer state differs", [rank for rank, alike in enumerate(near) if not alike]
     )
 
 
-def _failed(scenario: Scenario, what: str, differing: list[int]) -> Check:
+def _failed(context: Context, scenario: Scenario, what: str, differing: list[int]) -> Check:
+    suspects = "the storage under --out"
+    if context.settings.runs_own_model:
+        suspects = f"that all of the model's state is in its state_dict, and {suspects}"
+    if context.executor.cuda and _asks_for_nvls():
+        suspects += f", and whether it passes with {_NVLS}=0, as NVLS sums vary on some drivers"
     return Check(
         name=_CHECK,
         verdict="fail",
         reason=f"at {plural(scenario.ranks, 'rank')}, losing {name_ranks(scenario.failed)}",
         cause=f"After recovery the {what} from an undisturbed run's on {name_ranks(differing)}.",
-        advice="Keep all of the model's state in its state_dict, and check the storage under --out.",
+        advice=f"Check {suspects}.",
     )
 
 

@@ -2,25 +2,21 @@
 
 from collections.abc import Iterator
 
+from trainmark.analysis import causes
 from trainmark.analysis.targets import Evidence, Explanation
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common.views import cells
 from trainmark.benchmarks.recovery.metrics import LOST_STEPS, PHASE_TIME, PHASES, RECOVERED, TIME
 from trainmark.core.blocks import Block, Heading, Row, StackedBars, Table
 from trainmark.core.result import Metric, Result
+from trainmark.core.settings import Settings
 from trainmark.core.units import format_seconds, name_ranks, plural
 
-_PHASE_ADVICE = {
-    "detect": ("noticing the fault", "Lower heartbeat_timeout, as far as healthy ranks stay within it."),
-    "regroup": (
-        "starting new ranks and joining them",
-        "Look for slow device initialisation (turn on GPU persistence mode) and for too few free cores.",
-    ),
-    "restore": (
-        "building the model and loading the checkpoint",
-        "Put --out on faster storage, or use strategy=fsdp, where a rank reads only its share.",
-    ),
-    "redo": ("running the lost step again", "A step this long needs a looser target, or a smaller batch."),
+_ACTIVITIES = {
+    "detect": "noticing the fault",
+    "regroup": "starting new ranks and joining them",
+    "restore": "building the model and loading the checkpoint",
+    "redo": "running the lost step again",
 }
 
 
@@ -62,6 +58,30 @@ def _losing(metric: Metric) -> str:
 
 
 def explain(metric: Metric, evidence: Evidence) -> Explanation:
-    longest = max(evidence.select("recovery_phase_time", metric), key=lambda metric: metric.value)
-    activity, advice = _PHASE_ADVICE[str(longest.labels["phase"])]
-    return f"The longest phase, {format_seconds(longest.value)}, is {activity}.", advice
+    candidates = []
+    for each in evidence.select(PHASE_TIME.name, metric):
+        phase = str(each.labels["phase"])
+        cause = (
+            f"Of the {format_seconds(metric.value)}, {format_seconds(each.value)} go to {_ACTIVITIES[phase]}."
+        )
+        advice = _advice(phase, each.value, evidence.settings)
+        candidates.append(causes.Candidate(_ACTIVITIES[phase], each.value, cause, advice))
+    cause, best_advice = causes.explain(candidates, metric.value)
+    return cause, best_advice or ""
+
+
+def _advice(phase: str, time_s: float, settings: Settings) -> str:
+    if phase == "detect":
+        if settings.fault == "hang" and settings.heartbeat_timeout > causes.MOST * time_s:
+            return "Lower heartbeat_timeout, as far as healthy ranks stay within it."
+        return "Look for a host that is short of cores or memory, on which processes are slow to end."
+    if phase == "regroup":
+        devices = ", and turn on GPU persistence mode" if settings.device == "cuda" else ""
+        return f"Look for too few free cores or a launcher that is slow to restart{devices}."
+    if phase == "restore":
+        shards = (
+            ", or use strategy=fsdp, where a rank reads only its share" if settings.strategy == "ddp" else ""
+        )
+        return f"If building the model is quick, put --out on faster storage{shards}."
+    shorter = "a lower step_time" if settings.has_fixed_step else "a smaller batch"
+    return f"A step this long needs a looser target, or {shorter}."

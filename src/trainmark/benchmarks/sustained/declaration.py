@@ -31,7 +31,7 @@ def track(_: Result, series: Mapping[str, Samples]) -> Track | None:
 benchmark = Benchmark(
     summary="Throughput, drift and memory growth under steady load",
     run=Lazy(f"{__package__}.measure"),
-    reads=("balance", "duration"),
+    reads=("balance", "duration", "tolerance"),
     diagnose=FIND_SLOW_ENDS,
     metrics=metrics_in(metrics),
     view=view,

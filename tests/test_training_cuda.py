@@ -1,0 +1,66 @@
+"""Training on GPUs: unused parameters, the gradient check, and a Trainer's checkpoints and clock."""
+
+import math
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import BRIEF, MODELS, ROOT
+from test_plain_ddp import CASES, distance_from_plain_torch
+from users import batches, error, make
+
+import trainmark
+
+one_gpu = pytest.mark.cuda
+two_gpus = pytest.mark.cuda(gpus=2)
+
+
+@two_gpus
+def test_a_trainer_makes_the_updates_of_plain_torch():
+    def work():
+        names = ("reentrant and unused", "unused on one rank", "idle experts")
+        return max(distance_from_plain_torch(*CASES[name], device="cuda") for name in names)
+
+    assert max(trainmark.launch(work, ranks=2, device="cuda")) < 1e-4
+
+
+@two_gpus
+@pytest.mark.parametrize(
+    ("model", "settings", "verdict"),
+    [
+        (f"{ROOT}/tests/ddp_models.py:by_rank", {"compression": "bf16"}, "pass"),
+        (f"{ROOT}/tests/ddp_models.py:experts", {"strategy": "fsdp", "precision": "bf16"}, "pass"),
+        (f"{MODELS}:one_element_off", {}, "fail"),
+    ],
+    ids=["by_rank", "experts", "one_element_off"],
+)
+def test_the_gradient_check(model, settings, verdict):
+    result = trainmark.run(
+        "gradient-sync", model=model, device="cuda", ranks=2, batch_size=1, **BRIEF, **settings
+    )
+    assert (result.errors, result.check("gradients_correct").verdict) == ([], verdict)
+
+
+@one_gpu
+def test_a_trainer_counts_the_loader_and_keeps_its_last_finite_checkpoint():
+    def work():
+        model = make()[0].cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        trainer = trainmark.Trainer(model, optimizer, loss=error, checkpoints="saved", checkpoint_every=0)
+        for step, (inputs, targets) in enumerate(batches(5)):
+            time.sleep(0.05)
+            trainer.step((inputs * (math.nan if step == 2 else 1), targets))
+        return trainer.metrics.wait_s
+
+    assert trainmark.launch(work, ranks=1, device="cuda")[0] > 0.04
+    saved = torch.load(Path("saved", "trainmark-checkpoint.pt"), map_location="cpu")
+    assert len(saved["waits_s"]) == 2 and all(each.isfinite().all() for each in saved["parts"][0].values())
+
+
+@one_gpu
+def test_recovery_turns_nvls_off(monkeypatch):
+    monkeypatch.delenv("NCCL_NVLS_ENABLE", raising=False)
+    monkeypatch.delenv("NCCL_ALGO", raising=False)
+    result = trainmark.run("recovery", model=f"{MODELS}:notes_nvls", device="cuda", scenarios="1:0")
+    assert result.check("recovered_state").verdict == "pass" and Path("nvls").read_text() == "0"
