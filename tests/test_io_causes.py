@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from workloads import attempt, generate, run, settings, value
+from hosts import Hosts
+from workloads import attempt, generate, run, settings, value, words
 
+import trainmark
 from trainmark import Finding, UsageError
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.storage import capacity, client_load, preflight, slow_peers
@@ -158,6 +161,23 @@ def test_a_slow_reader_is_accused_and_one_that_has_slow_files_is_not(monkeypatch
     assert result.check("peers").verdict == ("fail" if is_slow else "pass")
     found = [(each.kind, each.ranks, round(each.slower_by, 1)) for each in result.findings]
     assert found == [("slow_rank", [1], 0.5)] * is_slow
+
+
+@pytest.mark.root
+@pytest.mark.usefixtures("plug_ins")
+def test_a_host_that_reads_slowly_leads_the_verdict(tmp_path, start):
+    (tmp_path / "hosts").mkdir()
+    with Hosts(tmp_path / "hosts", 3) as hosts:
+        given = {"files": 30, "folder": hosts.shared / "data", **SLOW}
+        generate(**given)
+        command = [*words(compute="100ms", metric__au=0.01, **given), "-o", hosts.shared / "out"]
+        env = {"PYTHONPATH": f"{tmp_path}/site:{Path(__file__).parent}", "BASE_S": "0.06"}
+        env |= {"SLOW_S": "0.02", "SLOW_RANK": "1"}
+        first, *others = [start(*each, *command, python=False, env=env) for each in hosts.by_hand(range(3))]
+        assert [each.finish().code for each in (first, *others)] == [1, 1, 1]
+        (finding,) = trainmark.load(hosts.shared / "out").findings
+    assert (finding.kind, finding.hosts) == ("slow_host", ["node1"]) and "Host node1 is slow" in first.out
+    assert finding.slower_by == pytest.approx(1 / 3, abs=0.08)
 
 
 @pytest.mark.alone
