@@ -19,7 +19,7 @@ from rich.console import Console
 import trainmark
 from trainmark.analysis.formulas import PairedSteps
 from trainmark.analysis.hosts import Readings
-from trainmark.benchmarks.common import link_timing
+from trainmark.benchmarks.common import link_timing, slow_ranks
 from trainmark.benchmarks.common.link_analysis import LinkTimes
 from trainmark.benchmarks.common.timeline import StepSeries
 from trainmark.benchmarks.gradient_sync import measure as gradient_sync
@@ -87,6 +87,10 @@ def minute_of_counters():
     return Readings(0.0, series=series | {("sample_time", "seconds", ""): list(range(1, 61))})
 
 
+def link_times(pair):
+    return LinkTimes(times(4e-9 if SLOW_HOST * ON_A_HOST in pair else 1e-9, 20), times(2e-5, 20))
+
+
 def answer(rank, function, args):
     own_s = 0.25 if rank == SLOW_RANK else 0.2
     if function is scaling.time_blocks:
@@ -105,15 +109,13 @@ def answer(rank, function, args):
         return sustained.Measured(
             [StepSeries(times(0.26, 4), 1.1 * each) for each in range(60)], 0, times(own_s, 5), []
         )
+    if function is slow_ranks.time_turns:
+        return times(own_s, sum(rank in each for each in args[1]))
     if function is link_timing.time_rounds:
-        others = [args[0].partner(rank, each) for each in args[0].round_indexes]
-        return {
-            (rank, other): LinkTimes(
-                times(0.04 if SLOW_HOST * ON_A_HOST in (rank, other) else 0.01, 20), times(2e-5, 20)
-            )
-            for other in others
-            if other is not None
-        }
+        pairs = (pair for each in args[0].round_indexes for pair in args[0].links(rank, each))
+        return {pair: link_times(pair) for pair in pairs if pair[0] == rank}
+    if function is link_timing.time_turns:
+        return [(pair, link_times(pair)) for pair in args[0] if pair[0] == rank]
     return ModelProbe(TrainingSpec(args[0]), 1 << 50, [], [], {}, 1)
 
 

@@ -29,6 +29,7 @@ class Network:
         self.settings = Settings(ranks=[ends], device="cuda" if gpus else "cpu", **settings)
         hosts = [Host(name=f"n{end}", ranks=ends if gpus else 1) for end in range(1 if gpus else ends)]
         self.cluster = SimpleNamespace(hosts=lambda _: hosts, first_ranks=range)
+        self.executor = SimpleNamespace(shares_gpus=lambda _: False)
         self.plan = SimpleNamespace(given={}, benchmarks={}, name_of=str)
         self.options, self.warnings, self.turns = SimpleNamespace(link_size=2**24), [], 0
         self.warn, self.probe = self.warnings.append, lambda: SimpleNamespace(spare_bytes=2**36)

@@ -9,7 +9,7 @@ from trainmark.core.result import Check, CheckDef, Finding, Metric, MetricDef, S
 from trainmark.core.settings import Settings
 from trainmark.core.units import plural
 
-Explanation = tuple[str, str]
+Explanation = tuple[str, str | None]
 """The likely cause of a miss, and what to try."""
 _BEST_FIRST = ("pass", "inconclusive", "fail")
 
@@ -120,7 +120,7 @@ def judge(
         if target.explain and compare(worst, limit, is_floor=target.is_floor) == "fail":
             measured, remedy = target.explain(worst, evidence)
             if cause not in measured:
-                cause, advice = f"{measured} {cause}", f"{remedy} {advice}"
+                cause, advice = f"{measured} {cause}", f"{remedy or ''} {advice}".lstrip()
     elif verdict(worst) == "inconclusive":
         reasons.append("the interval straddles the target")
         cause = "The steps vary too much to tell on which side of the target the metric lies."

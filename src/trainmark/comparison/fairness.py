@@ -40,6 +40,11 @@ def differences(baseline: Result, run: Result) -> Iterator[Difference]:
         for name in before | after:
             if (old := before.get(name, "none")) != (new := after.get(name, "none")):
                 yield Difference(kind=kind, name=name, baseline=old, run=new)
+    was, now = (
+        {name for host in each.system.hosts for name in host.nccl_transports} for each in (baseline, run)
+    )
+    if was and now and was != now:
+        yield Difference(kind="hardware", name="NCCL transport", baseline=_kinds(was), run=_kinds(now))
 
 
 def _settings(result: Result) -> dict[str, str]:

@@ -208,7 +208,6 @@ class MetricDef:
     """The timing with the same labels that it is calculated from, and whose noise it shares."""
     count_from: tuple[str, int] | None = None
     """The metric that counts the samples behind its interval, and what that count is divided by."""
-    link_rate: bool = False
 
     def metric(
         self,

@@ -58,7 +58,8 @@ def ends_of(context: Context) -> dict[int, End]:
 
 def has_real_links(context: Context, ends: Mapping[int, End]) -> bool:
     """Between one host's CPUs, or ranks that share a GPU, a link would only time the scheduler."""
-    return ends[0].is_host or (context.settings.device == "cuda")
+    has_own_gpus = context.settings.device == "cuda" and not context.executor.shares_gpus(len(ends))
+    return ends[0].is_host or has_own_gpus
 
 
 def messages_of(context: Context, size_bytes: int, *, grows_on_gpus: bool) -> Messages:

@@ -48,7 +48,7 @@ def side_by_side(
     """
     settings, size = context.settings, len(local_s)
     crowded = any(len(each.ranks) > each.cores for each in context.cluster.machines(size))
-    by_chance = settings.device == "cpu" and crowded
+    by_chance = context.executor.shares_gpus(size) or (settings.device == "cpu" and crowded)
     if by_chance or len(set(batch_sizes)) > 1 or len(local_s[0]) < _MIN_STEPS_SIDE_BY_SIDE:
         return
     medians_s, least = list(map(statistics.median, local_s)), peers.least_noted(settings.tolerance)

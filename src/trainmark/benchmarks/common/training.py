@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from trainmark.benchmarks.base import Context, Lazy, Observation
+from trainmark.benchmarks.base import Context, Observation
 from trainmark.core.result import Finding, MetricDef
 from trainmark.core.units import format_seconds, plural
 
 BATCH_SHARE = MetricDef("batch_share", "count", "The samples that `balance` gave a `rank`")
-slow_side_by_side = Lazy("trainmark.benchmarks.common.slow_ranks", "side_by_side")
 
 
 def warn_of_short_warmup(context: Context) -> None:
