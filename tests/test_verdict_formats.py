@@ -7,7 +7,7 @@ import pytest
 import reports
 from reports import stored, terminal_text, text_of
 
-from trainmark.core.result import Check, Finding, Rule, Unknown
+from trainmark.core.result import Check, Failure, Finding, Rule, Unknown
 from trainmark.report import junit, markdown
 from trainmark.report.html import page
 
@@ -139,3 +139,11 @@ def test_the_scorecards_columns_have_one_order():
     assert all(
         columns in " ".join(FORMATS[each](stored("validate")).split()) for each in ("terminal", "html")
     )
+
+
+def test_junit_names_an_error_outside_the_benchmarks_by_its_phase():
+    result = changed(
+        "network", status="failed", errors=[Failure(message="node3 is missing", phase="joining")]
+    )
+    case = ElementTree.fromstring(junit.render(result)).find(".//testcase[@name='joining']")
+    assert case.find("error").get("message") == "node3 is missing"

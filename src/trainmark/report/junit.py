@@ -29,7 +29,7 @@ def render(result: Result) -> str:
     if result.status != "complete":
         SubElement(finished, "error", type=result.status, message=f"the run's status is {result.status}")
     for error in result.errors:
-        case = _case(suite, "run", error.benchmark or "saving")
+        case = _case(suite, "run", error.benchmark or error.phase or "other")
         SubElement(case, "error", type="failed", message=error.message).text = error.traceback
     for miss in summary.misses:
         _add_miss(_case(suite, "checks", miss.check.name), miss, wording.show_check(declarations, miss.check))
