@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from trainmark import doctor
+from trainmark import UsageError, doctor
 from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.host import facts
 from trainmark.core.result import Gpu, Host
-from trainmark.runner.fit import notes_on_cpus
+from trainmark.runner.fit import fit_device, fit_sizes, notes_on_cpus
 from trainmark.runner.plan import plan_benchmarks
 
 
@@ -39,6 +39,12 @@ def test_too_few_cpus_for_a_gpus_rank_are_warned_of(cpus, quota, device, warns):
     plan = plan_benchmarks(["memory"], {"ranks": 2, "device": device}, None, quick=False)
     notes = list(notes_on_cpus(plan, cluster_of(cpus, quota=quota)))
     assert ["gpu07" in each and "--cpus-per-task" in each for each in notes] == ([True] if warns else [])
+
+
+def test_more_ranks_are_not_the_whole_advice_on_one_gpu():
+    plan = fit_sizes(plan_benchmarks(["links"], {}, None, quick=False), Cluster(), 1)
+    with pytest.raises(UsageError, match="use -n 2 or more, and with only 1 GPU, device cpu or emulated"):
+        fit_device(plan, 1)
 
 
 @dataclass

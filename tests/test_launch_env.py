@@ -1,5 +1,7 @@
 """What follows from a launcher's variables, before any process is started."""
 
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,11 +111,22 @@ def test_a_process_that_is_alone_says_so_if_it_may_have_peers(text, warning):
     assert warning in said if warning else said is None
 
 
+def test_pythons_prompt_under_srun_is_a_shell_too(monkeypatch):
+    task = variables(f"{SHELL} SLURM_TASK_PID={os.getpid()}")
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    assert rendezvous_url(task) is None and "interactive shell" in why_alone(task)
+
+
 def test_a_trainer_finds_rank_0_or_says_why_not():
     assert rendezvous_url(variables(f"{SLURM} RANK=0 WORLD_SIZE=1 {MASTER}")) == "env://"
     assert rendezvous_url(variables(f"{SLURM} WORLD_SIZE=1")) is None
     urls = {rendezvous_url(variables(f"{SLURM} SLURM_JOB_ID={job}")) for job in (7, 7, 8)}
     assert len(urls) == 2 and all(url.startswith("tcp://gpu07:2") for url in urls)
+    assert rendezvous_url(variables(f"{SLURM} MASTER_ADDR=fd00::1 MASTER_PORT=1")).startswith(
+        "tcp://[fd00::1]:1?"
+    )
+    with pytest.raises(UsageError, match="a port belongs in MASTER_PORT"):
+        rendezvous_url(variables(f"RANK=0 WORLD_SIZE=2 {MASTER} MASTER_ADDR=a:29500"))
     two_hosts = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1"
     assert rendezvous_url(variables(f"{two_hosts} MASTER_ADDR=a")) == "tcp://a:29500?rank=1&world_size=2"
     with pytest.raises(UsageError, match=r"MPICH started 2 ranks.*MASTER_ADDR"):

@@ -174,6 +174,14 @@ def test_slurms_node_that_never_joins_is_named(launch, slurm):
     assert layout(result) == [("node0", 2, None)]
 
 
+def test_a_step_whose_other_tasks_have_ended_does_not_cost_the_timeout(launch, slurm):
+    script = '[ $SLURM_PROCID = 1 ] || exec trainmark "$@"'
+    said, _ = launch(
+        [[*slurm, "srun", "-w", "node0", "-n2", "sh", "-c", script, "sh"]], *IO, "--timeout=50", code=3
+    )
+    assert "some of srun's tasks on this host have ended" in said and "50 s" not in said
+
+
 @pytest.mark.parametrize(
     ("srun", "typed", "ranks"),
     [

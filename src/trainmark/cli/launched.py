@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from trainmark.cluster.launchers import environment
+from trainmark.cluster.launchers.local_folder import private_folder
 from trainmark.cluster.resume import RESTART, Restart, ResumeStore
 from trainmark.core.errors import RunError, TrainmarkError
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S
@@ -29,7 +29,7 @@ def run_on_first_process(
     """Run the command on the first process, and return its exit code on all. They join within `timeout`."""
     if (launch := find_launch_env(os.environ)) is None:
         return command(None)
-    resume_store, timeout_s = ResumeStore(environment.private_folder(launch), sys.argv[1:]), DEFAULT_TIMEOUT_S
+    resume_store, timeout_s = ResumeStore(private_folder(launch), sys.argv[1:]), DEFAULT_TIMEOUT_S
     with contextlib.suppress(ValueError, TrainmarkError):  # the command refuses it
         timeout_s = min(max(1.0, parse_seconds(timeout() or timeout_s)), 86400.0)
     if (code := resume_store.ended_with()) is not None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from trainmark.core.stalls import open_to_read
+
 _NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")
 # The host files of Open MPI (as in Kubeflow's MPIJob), MPICH, Intel MPI, PBS, LSF and Grid Engine.
 _HOST_FILES = (
@@ -42,8 +44,9 @@ def expand(node_list: str) -> list[str]:
 
 def read_host_file(path: Path) -> list[str]:
     """Return the first name of each line, once. A file that cannot be read lists none."""
-    with contextlib.suppress(OSError):
-        return list(dict.fromkeys(re.findall(r"^[ \t]*([\w.-]+)", path.read_text(errors="replace"), re.M)))
+    with contextlib.suppress(OSError), open_to_read(path) as file:
+        text = file.read().decode(errors="replace")
+        return list(dict.fromkeys(re.findall(r"^[ \t]*([\w.-]+)", text, re.M)))
     return []
 
 

@@ -4,13 +4,14 @@ The commands and `Trainer` both ask here, so a launch that cannot work is refuse
 """
 
 import hashlib
-import os
+import ipaddress
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainmark.core.errors import UsageError
 from trainmark.core.host_lists import expand, listed_hosts
+from trainmark.core.launch_parents import is_slurm_shell, launcher_id
 from trainmark.core.units import plural
 
 BY_HAND = "RANK and WORLD_SIZE"
@@ -19,6 +20,7 @@ GIVE_MASTER_ADDR = "give all ranks MASTER_ADDR, the address of the first"
 
 _DERIVED_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
 _MAX_RANKS = 2**20
+_HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _LIKE_A_RANK = re.compile(r"(?!.*LORA).*(RANK|RANK_?ID|PROCID)")
 
 
@@ -165,19 +167,20 @@ def rendezvous_url(environment: Mapping[str, str]) -> str | None:
     if all(environment.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         others = {names.rank for names in _LAUNCHERS} - {"RANK"}
         find_launch_env({name: value for name, value in environment.items() if name not in others})
+        master_address(environment)
         if master_port(environment) is None:
             raise UsageError("MASTER_ADDR is set, but MASTER_PORT is not; give all ranks the same free port")
         return "env://"
     if environment.get("WORLD_SIZE") == "1" or (launch := find_launch_env(environment)) is None:
         return None
-    address, port = environment.get("MASTER_ADDR"), master_port(environment)
+    address, port = master_address(environment), master_port(environment)
     if launch.on_one_host:
         address = address or "localhost"
     if launch.kind == "Slurm":
         job = f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}"
         address, port = address or first_slurm_node(environment), port or derived_port(job.encode())
     elif launch.on_one_host:
-        port = port or derived_port(launcher_id(launch).encode())
+        port = port or derived_port(launcher_id(launch.kind, launch.marker).encode())
     if not address:
         raise UsageError(
             f"{launch.kind} started {launch.size} ranks, and does not say where rank 0 is; "
@@ -185,6 +188,17 @@ def rendezvous_url(environment: Mapping[str, str]) -> str | None:
         )
     host = f"[{address}]" if ":" in address else address
     return f"tcp://{host}:{port or DEFAULT_PORT}?rank={launch.rank}&world_size={launch.size}"
+
+
+def master_address(environment: Mapping[str, str]) -> str | None:
+    if (text := environment.get("MASTER_ADDR")) and not _HOST_NAME.fullmatch(text):
+        try:
+            ipaddress.IPv6Address(text)
+        except ValueError:
+            raise UsageError(
+                f"MASTER_ADDR={text} is not one host's name or address; a port belongs in MASTER_PORT"
+            ) from None
+    return text or None
 
 
 def master_port(environment: Mapping[str, str]) -> int | None:
@@ -205,25 +219,6 @@ def first_slurm_node(environment: Mapping[str, str]) -> str:
     return nodes[0]
 
 
-def launcher_id(launch: LaunchEnv) -> str:
-    """Identify the launcher's own process on this host: the nearest ancestor that was not given a rank."""
-    import psutil  # not at the top, since even --help imports this module
-
-    name = str(os.getppid())
-    for ancestor in psutil.Process().parents():
-        try:
-            name = f"{ancestor.pid}-{round(100 * (ancestor.create_time() - psutil.boot_time()))}"
-            # A launcher may fork once for each rank before it sets the variables. torchrun does not.
-            parent = None if launch.kind == "torchrun" else ancestor.parent()
-            if launch.marker not in ancestor.environ() and not (
-                parent and parent.cmdline() == ancestor.cmdline()
-            ):
-                break
-        except psutil.Error:
-            break
-    return name
-
-
 def _launchers(environment: Mapping[str, str]) -> list[_Variables]:
     """List the launchers whose variables this process has, the innermost first."""
     seen = [
@@ -231,7 +226,7 @@ def _launchers(environment: Mapping[str, str]) -> list[_Variables]:
         for names in _LAUNCHERS
         if environment.get(names.rank) and (names.marker or names.rank) in environment
     ]
-    if _SLURM in seen and _is_slurm_shell(environment):
+    if _SLURM in seen and is_slurm_shell(environment):
         seen = [names for names in seen if names not in (_SLURM, *_GENERIC_MPI)]
     if _BY_HAND in seen and not (environment.get("WORLD_SIZE") or environment.get("MASTER_ADDR")):
         seen.remove(_BY_HAND)  # RANK is a common word
@@ -249,27 +244,6 @@ def _innermost(seen: list[_Variables], environment: Mapping[str, str]) -> _Varia
         if names is _TORCHRUN:
             break
     return None
-
-
-def _is_slurm_shell(environment: Mapping[str, str]) -> bool:
-    """Check whether the step's other tasks do not run this command, though it has the variables of task 0.
-
-    That is so in the shell of `srun --pty bash`, and in a batch script that was submitted from there.
-    SLURM_PTY_PORT alone does not tell: `srun --pty trainmark` sets it, and an srun in that shell inherits it.
-    """
-    if "SLURM_PTY_PORT" not in environment or environment["SLURM_PROCID"] != "0":
-        return False
-    if (pid := _count(environment, "SLURM_TASK_PID")) is None:
-        return True
-    import psutil
-
-    try:
-        task = psutil.Process(pid)
-        if task.terminal():  # an interactive shell gives each command a process group of its own
-            return os.getpgid(pid) != os.getpgrp()
-        return (daemon := task.parent()) is not None and ".batch]" in "".join(daemon.cmdline())
-    except (psutil.Error, OSError):  # a container hides the task
-        return psutil.Process().terminal() is not None
 
 
 def _refuse_split_torchrun(seen: list[_Variables], environment: Mapping[str, str]) -> None:

@@ -70,7 +70,9 @@ def _refuse_impossible(plan: Plan) -> None:
     for name, benchmark in plan.benchmarks.items():
         if largest < (needs := benchmark.needs).ranks:
             reason = needs.why_ranks or f"{name} needs {needs.ranks} ranks"
-            raise UsageError(f"{reason}; use -n {needs.ranks} or more")
+            lacks_gpus = settings.device == "cuda" and "ranks" not in plan.given  # so all are in use already
+            device = f", and with only {plural(largest, 'GPU')}, device cpu or emulated" if lacks_gpus else ""
+            raise UsageError(f"{reason}; use -n {needs.ranks} or more{device}")
     for key in ("slow_rank", "ballast_rank"):
         if (rank := getattr(settings.inject, key)) is not None and rank >= largest:
             raise UsageError(

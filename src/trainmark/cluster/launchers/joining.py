@@ -86,6 +86,8 @@ class Arrivals:
     def _obstacle(self, endpoint: Endpoint, listener: AuthListener) -> str | None:
         if rejected := ", ".join(sorted(listener.rejected_addresses)):
             return f"a process at {rejected} is of another job, or has another TRAINMARK_SECRET"
+        if ended := obstacles.ended_tasks_obstacle(self._env):
+            return ended
         # Rank 0 may have chosen the address itself, or another host may have reached it.
         if endpoint.secret or not all(map(obstacles.is_loopback, self.addresses.values())):
             return None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from trainmark.core.launch_env import LaunchEnv
+from trainmark.core.launch_parents import running_slurm_tasks
 from trainmark.core.stalls import Deadline
 from trainmark.core.units import format_seconds
 
@@ -80,6 +81,13 @@ def own_address_obstacle(env: LaunchEnv, name: str, resolver: Resolver) -> str |
             f"{name} is not an address of {socket.gethostname()}, where rank 0 runs; set MASTER_ADDR to one"
         )
     return loopback_obstacle(env, name)
+
+
+def ended_tasks_obstacle(env: LaunchEnv) -> str | None:
+    """Unlike other launchers, srun lets a step go on when some of its tasks have ended."""
+    if env.kind == "Slurm" and env.local_size and (running_slurm_tasks() or env.local_size) < env.local_size:
+        return "some of srun's tasks on this host have ended; all must run this command, or give srun -n1"
+    return None
 
 
 def is_loopback(address: str) -> bool:

@@ -24,7 +24,7 @@ import psutil
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import network
-from trainmark.cluster.launchers import environment
+from trainmark.cluster.launchers.local_folder import private_folder
 from trainmark.cluster.launchers.obstacles import Resolver
 from trainmark.cluster.private_files import read_privately, write_privately
 from trainmark.cluster.spawner import GROUP_LIBRARIES
@@ -36,13 +36,13 @@ from trainmark.core.launch_env import (
     LaunchEnv,
     derived_port,
     first_slurm_node,
+    master_address,
     master_port,
 )
 from trainmark.core.units import format_seconds
 
 _NAME = "trainmark"
 _MAX_ADDRESSES = 12
-_HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _SCONTROL_TIMEOUT_S = 20.0
 _JOB_VARIABLES = (
     "TRAINMARK_SECRET",
@@ -105,13 +105,11 @@ class RendezvousBackend(Protocol):
 def choose_backend(env: LaunchEnv, cluster: Cluster, timeout_s: float) -> RendezvousBackend:
     address, port = os.environ.get("MASTER_ADDR"), master_port(os.environ)
     if env.on_one_host:
-        return _Folder(environment.private_folder(env) / "endpoint")
+        return _Folder(private_folder(env) / "endpoint")
     if env.kind == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _TorchrunStore(str(address), port or DEFAULT_PORT, cluster, timeout_s)
-    if address and not _HOST_NAME.fullmatch(address):
-        raise UsageError(
-            f"MASTER_ADDR={address} is not one host's name or IPv4 address; a port belongs in MASTER_PORT"
-        )
+    if ":" in (master_address(os.environ) or ""):
+        raise UsageError(f"MASTER_ADDR={address} is an IPv6 address, and the hosts meet over IPv4")
     if env.kind == "Slurm":
         first = derived_port(Endpoint((), ()).key)
         ports = (port,) if port else (first, first + 1, first + 2)

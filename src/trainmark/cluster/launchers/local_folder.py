@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-from trainmark.core.launch_env import LaunchEnv, find_launch_env, launcher_id
-
-__all__ = ["find_launch_env", "private_folder"]
+from trainmark.core.launch_env import LaunchEnv
+from trainmark.core.launch_parents import launcher_id
 
 
 def private_folder(env: LaunchEnv) -> Path:
@@ -13,4 +12,4 @@ def private_folder(env: LaunchEnv) -> Path:
 
     It is not under TMPDIR, which may differ between ranks.
     """
-    return Path(f"/tmp/trainmark-{os.getuid()}-{launcher_id(env)}")
+    return Path(f"/tmp/trainmark-{os.getuid()}-{launcher_id(env.kind, env.marker)}")
