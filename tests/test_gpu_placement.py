@@ -1,9 +1,13 @@
 """Launches that starve or confine a GPU's rank, with stand-ins for the GPUs."""
 
+import os
+import sys
 from dataclasses import dataclass, replace
 
 import pytest
+from support import ROOT, program
 
+import trainmark
 from trainmark import UsageError, doctor
 from trainmark.cluster import gpu_discovery
 from trainmark.cluster.base import Cluster
@@ -45,6 +49,17 @@ def test_more_ranks_are_not_the_whole_advice_on_one_gpu():
     plan = fit_sizes(plan_benchmarks(["links"], {}, None, quick=False), Cluster(), 1)
     with pytest.raises(UsageError, match="use -n 2 or more, and with only 1 GPU, device cpu or emulated"):
         fit_device(plan, 1)
+
+
+@pytest.mark.ranks
+def test_a_run_on_gpus_under_mpiexec_records_that_it_was_short_of_cpus(start):
+    launcher = [program("taskset"), "-c", facts.usable_cpus()[0], program("mpiexec.hydra"), "-n", 2]
+    asked = ["run", "collectives", "ops=all_reduce", "max_size=64", "steps=3", "--exit-zero", "-o", "out"]
+    stand_in = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/gpu_stand_in"), *sys.path])}
+    done = start(*launcher, program("trainmark"), *asked, "--no-report", python=False, env=stand_in).finish()
+    result = trainmark.load("out")
+    assert (result.status, result.system.device) == ("complete", "cuda"), done.err
+    assert "fewer than 2 CPUs" in " ".join(done.out.split()) and "--gpus-per-node" not in str(result.warnings)
 
 
 @dataclass

@@ -5,6 +5,7 @@ The commands and `Trainer` both ask here, so a launch that cannot work is refuse
 
 import hashlib
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -178,9 +179,9 @@ def rendezvous_url(environment: Mapping[str, str]) -> str | None:
         address = address or "localhost"
     if launch.kind == "Slurm":
         job = f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}"
-        address, port = address or first_slurm_node(environment), port or derived_port(job.encode())
+        address, port = address or first_slurm_node(environment), port or _port_of(job)
     elif launch.on_one_host:
-        port = port or derived_port(launcher_id(launch.kind, launch.marker).encode())
+        port = port or _port_of(launcher_id(launch.kind, launch.marker))
     if not address:
         raise UsageError(
             f"{launch.kind} started {launch.size} ranks, and does not say where rank 0 is; "
@@ -208,15 +209,22 @@ def master_port(environment: Mapping[str, str]) -> int | None:
     return int(text) if text else None
 
 
-def derived_port(job: bytes) -> int:
-    """Return a port on which a job's processes agree without a word. The next two are the job's as well."""
-    return _DERIVED_PORTS[int.from_bytes(hashlib.sha256(job).digest()) % len(_DERIVED_PORTS)]
+def derived_port(digest: bytes) -> int:
+    """Map a hash of the job to a port, and the two after it.
+
+    This must not change: a process of another version has to find rank 0, to be told that they differ.
+    """
+    return _DERIVED_PORTS[int.from_bytes(digest) % len(_DERIVED_PORTS)]
 
 
 def first_slurm_node(environment: Mapping[str, str]) -> str:
     if not (nodes := expand(environment.get("SLURM_STEP_NODELIST", ""))):
         raise UsageError(f"SLURM_STEP_NODELIST does not say where rank 0 is; {GIVE_MASTER_ADDR}")
     return nodes[0]
+
+
+def _port_of(job: str) -> int:
+    return derived_port(hashlib.sha256(os.fsencode(job)).digest())
 
 
 def _launchers(environment: Mapping[str, str]) -> list[_Variables]:

@@ -21,7 +21,9 @@ from trainmark.core.result import Host
 from trainmark.core.secrets import hide_assigned
 from trainmark.core.stalls import Deadline
 from trainmark.core.units import name_all, name_ranks
+from trainmark.core.version import VERSION
 
+_PROTOCOL = 2  # raise this when the requests to a node agent change, since VERSION may not
 _MAX_FILE_BYTES = 1 << 20
 _DIGEST_TIMEOUT_S = 5.0
 # These are expected to differ between slots.
@@ -54,7 +56,7 @@ def hello(env: LaunchEnv) -> Hello:
     addresses = [each.address for each in network.interfaces()]
     arguments = list(_without_out(sys.argv[1:]))
     versions = {
-        "trainmark": sys.modules["trainmark"].__version__,
+        "trainmark": f"{VERSION} (protocol {_PROTOCOL})",
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": metadata.version("torch"),
     }
