@@ -54,7 +54,7 @@ def test_work_that_makes_progress_may_take_longer_than_the_deadline(impatient):
 
 
 @pytest.mark.parametrize(
-    "line", ["validate --config fifo", "io fifo", "report fifo", "report r --format csv -o fifo"]
+    "line", ["validate --config fifo", "io ./fifo", "report fifo", "report r --format csv -o fifo"]
 )
 def test_a_pipe_that_nobody_opens_is_given_up_and_the_process_exits(start, line):
     os.mkfifo("fifo")

@@ -2,9 +2,9 @@
 
 import contextlib
 import difflib
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 
 class TrainmarkError(Exception):
@@ -85,14 +85,17 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if (text := first_line(error)) else type(error).__name__
 
 
-def describe_os_error(error: OSError) -> str:
-    if isinstance(error, FileNotFoundError):
+def reason_for(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError) and not str(error.filename).startswith("/"):
         try:
-            os.getcwd()  # noqa: PTH109
+            Path.cwd()
         except OSError:
-            return "the working folder has been removed; change to one that exists"
-    reason = error.strerror or one_line(error)
-    return f"{error.filename}: {reason}" if error.filename else reason
+            return "the working folder has been removed"
+    return error.strerror or first_line(error) or type(error).__name__
+
+
+def describe_os_error(error: OSError) -> str:
+    return f"{error.filename}: {reason_for(error)}" if error.filename else reason_for(error)
 
 
 @contextlib.contextmanager
@@ -103,7 +106,7 @@ def without_os_errors(doing: str = "", kind: type[TrainmarkError] = RunError) ->
     except OSError as error:
         if not doing:
             raise kind(describe_os_error(error)) from error
-        raise kind(f"cannot {doing}: {error.strerror or error}") from None
+        raise kind(f"cannot {doing}: {reason_for(error)}") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from pydantic import ValidationError
 
 from trainmark.core import owned, stalls
-from trainmark.core.errors import RunError, UsageError, describe_os_error, without_os_errors
+from trainmark.core.errors import RunError, UsageError, reason_for, without_os_errors
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S
 from trainmark.core.locks import InFolder, Lock, LockedError
 from trainmark.core.old_results import upgraded
@@ -196,8 +196,9 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = describe_os_error(error) if isinstance(error, FileNotFoundError) else error.strerror
-        raise UsageError(f"cannot write to {path}: {reason}; choose another output folder") from None
+        raise UsageError(
+            f"cannot write to {path}: {reason_for(error)}; choose another output folder"
+        ) from None
 
 
 def _new_folder(name: str) -> Path:
