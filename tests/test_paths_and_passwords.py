@@ -61,5 +61,5 @@ def test_a_run_expands_its_paths(home, cli_here):
 def test_the_commands_for_saved_runs_expand_their_paths(home, cli_here):
     shutil.move(save("r"), home)
     assert cli_here("compare", "~/r", "~/r/result.json").code == 0
-    assert cli_here("report", "~/r").code == cli_here("report", "~/r", "--out=~/page.html").code == 0
+    assert cli_here("report", "~/r").code == cli_here("report", "~/r", "-o=~/page.html").code == 0
     assert (home / "r/report.html").read_bytes() == (home / "page.html").read_bytes()

@@ -78,6 +78,22 @@ def failing(count, fault, method, part):
     )
 
 
+def test_a_prefix_is_locked_and_an_object_of_someone_elses_is_kept(server, prefix, start):
+    given = {"folder": f"s3://bucket/{prefix}", "blob": 4096, "writes": 1, "reads": 0}
+    first = start("-m", "trainmark", *checkpoint_words(**given, checkpoint__time_between_checkpoints=200))
+    wait_for(lambda: server.objects(prefix))
+    with pytest.raises(UsageError, match="another run is writing"):
+        checkpoint(**given)
+    first.process.kill()
+    first.finish()
+    checkpoint(**given)
+    (name,) = server.objects(prefix)
+    server.client.put_object(Bucket="bucket", Key=f"{prefix}/{name}", Body=b"mine")
+    with pytest.raises(UsageError, match="that trainmark did not make"):
+        checkpoint(**given)
+    assert server.objects(prefix) == {name: 4}
+
+
 @pytest.mark.parametrize("name", STORED)
 def test_every_format_is_what_a_folder_would_hold_and_both_loaders_read_it(server, prefix, url, name):
     given = {

@@ -47,9 +47,14 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
 
 
-def _expanded(path: Path) -> Path:
-    """The shell leaves the ~ in `--out=~/x` and in quotes as it is."""
-    return Path(os.path.expanduser(path))
+def path(text: str) -> Path:
+    """Typer's own parser would look at the file, with no deadline. The shell leaves the ~ of `--out=~/x`."""
+    return Path(os.path.expanduser(text))
+
+
+def _out_path(text: str) -> Path:
+    """Typer keeps the = of `-o=DIR`."""
+    return path(text.removeprefix("="))
 
 
 app = typer.Typer(
@@ -72,10 +77,13 @@ Device = Annotated[
     typer.Option(metavar="NAME", help="cuda, cpu, emulated, or auto: cuda if there is a GPU, else emulated."),
 ]
 Out = Annotated[
-    Path | None, typer.Option("-o", "--out", metavar="DIR", help="Default: a new folder under runs/.")
+    Path | None,
+    typer.Option("-o", "--out", metavar="DIR", parser=_out_path, help="Default: a new folder under runs/."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result that --out holds.")]
-Config = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML settings; KEY=VALUE overrides them.")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", parser=path, help="YAML settings; KEY=VALUE overrides them.")
+]
 Timeout = Annotated[str | None, typer.Option(metavar="TIME", help="How long a rank may be silent.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer steps and a shorter duration; all sizes stay.")]
 Json = Annotated[bool, typer.Option("--json", help="Put the result alone on standard output.")]
@@ -104,13 +112,10 @@ def _settings(words: list[str], **options: str | None) -> dict[str, object]:
     return keys.parse_assignments([*words, *assignments])
 
 
-def _is_file(path: Path) -> bool:
-    return stalls.Deadline(path).run(os.path.isfile, os.path.expanduser(path))
-
-
 def _stated_timeout(option: str | None, words: list[str], config: Path | None) -> object:
     # A pipe can be read only once, so it is left for the plan.
-    from_file = keys.read_config(config) if config and _is_file(config) else {}
+    is_file = config and stalls.Deadline(config).run(os.path.isfile, config)
+    from_file = keys.read_config(config) if config and is_file else {}
     return (from_file | _settings(words, timeout=option)).get("timeout")
 
 
@@ -225,29 +230,37 @@ def run_workload(
 
 @app.command()
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or its result.json.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", parser=path, help="A run's folder, or its result.json.")
+    ],
     kind: Annotated[
         str, typer.Option("--format", metavar="NAME", help="html, markdown, csv, junit or trace.")
     ] = "html",
     out: Annotated[
         Path | None,
         typer.Option(
-            "-o", "--out", metavar="FILE", help="Default: report.html in RUN; for the rest, standard output."
+            "-o",
+            "--out",
+            metavar="FILE",
+            parser=_out_path,
+            help="Default: report.html in RUN; for the rest, standard output.",
         ),
     ] = None,
 ) -> None:
     """Write a saved run as a page, a table, test results or a trace."""
     from trainmark.cli.exporting import export
 
-    export(_expanded(run), kind, out and _expanded(out))
+    export(run, kind, out)
 
 
 @app.command(
     epilog="Exit codes: 0 no regression; 1 a regression; 2 bad input; 3 RUN did not finish; 4 inconclusive."
 )
 def compare(
-    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="A run's folder, or its result.json.")],
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run to judge against it.")],
+    baseline: Annotated[
+        Path, typer.Argument(metavar="BASELINE", parser=path, help="A run's folder, or its result.json.")
+    ],
+    run: Annotated[Path, typer.Argument(metavar="RUN", parser=path, help="The run to judge against it.")],
     threshold: Annotated[
         str, typer.Option(metavar="FRACTION", help="How much worse a metric may get.")
     ] = "5%",
@@ -259,7 +272,6 @@ def compare(
     """Show how each metric changed, and whether one surely got worse."""
     from trainmark.cli.comparing import compare_runs
 
-    baseline, run = _expanded(baseline), _expanded(run)
     raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
 
 

@@ -36,7 +36,8 @@ class Program:
     def main(self, command: Command, *, unencodable: str) -> NoReturn:
         with streams.never_failing(unencodable) as output:
             code = self.guarded(command)
-        if output.error and not isinstance(output.error, BrokenPipeError):  # a reader may go, as `head` does
-            self._show(f"cannot write to standard output: {output.error.strerror}")
-            code = code if code > 128 else exit_codes.FAILED
+            sys.stdout.flush()
+            if output.error and not isinstance(output.error, BrokenPipeError):  # as after `| head`
+                self._show(f"cannot write to standard output: {output.error.strerror}")
+                code = code if code > 128 else exit_codes.FAILED
         sys.exit(code)

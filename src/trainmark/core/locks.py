@@ -98,6 +98,8 @@ class Lock:
         who = f"{host}.{os.getpid()}.{_machine()}.{_started(os.getpid())}.{self._token}"
         name = f".trainmark-lock.{self._subject}.{use}.{who}"
         self.check()
+        if name == self._name:
+            return
         try:
             self._take(use, name)
         except OSError as error:
@@ -111,7 +113,8 @@ class Lock:
             if self._name and time.monotonic() - self._renewed_at >= RENEW_S:
                 if self._name not in self._place.names():
                     raise LockedError(errno.EBUSY, "this run's lock is gone, so another may have been there")
-                self._place.write(self._name, uuid.uuid4().hex.encode())
+                with contextlib.suppress(OSError):  # a full disk must not keep a run from cleaning up
+                    self._place.write(self._name, uuid.uuid4().hex.encode())
                 self._renewed_at = time.monotonic()
 
     def release(self) -> None:

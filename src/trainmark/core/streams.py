@@ -1,14 +1,19 @@
-"""Standard streams that are closed, full or have lost their reader must not cost a run."""
+"""Standard streams that are closed, full, stalled or have lost their reader must not cost a run."""
 
 import contextlib
 import io
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from trainmark.core.stalls import Deadline
+
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+_BUFFER_BYTES = 256 << 10
 
 
 def reserve_closed() -> None:
@@ -18,7 +23,7 @@ def reserve_closed() -> None:
     """
     for descriptor, flags in enumerate((os.O_RDONLY, os.O_RDONLY, os.O_WRONLY)):
         try:
-            os.fstat(descriptor)
+            os.get_inheritable(descriptor)  # unlike fstat, this does not ask the file system
         except OSError:
             os.set_inheritable(os.open(os.devnull, flags), True)
 
@@ -26,11 +31,15 @@ def reserve_closed() -> None:
 class Output(io.FileIO):
     """A stream that drops what it cannot write, and keeps the first error."""
 
-    error: OSError | None = None
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self.error: OSError | None = None
+        # A batch job's log may be on the file system that stalls. A pipe's reader may take its time.
+        self.deadline = Deadline("it") if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
 
     def write(self, data: "ReadableBuffer", /) -> int:
         try:
-            return super().write(data)
+            return self.deadline.run(super().write, bytes(data)) if self.deadline else super().write(data)
         except OSError as error:
             self.error = self.error or error
             return memoryview(data).nbytes
@@ -43,11 +52,11 @@ def never_failing(errors: str) -> Iterator[Output]:
     This yields standard output. `errors` is the encoder's, for a terminal that is not UTF-8.
     """
     reserve_closed()
-    out, err = Output(1, "w", closefd=False), Output(2, "w", closefd=False)
+    out, err = Output(1), Output(2)
 
     def text(raw: Output, original: io.TextIOWrapper | None) -> io.TextIOWrapper:
         encoding = original.encoding if original else None
-        return io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors, line_buffering=True)
+        return io.TextIOWrapper(io.BufferedWriter(raw, _BUFFER_BYTES), encoding, errors, line_buffering=True)
 
     if sys.stdout is sys.__stdout__:
         sys.stdout = text(out, sys.__stdout__)
@@ -56,4 +65,4 @@ def never_failing(errors: str) -> Iterator[Output]:
     try:
         yield out
     finally:
-        sys.stdout.flush()
+        out.deadline = err.deadline = None  # no thread can be started while Python exits

@@ -120,7 +120,7 @@ class Dataset:
         self._change(lock.check)
         self._change(lifecycle.sweep, inventory, tasks)
         self._change(lifecycle.begin, inventory, tasks)
-        resumes = self._change(lifecycle.has_files, inventory)
+        resumes = self._change(lifecycle.needs_look, inventory, tasks)
         generation = Generation(
             self._workload, self._format_type, self._store_type, series, resumes, self._writers
         )

@@ -45,9 +45,13 @@ def tasks_for(inventory: Inventory, wanted: Sequence[Series]) -> list[SplitTask]
     return tasks
 
 
-def has_files(inventory: Inventory) -> bool:
-    """Whether any file is where generated ones go, so that a writer must look before it writes."""
-    return any(next(iter(inventory.store.list(folder)), None) for folder in _FOLDERS)
+def needs_look(inventory: Inventory, tasks: Sequence[SplitTask]) -> bool:
+    """Whether a file may exist under a name that is to be written, so that the writers must look first."""
+    if any(task.present or task.replaces for task in tasks):
+        return True
+    has_indexes = any(inventory.format_type(task.series).companions("train/x") for task in tasks)
+    names = (name for folder in _FOLDERS for name in stalls.ticking(inventory.store.list(folder)))
+    return has_indexes and any(name.endswith(".idx") for name in names)
 
 
 def begin(inventory: Inventory, tasks: Sequence[SplitTask]) -> None:

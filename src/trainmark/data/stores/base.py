@@ -1,5 +1,6 @@
 """The base class of stores."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -34,7 +35,8 @@ class Store(ABC):
     """The size of a read from a file that is read in sequence."""
 
     def __init__(self, workload: Workload) -> None:
-        self.location = str(Path(workload.storage.storage_root, workload.dataset.data_folder))
+        root, folder = map(os.path.expanduser, (workload.storage.storage_root, workload.dataset.data_folder))
+        self.location = str(Path(root, folder))
 
     @abstractmethod
     def open(self, name: str) -> Source: ...

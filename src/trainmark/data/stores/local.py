@@ -63,9 +63,8 @@ class Local(Store):
     folder: Path
 
     def __init__(self, workload: Workload) -> None:
-        root, folder = map(os.path.expanduser, (workload.storage.storage_root, workload.dataset.data_folder))
-        self.folder = Path(root, folder)
-        self.location = str(self.folder)
+        super().__init__(workload)
+        self.folder = Path(self.location)
         self._flags = os.O_RDONLY
         if workload.reader.odirect and hasattr(os, "O_DIRECT"):  # a run is refused where there is none
             self._flags |= os.O_DIRECT

@@ -211,7 +211,7 @@ def _connection(scheme: str, host: str, timeout_s: float) -> http.client.HTTPCon
 @functools.cache
 def _tls(bundle: str | None) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cafile=bundle)
+        return ssl.create_default_context(cafile=bundle and os.path.expanduser(bundle))
     except OSError as error:
         raise FatalError(f"AWS_CA_BUNDLE={bundle} cannot be used: {error.strerror}") from None
 
