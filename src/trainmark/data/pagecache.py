@@ -75,10 +75,6 @@ def method_on(file_system: str) -> str | None:
     return "residency" if file_system in _PAGE_CACHE_ONLY else None
 
 
-def method_for(folder: Path | None) -> str | None:
-    return method_on(file_system_of(folder)) if folder else None
-
-
 def resident_share(paths: Iterable[Path]) -> float | None:
     """Estimate the cached fraction of these files from windows spread over each, without reading them.
 

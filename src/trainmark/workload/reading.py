@@ -120,7 +120,7 @@ def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], 
 
 
 def _read_source(source: str, notes: list[str]) -> dict[str, object]:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    path = Path(os.path.expanduser(source))
     is_path = "/" in source or path.suffix.lower() in (".yaml", ".yml")
     if not is_path:
         known = {name.lower(): (name, values) for name, values in presets().items()}

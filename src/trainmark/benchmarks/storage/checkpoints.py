@@ -13,7 +13,6 @@ from trainmark.cluster.base import Cluster
 from trainmark.core import owned, stalls
 from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.units import plural
-from trainmark.data import pagecache
 from trainmark.data.catalog import STORES
 from trainmark.data.checkpoints.directory import UNFINISHED, CheckpointDirectory
 from trainmark.data.dataset.lifecycle import nearest_existing
@@ -43,11 +42,9 @@ class Checkpoints:
         store_type = STORES.load(store_name(placed))
         store = store_type(placed)
         self._deadline = stalls.Deadline("it", workload.timeout)
-        with without_os_errors(f"look at {store.location}", UsageError):
-            method = self._deadline.run(pagecache.method_for, store.folder)
-        self.job = CheckpointJob(workload, schedule, store_type, seed, method, request.drop_in)
+        self.job = CheckpointJob(workload, schedule, store_type, seed, request.drop_in)
         self.collector = CheckpointCollector(
-            workload, layout, sees_cache=method is not None, counts_retries=store.retries is not None
+            workload, layout, sees_cache=store.folder is not None, counts_retries=store.retries is not None
         )
         self.modules = [
             store_type.__module__,
@@ -63,9 +60,10 @@ class Checkpoints:
 
     def check(self) -> None:
         directory, schedule = self._directory, self._schedule
-        advice = "use checkpoint.mechanism=files, which streams" if self.layout.kind == "dcp" else "lower -n"
+        streams = self.layout.kind != "dcp"
+        advice = "use a host with more memory" if streams else "use checkpoint.mechanism=files, which streams"
         preflight.refuse_too_much_memory(
-            self._cluster, self._ranks, self.layout.memory_bytes, "checkpointing", advice
+            self._cluster, self._ranks, self.layout.memory_bytes, "checkpointing", advice, per_rank=streams
         )
         try:
             with without_os_errors(f"use {self.location}", UsageError):

@@ -54,8 +54,12 @@ def loads(sums: PhaseStats, machines: Sequence[Machine], rank_to_host: RankToHos
     for machine in machines:
         total = sum((sums.ranks[rank] for rank in machine.ranks), EpochStats())
         span_s, cpus = total.metered_s / len(machine.ranks), len(machine.cpus)
-        own_cores = min(machine.cores, (total.cpu_s + total.saving_cpu_s) / span_s)
-        other_cores = min(cpus, max(0.0, total.host_user_s - total.user_s) / max(span_s, _SHORTEST_SPAN_S))
+        own_s = total.cpu_s + total.saving_cpu_s
+        # The kernel's threads also work for the ranks' reads and writes, so they are allowed as much again.
+        other_s = max(0.0, total.host_system_s - 2 * max(0.0, own_s - total.user_s))
+        other_s += max(0.0, total.host_user_s - total.user_s)
+        own_cores = min(machine.cores, own_s / span_s)
+        other_cores = min(cpus, other_s / max(span_s, _SHORTEST_SPAN_S))
         name = name_all(list(dict.fromkeys(map(rank_to_host.host, machine.ranks))))
         found.append(Load(name, len(machine.ranks), machine.cores, cpus, own_cores, other_cores))
     return found

@@ -229,7 +229,8 @@ class Dataset:
             workload.ranks,
             preflight.reading_bytes(workload, phase, access, held, files.sample_bytes),
             f"reading for {phase.name}",
-            "lower -n, reader.read_threads, the batch size or the record size",
+            "lower reader.read_threads, the batch size or the record size",
+            per_rank=True,
         )
 
     def _count_writers(self) -> int:
@@ -239,7 +240,7 @@ class Dataset:
         series, ranks = self._tasks[0].series, self._workload.ranks
         held_bytes = ranks * self._format_type(series).writing_bytes()
         preflight.refuse_too_much_memory(
-            self._cluster, ranks, held_bytes, "generating", "lower -n or the size of a file"
+            self._cluster, ranks, held_bytes, "generating", "lower the size of a file", per_rank=True
         )
         return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * self._cluster.available_bytes(ranks) else 1
 

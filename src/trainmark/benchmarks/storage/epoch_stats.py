@@ -57,6 +57,7 @@ class EpochStats:
     user_s: float = 0.0
     host_user_s: float = 0.0
     """The user time of every process on the host. Only the host's first rank gives it."""
+    host_system_s: float = 0.0
 
     def __add__(self, other: "EpochStats") -> "EpochStats":
         return EpochStats(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))

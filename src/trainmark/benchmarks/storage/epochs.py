@@ -125,7 +125,7 @@ def train(worker: Worker, training: Training) -> None:
     worker.progress("starting its loader")
     loaders = [LOADERS.load(workload.loader_key)(feed) for feed in feeds]
     saver = CheckpointWorker(worker, training.checkpoints) if training.checkpoints else None
-    profiler = getattr(saver, "profiler", None) or Profiler(worker, workload)
+    profiler = saver.profiler if saver else Profiler(worker, workload)
     for epoch in range(1, workload.train.epochs + 1):
         worker.report(_run_epoch(worker, training, profiler, loaders[0], epoch, saver))
         if saver and saver.is_due(epoch, past_the_last := feeds[0].phase.steps + 1):
@@ -165,11 +165,12 @@ def _run_epoch(
     meter = counters.UsageMeter()
     worker.barrier()  # so that the host's counters do not count the other ranks' making of their meters
     profiler.begin()
-    host_before_s, start = counters.host_user_s(cpus), perf_counter()
+    (user_s, system_s), start = counters.host_cpu_s(cpus), perf_counter()
     worker.barrier()
     batches = _run_steps(worker, loader, record, saver)
     worker.idle_barrier()  # so that nothing below competes with a rank that is still being timed
-    stats.host_user_s, stats.metered_s = counters.host_user_s(cpus) - host_before_s, perf_counter() - start
+    (user_after_s, system_after_s), stats.metered_s = counters.host_cpu_s(cpus), perf_counter() - start
+    stats.host_user_s, stats.host_system_s = user_after_s - user_s, system_after_s - system_s
     profiler.end()
     cpu_s, stats.user_s, fetched_bytes = meter.read()
     stats.cpu_s = max(0.0, cpu_s - stats.saving_cpu_s)

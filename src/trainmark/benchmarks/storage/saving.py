@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
+from trainmark.benchmarks.storage import caches
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
+from trainmark.benchmarks.storage.profiling import Profiler
 from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.errors import DataError
@@ -28,7 +30,6 @@ class CheckpointJob:
     store_type: type[Store]
     seed: int
     """It is new in each run, so that storage which deduplicates gains nothing from an earlier one."""
-    cache_method: str | None
     replaces_dlio: bool
     """Whether DLIO's checkpoints may be replaced too, as by the drop-in."""
 
@@ -67,6 +68,7 @@ class CheckpointWorker:
         self._backend = kind(job.workload, layout, self._directory.store, worker)
         self._pending: tuple[CheckpointRecord, float, Callable[[], float]] | None = None
         self._retries = 0
+        self.profiler = Profiler(worker, job.workload)
         self.is_due = job.schedule.is_due
 
     def save(self, epoch: int, step: int) -> None:
@@ -79,6 +81,8 @@ class CheckpointWorker:
         )
         backend.traffic = Traffic()
         worker.idle_barrier()
+        self.profiler.begin()
+        worker.idle_barrier()  # no rank's time includes the reading of the counters
         worker.progress(f"saving {folder}")
         record = CheckpointRecord("save", epoch, step, time.time())
         start = perf_counter()
@@ -104,6 +108,7 @@ class CheckpointWorker:
         if blocks and self._job.workload.workflow.train:
             record.blocked_s += max(0.0, ended - asked)
         worker.idle_barrier()
+        self.profiler.end()
         if worker.index == 0:
             with self._changing(folder):
                 self._directory.finish(folder)
@@ -119,9 +124,12 @@ class CheckpointWorker:
         for path in paths if pagecache.CAN_EVICT else ():
             with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
                 pagecache.evict(path, sync=True)
-        resident = pagecache.resident_share(paths) if self._job.cache_method != "kernel" else None
+        caches.flush(worker, self._job.workload)
+        watch = caches.CacheWatch(self._job.workload, root, paths)
         backend.prepare_load(source)
         backend.traffic = traffic = Traffic()
+        worker.idle_barrier()
+        self.profiler.begin()
         worker.idle_barrier()
         worker.progress(f"loading {folder}")
         record, fetched_bytes = CheckpointRecord("load", epoch, step, time.time()), counters.fetched_bytes()
@@ -130,10 +138,10 @@ class CheckpointWorker:
         if self._settings.rank_sync:
             worker.idle_barrier()
         record.blocked_s = record.elapsed_s = perf_counter() - start
-        record.fetched_bytes = counters.fetched_bytes() - fetched_bytes
-        if self._job.cache_method != "kernel":
-            record.fetched_bytes = traffic.paged_bytes * (1 - (resident or 0.0))
+        fetched_bytes = counters.fetched_bytes() - fetched_bytes
+        record.fetched_bytes, record.cache_unknown = watch.missed(traffic.paged_bytes, fetched_bytes)
         worker.idle_barrier()  # so that checking does not compete with a rank that is still being timed
+        self.profiler.end()
         worker.progress(f"checking {folder}")
         backend.check_load(folder, source)
         self._report(record)

@@ -60,8 +60,9 @@ def fetched_bytes() -> float:
     return _usage(psutil.Process()).fetched_bytes
 
 
-def host_user_s(indexes: Collection[int]) -> float:
-    """Return the user time of these CPUs. Much of their system time goes to our own reads."""
+def host_cpu_s(indexes: Collection[int]) -> tuple[float, float]:
+    """Return the user time and the system time of these CPUs. Time stolen by a hypervisor counts as user."""
     cpus = psutil.cpu_times(percpu=True)
     ours = [cpus[index] for index in indexes if index < len(cpus)]
-    return sum(cpu.user + cpu.nice + getattr(cpu, "steal", 0.0) for cpu in ours)
+    user_s = sum(cpu.user + cpu.nice + getattr(cpu, "steal", 0.0) for cpu in ours)
+    return user_s, sum(cpu.system for cpu in ours)

@@ -39,7 +39,7 @@ class Monitor:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._last = {key: value for key, value in totals.items() if key[1] in self._devices}
-        self._start = totals[_CLOCK]
+        self._start, self._cpus_tick = totals[_CLOCK], False
         self._thread.start()
 
     def stop(self) -> Readings:
@@ -61,14 +61,15 @@ class Monitor:
     def _sample(self) -> None:
         totals = read_totals(with_disks=self._with_disks)
         now = {key: totals.get(key, value) for key, value in self._last.items()}  # a device may have gone
-        samples = list(rates(increase(now, self._last)))
+        grown = increase(now, self._last)
         # Within one tick of the CPUs' counters nothing is known, so the next sample takes in that time.
-        if not any(each.name == "cpu_idle" for each in samples) and self._readings.of("cpu_idle"):
+        if not _cpu_s(grown) and self._cpus_tick:
             return
+        self._cpus_tick = bool(_cpu_s(grown))
         self._last, memory = now, psutil.virtual_memory()
         for name, unit, device, value in (
             Sample("sample_time", "seconds", "", now[_CLOCK] - self._start),
-            *samples,
+            *rates(grown),
             Sample("memory_used", "bytes", "", memory.total - memory.available),
             *(self._gpus.read() if self._gpus else ()),
         ):
@@ -96,7 +97,7 @@ def increase(new: Totals, old: Totals) -> Totals:
 def rates(grown: Totals) -> Iterator[Sample]:
     """Turn the increase over some time into shares and rates. The CPUs have none within one tick."""
     span_s = grown[_CLOCK]
-    if cpu_s := sum(grown[part, ""] for part in _CPU_PARTS):
+    if cpu_s := _cpu_s(grown):
         yield from (Sample(f"cpu_{part}", "fraction", "", grown[part, ""] / cpu_s) for part in _CPU_PARTS)
     for name in _devices(grown, "receive"):
         for way in ("receive", "send"):
@@ -110,6 +111,10 @@ def rates(grown: Totals) -> Iterator[Sample]:
             yield Sample(f"disk_{way}_wait", "seconds", device, waited_ms / 1e3 / (count or 1))
             queued_s += waited_ms / 1e3
         yield Sample("disk_queue_length", "count", device, queued_s / span_s)
+
+
+def _cpu_s(grown: Totals) -> float:
+    return sum(grown[part, ""] for part in _CPU_PARTS)
 
 
 def _devices(totals: Totals, count: str) -> list[str]:

@@ -235,7 +235,7 @@ def _find(folders: Sequence[Path], name: str) -> Path | None:
 
 
 def _at_home(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    return Path(os.path.expanduser(path))
 
 
 def _generating_command(

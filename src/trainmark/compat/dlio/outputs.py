@@ -92,7 +92,7 @@ class Outputs:
             self._finish(result)
 
     def _finish(self, result: Result) -> None:
-        self._warn(result.warnings)
+        self._warn([*result.warnings, *(each.message for each in result.unknown)])
         for finding in result.findings:
             self.log("WARNING", finding.message)
         for error in result.errors:
