@@ -22,7 +22,7 @@ def _not_covered(plan: Plan, result: Result) -> Iterator[str]:
         yield "the GPUs' compute"
     if len(system.hosts) == 1:
         yield "the network between hosts"
-    elif not system.shared_gpus and plan.name_of("links") not in benchmarks:
+    elif not system.shared_gpus and not any("source" in each.labels for each in result.metrics):
         yield "single cables, which `trainmark run links` times"
     if system.shared_gpus:
         yield "the links between GPUs, since ranks shared one"
