@@ -94,15 +94,15 @@ def mounted(tmp_path):
     with contextlib.ExitStack() as stack:
         stack.callback((server := Seaweed(tmp_path / "weed")).stop)
         options = [f"-filer={server.filer}", f"-dir={tmp_path}/far", f"-cacheDir={tmp_path}/weed"]
+        options += ["-collection=bucket", "-localSocket=mount.sock"]
         with Path("weed/mount.log").open("w") as log:
-            mount = subprocess.Popen(
-                [program("weed"), "mount", *options, "-localSocket=mount.sock"], cwd="weed", stderr=log
-            )
+            mount = subprocess.Popen([program("weed"), "mount", *options], cwd="weed", stderr=log)
         stack.callback(subprocess.run, ["umount", "--lazy", tmp_path / "far"])
         stack.callback(mount.wait)
         stack.callback(mount.kill)
         wait_for(lambda: mount.poll() is not None or Path("far").is_mount())
         assert mount.poll() is None, Path("weed/mount.log").read_text()
+        Path("far/ready").write_bytes(bytes(1 << 20))  # the first write may wait for a volume
         yield mount
 
 
@@ -134,8 +134,13 @@ def test_a_run_ends_when_its_folders_stall_under_it(start, mounted):
         "saving": checkpoint_words(**saves, folder="far/saved"),
     }
     commands = [start("-m", "trainmark", *line, "--timeout=10", "-o", out) for out, line in runs.items()]
-    for samples in (Path(out, "samples.jsonl") for out in runs):
-        wait_for(lambda: samples.exists() and samples.stat().st_size)  # noqa: B023
+    files = [Path(out, "samples.jsonl") for out in runs]
+
+    def are_under_way():
+        assert not [each.output() for each in commands if each.process.poll() is not None]
+        return all(path.exists() and path.stat().st_size for path in files)
+
+    wait_for(are_under_way)
     mounted.send_signal(signal.SIGSTOP)
     # The kernel lets no process exit while it has a file open on FUSE, so this waits for the verdict alone.
     for command in commands:

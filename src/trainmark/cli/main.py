@@ -47,14 +47,14 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
 
 
-def path(text: str) -> Path:
+def _path(text: str) -> Path:
     """Typer's own parser would look at the file, with no deadline. The shell leaves the ~ of `--out=~/x`."""
     return Path(os.path.expanduser(text))
 
 
 def _out_path(text: str) -> Path:
     """Typer keeps the = of `-o=DIR`."""
-    return path(text.removeprefix("="))
+    return _path(text.removeprefix("="))
 
 
 app = typer.Typer(
@@ -82,7 +82,7 @@ Out = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result that --out holds.")]
 Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", parser=path, help="YAML settings; KEY=VALUE overrides them.")
+    Path | None, typer.Option(metavar="FILE", parser=_path, help="YAML settings; KEY=VALUE overrides them.")
 ]
 Timeout = Annotated[str | None, typer.Option(metavar="TIME", help="How long a rank may be silent.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer steps and a shorter duration; all sizes stay.")]
@@ -231,7 +231,7 @@ def run_workload(
 @app.command()
 def report(
     run: Annotated[
-        Path, typer.Argument(metavar="RUN", parser=path, help="A run's folder, or its result.json.")
+        Path, typer.Argument(metavar="RUN", parser=_path, help="A run's folder, or its result.json.")
     ],
     kind: Annotated[
         str, typer.Option("--format", metavar="NAME", help="html, markdown, csv, junit or trace.")
@@ -258,9 +258,9 @@ def report(
 )
 def compare(
     baseline: Annotated[
-        Path, typer.Argument(metavar="BASELINE", parser=path, help="A run's folder, or its result.json.")
+        Path, typer.Argument(metavar="BASELINE", parser=_path, help="A run's folder, or its result.json.")
     ],
-    run: Annotated[Path, typer.Argument(metavar="RUN", parser=path, help="The run to judge against it.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", parser=_path, help="The run to judge against it.")],
     threshold: Annotated[
         str, typer.Option(metavar="FRACTION", help="How much worse a metric may get.")
     ] = "5%",
