@@ -3,6 +3,7 @@
 import pickle
 import platform
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -152,3 +153,13 @@ def test_checkpoints_are_one_runs_and_a_load_checks_its_bytes(start):
     for process in family:
         process.resume()
     assert first.finish().code == 3 and "it has 1,000 bytes, where this model's tensors take" in first.err
+
+
+@pytest.mark.root
+def test_data_that_cannot_be_written_is_read_without_a_lock(mount):
+    mount("tmpfs")
+    generate()
+    subprocess.run(["mount", "-o", "remount,ro", "data"], check=True)
+    assert run().metric("samples", epoch=1).value == 8
+    with pytest.raises(UsageError, match="Read-only file system"):
+        attempt(generate=True)

@@ -1,5 +1,6 @@
 """A failure of the operating system ends in a message, and never in a traceback or the exit code 1."""
 
+import contextlib
 import errno
 import shlex
 from pathlib import Path
@@ -82,3 +83,19 @@ def test_an_error_that_no_code_expects_is_still_one_of_ours(cli_here, monkeypatc
         generate()
     done = cli_here(*shlex.split(GENERATE))
     assert done.code == 3 and "Error: planted" in done.err
+
+
+@pytest.mark.root
+def test_a_full_disk_is_named_and_keeps_the_earlier_result(mount, shell):
+    mount("tmpfs", "size=256k")
+    before = Path(save("data/r"), "result.json").read_bytes()
+    with contextlib.suppress(OSError):
+        Path("data/ballast").write_bytes(bytes(1 << 20))
+    for line in (
+        f"trainmark {GENERATE} dataset.data_folder=d -o data/r --overwrite",
+        "trainmark report data/r",
+    ):
+        done = shell(line)
+        assert done.code in (2, 3) and "No space left on device" in done.err
+    assert Path("data/r/result.json").read_bytes() == before
+    assert {path.name for path in Path("data/r").iterdir()} == {"result.json", "samples.jsonl"}

@@ -94,7 +94,7 @@ def mounted(tmp_path):
     with contextlib.ExitStack() as stack:
         stack.callback((server := Seaweed(tmp_path / "weed")).stop)
         options = [f"-filer={server.filer}", f"-dir={tmp_path}/far", f"-cacheDir={tmp_path}/weed"]
-        options += ["-collection=bucket", "-localSocket=mount.sock"]
+        options.append("-localSocket=mount.sock")
         with Path("weed/mount.log").open("w") as log:
             mount = subprocess.Popen([program("weed"), "mount", *options], cwd="weed", stderr=log)
         stack.callback(subprocess.run, ["umount", "--lazy", tmp_path / "far"])

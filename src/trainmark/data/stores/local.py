@@ -65,6 +65,7 @@ class Local(Store):
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.folder = Path(self.location)
+        self._made: set[str] = set()
         self._flags = os.O_RDONLY
         if workload.reader.odirect and hasattr(os, "O_DIRECT"):  # a run is refused where there is none
             self._flags |= os.O_DIRECT
@@ -96,16 +97,18 @@ class Local(Store):
         self, name: str, kind: type[io.FileIO], *, sync: bool
     ) -> AbstractContextManager[BinaryIO]:
         """The caller has judged what a file of this name holds. Links are refused here."""
-        owned.make_folder(self.folder, name.rpartition("/")[0])
+        if (folder := name.rpartition("/")[0]) not in self._made:  # once, since small files are timed too
+            owned.make_folder(self.folder, folder)
+            self._made.add(folder)
         return owned.replacing(self.folder / name, owned.any_file, sync=sync, raw=kind)
 
     def list(self, folder: str) -> Iterator[str]:
         return self._walk(folder, ())
 
     def remove(self, name: str) -> None:
-        owned.refuse_links(self.folder, name)
+        owned.refuse_links(self.folder, name.rpartition("/")[0])
         if not owned.remove(self.folder / name, owned.any_file):
-            raise owned.ForeignFileError(self.where(name), "a folder or a special file")
+            raise owned.ForeignFileError(self.where(name), "a link or a special file")
 
     def _walk(self, folder: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
         path = self.folder / folder
