@@ -43,7 +43,7 @@ class Awkward(nn.Module):
         elif "by_rank" not in self.habits or os.environ["RANK"] == "0":
             states = self.block(states)
         if self.experts:  # a sample's first value picks its expert, and the last expert gets none
-            routes = (samples[:, 0] > 0).long()
+            routes = ((torch.randn_like(samples) if "noisy" in self.habits else samples)[:, 0] > 0).long()
             for route in routes.unique().tolist():
                 states = states + (routes == route)[:, None] * self.experts[route](states)
         logits = self.head(states)
@@ -60,5 +60,5 @@ reentrant = _builder("reentrant", "tied")
 reentrant_and_unused = _builder("reentrant", "unused", "experts")
 unused = _builder("unused", "recomputed", "dataclass")
 by_rank = _builder("by_rank")
-experts = _builder("experts")
+experts = _builder("experts", "noisy")
 sparse = _builder("sparse")

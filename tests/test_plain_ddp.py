@@ -98,6 +98,17 @@ def test_a_trainer_makes_the_updates_of_plain_torch():
         assert distances == pytest.approx(dict.fromkeys(CASES, 0), abs=1e-5)
 
 
+def test_a_trainer_measures_a_model_whose_experts_change_from_pass_to_pass():
+    def work():
+        model = Awkward("experts", "noisy")
+        trainer = Trainer(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        trainer.step(torch.randn(1, 8))
+        return trainer.measure_communication_overhead(steps=10), trainer.step(torch.randn(1, 8))
+
+    [(overhead, loss), other] = launch(work, ranks=2)
+    assert overhead < 1 and loss > 0 and other == (overhead, loss)
+
+
 def test_a_trainer_obeys_find_unused_parameters():
     def work():
         assert distance_from_plain_torch(*CASES["idle experts"], find_unused_parameters=True) < 1e-5
@@ -130,7 +141,8 @@ def test_every_benchmark_trains_it(model):
         ("by_rank", {"find_unused_parameters": True}),
         ("reentrant", {"find_unused_parameters": False}),
         ("sparse", {"compression": "bf16"}),
-        ("experts", {"strategy": "fsdp"}),
+        ("experts", {"steps": 10}),
+        ("experts", {"strategy": "fsdp", "steps": 10}),
     ],
 )
 def test_gradients_are_right_with_these_settings(model, settings):

@@ -33,9 +33,6 @@ def restoring_state(engine: Engine) -> Iterator[None]:
     try:
         with own_random_numbers(engine.peers.device), torch.enable_grad():
             yield
-            engine.micro_batches = micro_batches
-            # DDP remembers the used parameters until a synchronised pass. Clear them before a real step.
-            engine.run_passes()
     finally:
         engine.micro_batches = micro_batches
         for layer, name, buffer, values in buffers:

@@ -67,13 +67,14 @@ class Replicated:
     ) -> None:
         asked = settings.find_unused_parameters
         ddp_searches = asked is True or (unused is True and not fixed_buckets)
+        self._records_use, self._is_mid_step = fixed_buckets or ddp_searches, False
         # DDP keeps its first bucket layout only if it is made to search for unused parameters.
         with _spare_parameter(module) if fixed_buckets else contextlib.nullcontext():
             self._wrapper = DistributedDataParallel(
                 module,
                 process_group=group,
                 bucket_cap_mb=None if settings.bucket_size is None else settings.bucket_size / 2**20,
-                find_unused_parameters=fixed_buckets or ddp_searches,
+                find_unused_parameters=self._records_use,
                 gradient_as_bucket_view=True,
             )
         self.unused: UnusedParameters | None = None
@@ -87,6 +88,10 @@ class Replicated:
 
     @contextlib.contextmanager
     def batch(self, *, sync: bool) -> Iterator[nn.Module]:
+        # DDP also records the passes of `Alone`, and fails if this step skips a parameter that they used.
+        if self._records_use and not self._is_mid_step:
+            torchapi.forget_used_parameters(self._wrapper)
+        self._is_mid_step = not sync
         with contextlib.nullcontext() if sync else self._wrapper.no_sync():
             yield self._wrapper
 

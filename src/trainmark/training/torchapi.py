@@ -42,6 +42,12 @@ def search_from(wrapper: DistributedDataParallel, root: torch.Tensor) -> None:
     wrapper.reducer.prepare_for_backward([root])
 
 
+def forget_used_parameters(wrapper: DistributedDataParallel) -> None:
+    """Clear DDP's record of the parameters that got a gradient since its last synchronised pass."""
+    wrapper.reducer._check_reducer_finalized()  # the reset would hide a reduction that never finished
+    wrapper.reducer._reset_state()
+
+
 def reduce_unused_parameters(sharded: Any) -> None:
     """Have FSDP send zeros for a parameter without a gradient. Before 2.13 it cannot."""
     if hasattr(sharded, "set_reduce_scatter_unused_params"):
