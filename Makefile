@@ -23,8 +23,9 @@ test: .venv/installed-test
 test-root: .venv/installed-test
 	tests/contained.sh $(PYTEST) --tier root
 
-test-gpu: .venv/installed-test
-	$(PYTEST) --tier gpu
+# This installs nothing, since a GPU host may have no network. It prefers .venv, unless PYTHON is given.
+test-gpu:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) tests/run_gpu_tests.py $(ARGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
 import gc
+import importlib.util
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, settings
 from io_plugins import ENTRY_POINTS
 from support import Command, require_containment
 
@@ -12,15 +12,18 @@ from trainmark.cli.main import main
 
 pytest_plugins = ["tiers", "guards", "isolation"]
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=60,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        max_examples=60,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    )
+    settings.load_profile("seeded")
 gc.set_threshold(50_000)  # or importing torch and TensorFlow is much slower
 
 

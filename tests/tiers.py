@@ -6,6 +6,8 @@ import time
 import pytest
 from support import ROOT, is_contained
 
+from trainmark.cluster.host.facts import may_share_gpus
+
 # A test belongs to the tier of the first of these markers that it has, and with none of them to `quick`.
 TIER_OF_MARKER = {
     "cuda": "gpu",
@@ -46,7 +48,7 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("cuda"):
         import torch
 
-        needed = marker.kwargs.get("gpus", 1)
+        needed = 1 if may_share_gpus() else marker.kwargs.get("gpus", 1)
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
     if item.get_closest_marker("root"):

@@ -1,7 +1,7 @@
-"""A stand-in for CUDA and NCCL, under which the code of a GPU job runs on CPUs. Put this folder on PYTHONPATH.
+"""A stand-in for CUDA and NCCL, under which the code of a GPU job runs on CPUs.
 
 It shows that the code runs, what it asks of Gloo and the store, and how it meets a wait that spins. It shows
-nothing about a GPU's kernels, streams, memory or speed. These variables set it up:
+nothing about a GPU's kernels, streams, memory or speed. Put this folder on PYTHONPATH, and set:
 
     STAND_IN_GPUS      The number of GPUs. Default: 2.
     STAND_IN_HOST      The host's name, so that processes on one machine count as several hosts.
@@ -18,6 +18,7 @@ from pathlib import Path
 
 
 def _patch_torch(_):
+    sys.path.append(str(Path(__file__).parent))  # a fork server takes its supervisor's path
     import stand_in_cuda
     import stand_in_nccl
 

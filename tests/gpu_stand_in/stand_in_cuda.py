@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import resource
 import sys
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch.utils import _pytree
 
 MEMORY_BYTES = 4 << 30
 CPU = torch.device("cpu")
-state = SimpleNamespace(index=0, is_stalled=False)
+state = SimpleNamespace(index=0, is_stalled=False, start_bytes=0)
 _TORCH = str(Path(torch.__file__).parent)
 _WAITS = {"item", "tolist", "cpu", "__float__", "__int__", "__bool__"}
 _ACROSS_DEVICES = {
@@ -64,7 +65,8 @@ def _is_called_by_torch():
     frame = sys._getframe(2)
     while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back
-    return frame.f_code.co_filename.startswith(_TORCH)
+    file = frame.f_code.co_filename
+    return file.startswith(_TORCH) and file != torch._utils.__file__  # which rebuilds loaded tensors
 
 
 class _Devices(TorchFunctionMode):
@@ -138,6 +140,7 @@ def visible_gpus():
 
 def _set_device(device):
     state.index = device if isinstance(device, int) else torch.device(device).index
+    state.start_bytes = state.start_bytes or _used_bytes()
     if state.index >= len(visible_gpus()):
         raise RuntimeError("CUDA error: invalid device ordinal")
 
@@ -149,6 +152,10 @@ def _properties(index):
 
 def _used_bytes(*_):
     return psutil.Process().memory_info().rss
+
+
+def _allocator_peak_bytes(*_):
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - state.start_bytes
 
 
 def _on_the_cpu(owner, name):
@@ -188,7 +195,7 @@ def install():
     cuda._maybe_exchange_device, torch._C._cuda_synchronize = lambda index: index, _wait_for_device
     cuda.Event, cuda.current_stream = _Event, lambda device=None: _Event()
     cuda.mem_get_info = lambda device=None: (MEMORY_BYTES - _used_bytes(), MEMORY_BYTES)
-    cuda.max_memory_allocated = lambda device=None: _used_bytes() - (64 << 20)
+    cuda.max_memory_allocated = _allocator_peak_bytes
     cuda.empty_cache = cuda.reset_peak_memory_stats = lambda device=None: None
     cuda.nccl.version = lambda: (2, 30, 7)
     mode.__enter__()

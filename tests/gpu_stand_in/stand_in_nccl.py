@@ -78,7 +78,7 @@ def _new_group(original, *args, **kwargs):
     if isinstance(group, dist.ProcessGroup):
         found = {each.type: group._get_backend(each) for each in group._device_types}
         _backends.pop(group.group_name, None)
-        if isinstance(found.get("cuda"), _Nccl):
+        if "nccl" in dist.get_backend_config(group):
             _backends[group.group_name] = {_KINDS.NCCL: found["cuda"]}
             _backends[group.group_name] |= {_KINDS.GLOO: found["cpu"]} if "cpu" in found else {}
             _use(group, _KINDS.NCCL)
