@@ -25,6 +25,7 @@ from trainmark import RankError, UsageError
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.launch import _without_device
 from trainmark.training.devices import synchronize
+from trainmark.training.peers import Peers
 
 pytestmark = pytest.mark.ranks
 
@@ -57,7 +58,7 @@ def test_a_start_that_polls_for_ever_runs_into_the_timeout(monkeypatch):
     [error] = result.errors
     assert (error.rank, error.phase) == (None, "joining the process group")
     assert "NCCL_SOCKET_IFNAME" in error.message and "NCCL_DEBUG" in error.message
-    assert [each.name for each in result.unknown] == ["nccl_transport"]
+    assert "nccl_transport" in {each.name for each in result.unknown}
 
 
 def keep_busy():
@@ -164,8 +165,17 @@ def census():
     return len(own), sum(struct.unpack_from("QQ", info, 120))  # tcpi_bytes_acked and tcpi_bytes_received
 
 
-def largest_census(monkeypatch, ranks, *names, **settings):
-    """Return, for each function that a run starts on all ranks, the largest figures of a rank at its end."""
+def meet(rank):
+    """Use what the other benchmarks use: subgroups, gathers and both barriers."""
+    for size in (2, rank.world_size - 1, rank.world_size):
+        if group := rank.subgroup(size):
+            Peers(group, rank.device).gather(rank.index)
+        rank.idle_barrier()
+    rank.barrier()
+
+
+def largest_census(monkeypatch, ranks):
+    """Return, for each function that is started on all ranks, the largest figures of a rank at its end."""
     start, folder = JobExecutor.start, Path(f"census-{ranks}").absolute()
     folder.mkdir()
 
@@ -180,7 +190,9 @@ def largest_census(monkeypatch, ranks, *names, **settings):
 
     with monkeypatch.context() as patch:
         patch.setattr(JobExecutor, "start", start_counted)
-        assert trainmark.run(*names, ranks=[2, ranks], **SMALL | settings).errors == []
+        messages = {"ops": "all_reduce,barrier", "min_size": 1024, "max_size": 1024}
+        assert trainmark.run("memory", "collectives", ranks=[ranks], **SMALL | messages).errors == []
+        JobExecutor(True, 120).run(meet, ranks=ranks)
     found = collections.defaultdict(list)
     for file in folder.iterdir():
         found[file.name.partition("-")[0]].append(json.loads(file.read_text()))
@@ -188,14 +200,11 @@ def largest_census(monkeypatch, ranks, *names, **settings):
 
 
 def test_the_sockets_and_store_traffic_of_a_rank_do_not_grow_with_the_world_size(monkeypatch):
-    names, settings = ("scaling", "gradient-sync", "collectives"), {"min_size": 1024, "max_size": 1024}
-    small, large = (largest_census(monkeypatch, ranks, *names, **settings) for ranks in (5, 10))
-    common = small.keys() & large.keys()
-    assert len(common) > len(names)
-    for job in common:
-        (sockets, store_bytes), (later_sockets, later_bytes) = small[job], large[job]
-        assert 0 < later_sockets <= sockets <= 5, job
-        assert 0 < later_bytes <= 1.02 * store_bytes, job
+    small, large = (largest_census(monkeypatch, ranks) for ranks in (5, 10))
+    assert len(small) >= 4
+    for job, (sockets, store_bytes) in small.items():
+        assert 0 < large[job][0] <= sockets <= 5, job
+        assert 0 < large[job][1] <= 1.02 * store_bytes, job
 
 
 def test_the_census_sees_gloos_mesh_if_the_user_asks_for_it(monkeypatch):

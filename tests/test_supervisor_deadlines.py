@@ -122,7 +122,7 @@ def test_a_gpu_driver_that_hangs_is_named(monkeypatch):
     answered = threading.Event()
     monkeypatch.setattr(torch.cuda, "device_count", answered.wait)
     monkeypatch.setattr(facts, "_DRIVER_TIMEOUT_S", 0.5)
-    monkeypatch.setattr("trainmark.core.stalls._SHORTEST_S", 0.5)
+    monkeypatch.setattr("trainmark.core.stalls.SHORTEST_S", 0.5)
     with pytest.raises(RunError, match="the GPU driver has not answered"):
         facts.gpu_count()
     answered.set()

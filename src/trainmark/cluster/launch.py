@@ -22,10 +22,9 @@ from trainmark.cluster.base import Cluster
 from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import facts
 from trainmark.cluster.spawner import TRAINING_LIBRARIES
-from trainmark.core import errors, keys
+from trainmark.core import errors, keys, owned, streams
 from trainmark.core.errors import RankError, RecoveryError, TrainmarkError, UsageError
 from trainmark.core.fields import Choice, Count, Section
-from trainmark.core.folder import replacing
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, MAX_LOCAL_RANKS, Timeout
 from trainmark.core.units import plural
 from trainmark.training.trainer import supervision
@@ -47,6 +46,7 @@ class _LaunchOptions(Section):
     timeout: Timeout
 
 
+@errors.without_os_errors()
 def launch(
     fn: Callable[..., T],
     /,
@@ -61,8 +61,9 @@ def launch(
     is how long a rank may be frozen, idle or kept waiting in a collective; it does not limit the job.
 
     Raises RankError for the first rank to fail, unless a Trainer has asked to go on after a lost one.
-    No rank outlives the call.
+    Its `rank` is None if all ranks waited alike. No rank outlives the call.
     """
+    streams.reserve_closed()
     options = keys.build(_LaunchOptions, {"ranks": ranks, "device": device, "timeout": timeout})
     if not callable(fn):
         raise UsageError(f"launch needs a function, not {type(fn).__name__}; pass it without calling it")
@@ -96,8 +97,7 @@ class _ReportHandler:
                     os.kill(pid, signal.SIGKILL)
             case supervision.Recovered(marker, time_file):
                 recovery_s = time.monotonic() - self._killed_at[marker]
-                with replacing(time_file) as file:
-                    file.write(repr(recovery_s))
+                owned.write_text(time_file, repr(recovery_s), owned.any_file)
             case TrainmarkError():
                 self.errors[rank] = report
 

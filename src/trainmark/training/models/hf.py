@@ -23,7 +23,7 @@ def fetch_config(name: str) -> bytes:
             f"model=hf:{name} needs transformers; in trainmark's folder, run: pip install '.[hf]'"
         ) from None
     if name.startswith((".", "/", "~")):
-        name = str(Path(os.path.expanduser(name)).resolve())  # noqa: PTH111 (an unknown user is no error)
+        name = str(Path(os.path.expanduser(name)).resolve())
         if not Path(name).exists():
             raise UsageError(f"there is no folder {name}; give a hub name, or a folder with config.json")
     try:
