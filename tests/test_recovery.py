@@ -1,5 +1,9 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
-from support import MODELS, TINY
+from support import MODELS, ROOT, TINY
 
 import trainmark
 
@@ -86,3 +90,17 @@ def test_going_on_with_fewer_ranks_trains_as_the_whole_job_does():
 @pytest.mark.parametrize(("model", "verdict"), [("forgetful", "fail"), ("plain", "skipped")])
 def test_fewer_ranks_hide_no_lost_state_and_dropout_is_not_taken_for_it(model, verdict):
     assert recover(model, on_failure="shrink").check("recovered_state").verdict == verdict
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_on_gpus_nvls_is_off_unless_it_was_asked_for_and_is_then_named(asks, start):
+    variables = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/gpu_stand_in"), *sys.path])}
+    model = f"model={MODELS}:{'never_the_same' if asks else 'notes_nvls'}"
+    words = ["run", "recovery", "--device", "cuda", model, "scenarios=1:0", "--no-report", "-o", "out"]
+    done = start("-m", "trainmark", *words, env=variables | {"NCCL_NVLS_ENABLE": "1"} if asks else variables)
+    done.finish()
+    check = trainmark.load("out").check("recovered_state")
+    if asks:
+        assert check.verdict == "skipped" and "unset NCCL_NVLS_ENABLE" in check.reason
+    else:
+        assert (check.verdict, Path("nvls").read_text()) == ("pass", "0")

@@ -207,6 +207,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_whole():
     ("options", "use", "message"),
     [
         ({"on_failure": "retry"}, None, "on_failure=retry: must be replace, shrink or stop"),
+        ({"find_unused_parameters": "maybe"}, None, "must be true, false or auto"),
         ({"accumulate": 0}, None, "accumulate=0"),
         ({"keep": [1]}, None, "state_dict"),
         ({"loss": nn.MSELoss()}, None, "called with the model and a batch"),

@@ -151,7 +151,7 @@ class Settings(Section):
     """Size of a DDP gradient bucket; none means DDP's default"""
     compression: Choice[Literal["none", "fp16", "bf16"]] = "none"
     """none, or send gradients as fp16 or bf16"""
-    find_unused_parameters: Choice[Literal["auto"] | bool] = "auto"
+    find_unused_parameters: Literal["auto"] | bool = "auto"
     """true or false, as in DDP; auto trains a model whether or not it leaves parameters unused"""
     accumulate: Count = 1
     """Micro-batches in a step; gradients are synchronised after the last"""
@@ -179,6 +179,14 @@ class Settings(Section):
     @classmethod
     def _null_is_none(cls, value: object) -> object:
         return "none" if value is None else value
+
+    @field_validator("find_unused_parameters", mode="before")
+    @classmethod
+    def _flag_or_auto(cls, value: object) -> object:
+        words = {"true": True, "false": False, "auto": "auto", "none": "auto"}
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError("must be true, false or auto")
+        return words[word]
 
     @field_validator("model")
     @classmethod

@@ -66,8 +66,7 @@ def explain(metric: Metric, evidence: Evidence) -> Explanation:
         )
         advice = _advice(phase, each.value, evidence.settings)
         candidates.append(causes.Candidate(_ACTIVITIES[phase], each.value, cause, advice))
-    cause, best_advice = causes.explain(candidates, metric.value)
-    return cause, best_advice or ""
+    return causes.explain(candidates, metric.value)
 
 
 def _advice(phase: str, time_s: float, settings: Settings) -> str:
