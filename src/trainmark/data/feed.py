@@ -132,7 +132,9 @@ class Feed:
         memory: memoryview | None = None,
     ) -> Iterator[Batch]:
         """Yield one stream's batches. With `buffers`, a batch's memory is reused that many batches later."""
-        waiting, start, cpu_s = CoreWait(), perf_counter(), time.thread_time()
+        # The CPU clock costs a system call, and is needed only to tell the readers' time from a save's.
+        cpu_clock = time.thread_time if self.workload.workflow.checkpoint else lambda: 0.0
+        waiting, start, cpu_s = CoreWait(), perf_counter(), cpu_clock()
         reader = Reader(self.open_store(), self.workload.reader.transfer_size, memory)
         source = records(reader) if records else self.read(reader, self.runs(epoch, index))
         if (preprocessor := Preprocessor(self, epoch, index)).needed:
@@ -154,9 +156,9 @@ class Feed:
                 retries += stats.retries
                 stats.ended = perf_counter()
                 stats.busy_s = stats.ended - start
-                stats.cpu_s = time.thread_time() - cpu_s
+                stats.cpu_s = cpu_clock() - cpu_s
                 yield Batch(ids, data, stats)
-                start, cpu_s = perf_counter(), time.thread_time()
+                start, cpu_s = perf_counter(), cpu_clock()
         except DataError as error:
             yield Batch([], failure=str(error))
 

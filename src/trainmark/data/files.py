@@ -34,7 +34,7 @@ class ReadStats:
     preprocess_s: float = 0.0
     verify_s: float = 0.0
     cpu_s: float = 0.0
-    """The CPU time of the reader's thread."""
+    """The CPU time of the reader's thread, in a workload that has checkpoints."""
     core_wait_s: float = 0.0
     """How long the reader waited for a core, as far as the kernel says. A stream's last batch has it all."""
     retries: int = 0
