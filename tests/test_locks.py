@@ -7,6 +7,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from saved_runs import STORED
@@ -15,6 +16,7 @@ from workloads import attempt, checkpoint, checkpoint_words, generate, run, trai
 
 import trainmark
 from trainmark import RunError, UsageError
+from trainmark.benchmarks.rehearsal.checkpoints import PaddedCheckpoints
 from trainmark.core import locks
 from trainmark.core.folder import RunFolder
 from trainmark.core.locks import InFolder, Lock, LockedError
@@ -163,3 +165,11 @@ def test_data_that_cannot_be_written_is_read_without_a_lock(mount):
     assert run().metric("samples", epoch=1).value == 8
     with pytest.raises(UsageError, match="Read-only file system"):
         attempt(generate=True)
+
+
+def test_a_rehearsal_checks_the_bytes_of_its_padding():
+    rank = SimpleNamespace(index=0, host_index=0, tick=lambda: None)
+    padded = PaddedCheckpoints(rank, None, [Path()], 4096)
+    Path("filler").write_bytes(bytes(1000))
+    with pytest.raises(RunError, match="has 1,000 bytes, and 4,096 were saved"):
+        padded._read_filler(Path("filler"), 4096)
