@@ -174,10 +174,12 @@ def meet(rank):
     rank.barrier()
 
 
-def largest_census(monkeypatch, ranks):
+def largest_census(monkeypatch, gpus, ranks):
     """Return, for each function that is started on all ranks, the largest figures of a rank at its end."""
     start, folder = JobExecutor.start, Path(f"census-{ranks}").absolute()
     folder.mkdir()
+    gpus(ranks - 1)  # so that the run leaves out its search for slow links, which takes minutes here
+    monkeypatch.setenv("TRAINMARK_SHARE_GPUS", "1")
 
     def start_counted(executor, function, *args, **options):
         def counted(rank, *args):
@@ -191,7 +193,7 @@ def largest_census(monkeypatch, ranks):
     with monkeypatch.context() as patch:
         patch.setattr(JobExecutor, "start", start_counted)
         messages = {"ops": "all_reduce,barrier", "min_size": 1024, "max_size": 1024}
-        assert trainmark.run("memory", "collectives", ranks=[ranks], **SMALL | messages).errors == []
+        assert trainmark.run("gradient-sync", "collectives", ranks=[ranks], **SMALL | messages).errors == []
         JobExecutor(True, 120).run(meet, ranks=ranks)
     found = collections.defaultdict(list)
     for file in folder.iterdir():
@@ -199,8 +201,8 @@ def largest_census(monkeypatch, ranks):
     return {name: tuple(map(max, zip(*figures, strict=True))) for name, figures in found.items()}
 
 
-def test_the_sockets_and_store_traffic_of_a_rank_do_not_grow_with_the_world_size(monkeypatch):
-    small, large = (largest_census(monkeypatch, ranks) for ranks in (5, 10))
+def test_the_sockets_and_store_traffic_of_a_rank_do_not_grow_with_the_world_size(monkeypatch, gpus):
+    small, large = (largest_census(monkeypatch, gpus, ranks) for ranks in (5, 10))
     assert len(small) >= 4
     for job, (sockets, store_bytes) in small.items():
         assert 0 < large[job][0] <= sockets <= 5, job

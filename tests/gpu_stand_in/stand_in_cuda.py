@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
-MEMORY_BYTES = 4 << 30
+MEMORY_BYTES = 6 << 30
 CPU = torch.device("cpu")
 state = SimpleNamespace(index=0, is_stalled=False, start_bytes=0)
 _TORCH = str(Path(torch.__file__).parent)
@@ -65,8 +65,7 @@ def _is_called_by_torch():
     frame = sys._getframe(2)
     while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back
-    file = frame.f_code.co_filename
-    return file.startswith(_TORCH) and file != torch._utils.__file__  # which rebuilds loaded tensors
+    return frame.f_code.co_filename.startswith(_TORCH)
 
 
 class _Devices(TorchFunctionMode):
@@ -180,6 +179,10 @@ def install():
         with mode:  # a mode is off inside a function that it has handled
             return run_backward(*args, **kwargs)
 
+    def rebuild_on_host(*args, rebuild=torch._utils._rebuild_tensor):
+        return rebuild(*args).cpu()
+
+    torch._utils._rebuild_tensor = rebuild_on_host  # `torch.load` is only used with map_location="cpu"
     torch.autograd._engine_run_backward = run_backward_with_hooks
     for owner, name in (
         (torch.autocast, "__init__"),
