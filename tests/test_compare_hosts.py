@@ -15,12 +15,15 @@ from trainmark.benchmarks.common import link_findings
 from trainmark.benchmarks.common.link_analysis import Lag, LinkTimes
 from trainmark.benchmarks.common.link_findings import End
 from trainmark.benchmarks.links.metrics import of_links
-from trainmark.core.result import Finding, Metric, Samples
+from trainmark.core.result import Check, Finding, Metric, Samples
 
 # The first release wrote it, on four hosts that sent at 400 Mbit/s. It accused one link of its latency.
 RELEASED = ROOT / "tests" / "data" / "links-1"
 OLD = trainmark.load(RELEASED)
 RATE = OLD.metric("median_link_bandwidth", source=None).value
+THROTTLED = Check(
+    name="steady_speed", verdict="fail", headline="GPUs are throttled on node3", cause="It is hot."
+)
 ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (2, 1, 0, 3)]
 
 
@@ -137,6 +140,19 @@ def test_ranks_follow_their_hosts_and_a_job_on_other_hosts_is_not_judged(cli_her
     assert compared(cli_here, "a", training_run("c", "zac", 5, "c"))[0] == 1
     code, found = compared(cli_here, "a", training_run("d", "acz", 1, "z"))
     assert code == 1 and found["headlines"] == ["Rank 2 on z is slower than in the baseline"]
+
+
+@pytest.mark.parametrize(
+    ("baseline", "code", "words"),
+    [
+        ({"scope": ["It is of this release."]}, 1, "GPUs are throttled on node3"),
+        ({"scope": ["It is of this release."], "checks": [THROTTLED]}, 0, "As in the baseline: It is hot."),
+        ({}, 4, "which the baseline's release did not check"),
+    ],
+)
+def test_any_new_fault_of_the_cluster_stops_the_gate(cli_here, baseline, code, words):
+    found = compared(cli_here, save("a", **baseline), save("b", checks=[*STORED.checks, THROTTLED]))
+    assert found[0] == code and words in str(found[1])
 
 
 def test_csv_names_the_hosts_of_links_and_ranks_also_of_a_released_result(cli_here):

@@ -22,9 +22,8 @@ _LOG_WIDTH = 120
 
 def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, exit_zero: bool) -> int:
     limit = _threshold(threshold)
-    notes: list[str] = []
-    before, after = _side(baseline, notes), _side(run, notes)
-    comparison = compare(before, after, limit, notes)
+    before, after = _side(baseline), _side(run)
+    comparison = compare(before, after, limit)
     # Any two runs on one host share the counters that are recorded in the background.
     shared = (before.declarations.benchmarks[each.benchmark] for each in comparison.changes)
     if comparison.verdict != "unfinished" and all(each.background for each in shared):
@@ -55,11 +54,5 @@ def _threshold(text: str) -> float:
     raise UsageError(f"--threshold {text} must be a fraction from 0 to below 1, such as 0.05 or 5%")
 
 
-def _side(run: Path, notes: list[str]) -> Side:
-    side = Side(load(run))
-    try:
-        if side.needs_series:
-            side.read_series(SampleIndex(samples_folder(run)))
-    except UsageError as error:
-        notes.append(f"The noise of epochs and links is unknown: {error}.")
-    return side
+def _side(run: Path) -> Side:
+    return Side(load(run), lambda: SampleIndex(samples_folder(run)))

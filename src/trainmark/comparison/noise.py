@@ -14,7 +14,7 @@ A metric's declaration says where its noise is found:
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from trainmark.analysis import stats
@@ -39,13 +39,13 @@ class StandardError(NamedTuple):
 class Side:
     """One of the two runs."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, find_samples: Callable[[], SampleIndex] | None = None) -> None:
         self.result, self.declarations = result, Declarations(result)
         self._ranks = list(range(len(self.declarations.places)))
         self._same_hosts: dict[int, bool] = {}
         self.metrics = {self.key(each): each for each in result.metrics}
         self.series: dict[Key, list[float]] = {}
-        self._samples: SampleIndex | None = None
+        self._find_samples = find_samples
 
     def align(self, other: "Side", ranks: list[int] | None = None) -> None:
         """Keep the metrics that can be set against the other side's, with `ranks` in place of its own."""
@@ -95,13 +95,11 @@ class Side:
     def definition(self, metric: Metric) -> MetricDef | None:
         return self.declarations.metric(metric.benchmark, metric.name)
 
-    def read_series(self, samples: SampleIndex) -> None:
-        self._samples = samples
-
-    def load_series(self) -> None:
+    def read_series(self) -> None:
         """Unless its benchmark says otherwise, a metric's samples are those with its name and labels."""
-        if not (samples := self._samples):
+        if not (self._find_samples and self.needs_series):
             return
+        samples = self._find_samples()
         for key in self.needs_series:
             metric = self.metrics[key]
             read = functools.partial(self._select, samples, metric.benchmark)

@@ -9,20 +9,19 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from trainmark.analysis import peers, stats
-from trainmark.analysis.verdicts import PEERS, SUSPENDED
+from trainmark.analysis.verdicts import SUSPENDED
 from trainmark.comparison import noise
+from trainmark.comparison.checks import lapses
 from trainmark.comparison.fairness import Difference, differences
 from trainmark.comparison.faults import Fault, faults, places
 from trainmark.comparison.hosts import baseline_ranks
 from trainmark.comparison.noise import Side, StandardError
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Check, Interval, Labels, Metric, MetricDef, Record, Result
+from trainmark.core.result import Interval, Labels, Metric, MetricDef, Record, Result
 from trainmark.core.units import name_all, plural
 
 Outcome = Literal["regression", "improvement", "within_threshold", "unsure", "not_judged"]
 Overall = Literal["pass", "regression", "inconclusive", "unfinished"]
-Lapsed = list[tuple[Check, Check | None]]
-"""Checks that passed in the baseline and no longer do, each with the run's check if it has one."""
 
 _FALSE_ALARMS = 0.05
 _FAR_WORSE = 2.0
@@ -69,12 +68,11 @@ class _Pair(NamedTuple):
     error: StandardError | None
 
 
-def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = ()) -> Comparison:
-    """`notes` say what kept either run's samples from being read."""
+def compare(baseline: Side, run: Side, threshold: float) -> Comparison:
     old, new = baseline.result, run.result
     baseline.align(run)
     run.align(baseline, baseline_ranks(old.system.hosts, new.system.hosts))
-    notes = [*notes, *_read_samples(baseline, run)]
+    unreadable = list(_read_samples(baseline, run))
     obstacles = list(_obstacles(baseline, run))
     pairs = list(_pairs(baseline, run, can_judge=not obstacles))
     slow = list(faults(baseline, run, threshold))
@@ -83,7 +81,7 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
     # Bonferroni's correction holds however the metrics depend on each other.
     confidence = 1 - _FALSE_ALARMS / max(1, len(testable))
     changes = [_change(each, confidence, threshold) for each in pairs]
-    lapsed = list(_lapsed(baseline, run))
+    lapsed = lapses(baseline, run)
     stepped = [
         change
         for change, pair in zip(changes, pairs, strict=True)
@@ -91,11 +89,12 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
     ]
     doubts = [
         *obstacles,
-        *_gaps(baseline, run, lapsed),
+        *_gaps(baseline, run),
+        *lapsed.doubts,
         # A link that has become slow widens the noise of all links, and measuring for longer would not help.
         *(() if slower else _blind_spots(changes, threshold)),
         *_stalls(stepped, threshold),
-        *(notes or _lost_samples(baseline, run)),
+        *(unreadable or _lost_samples(baseline, run)),
     ]
     has_exact = any(each.judged_by and each.judged_by.noise == "exact" for each in pairs)
     if not (obstacles or slower or testable or has_exact):
@@ -103,24 +102,32 @@ def compare(baseline: Side, run: Side, threshold: float, notes: Sequence[str] = 
     # The gravest verdict comes first.
     reasons: dict[Overall, list[str]] = {
         "unfinished": [] if new.status == "complete" else [_unfinished("run", new)],
-        "regression": [*(each.text for each in slower), *_regressions(lapsed, changes, threshold)],
+        "regression": [
+            *(each.text for each in slower),
+            *_regressions(changes, threshold),
+            *lapsed.regressions,
+        ],
         "inconclusive": doubts,
     }
     return Comparison(
         verdict=next((verdict for verdict, own in reasons.items() if own), "pass"),
-        headlines=list(_headlines(slower, lapsed)),
+        headlines=[*_headline(slower), *lapsed.headlines],
         reasons=[reason for own in reasons.values() for reason in own],
         threshold=threshold,
         changes=changes,
         differences=list(differences(old, new)),
-        notes=[*(each.text for each in slow if not each.is_regression), *_notes(baseline, run, lapsed)],
+        notes=[
+            *(each.text for each in slow if not each.is_regression),
+            *lapsed.notes,
+            *_notes(baseline, run),
+        ],
     )
 
 
 def _read_samples(*sides: Side) -> Iterator[str]:
     for side in sides:
         try:
-            side.load_series()
+            side.read_series()
         except UsageError as error:
             yield f"The noise of epochs and links is unknown: {error}."
 
@@ -135,10 +142,9 @@ def _obstacles(baseline: Side, run: Side) -> Iterator[str]:
             yield f"The {who} was suspended while it measured, so no metric is judged."
 
 
-def _headlines(slower: Sequence[Fault], lapsed: Lapsed) -> Iterator[str]:
+def _headline(slower: Sequence[Fault]) -> Iterator[str]:
     if slower:
         yield peers.headline([each.finding for each in slower], "slower than in the baseline")
-    yield from (after.headline for _, after in lapsed if after and after.verdict == "fail" and after.headline)
 
 
 def _pairs(baseline: Side, run: Side, *, can_judge: bool) -> Iterator[_Pair]:
@@ -202,35 +208,13 @@ def _change(pair: _Pair, confidence: float, threshold: float) -> Change:
     )
 
 
-def _regressions(lapsed: Lapsed, changes: list[Change], threshold: float) -> Iterator[str]:
+def _regressions(changes: list[Change], threshold: float) -> Iterator[str]:
     if worse := [each for each in changes if each.verdict == "regression"]:
         count = plural(len(worse), "metric")
         yield f"{count} surely got more than {threshold * 100:g}% worse: {_names(worse)}."
-    for before, after in lapsed:
-        # A check without a value is about correctness, and has no noise.
-        if before.value is None and after and after.verdict == "fail":
-            yield f"The check {before.name} passed in the baseline, and now fails."
 
 
-def _lapsed(baseline: Side, run: Side) -> Iterator[tuple[Check, Check | None]]:
-    """A check that the user turned off has not lapsed."""
-    for before in baseline.result.checks:
-        owner = baseline.identity(baseline.declarations.owner(before))
-        namesakes = (each for each in run.result.checks if each.name == before.name)
-        owners = {run.identity(run.declarations.owner(each)): each for each in namesakes}
-        # The first release did not store which plug-in a check belongs to.
-        after = owners.get(owner, owners.get("")) if owner else next(iter(owners.values()), None)
-        if _is_peers(before) and after and after.verdict == "fail":
-            continue  # `faults` says which are slow
-        if before.verdict == "pass" and (not after or (after.requested and after.verdict != "pass")):
-            yield before, after
-
-
-def _is_peers(check: Check) -> bool:
-    return check.name == PEERS.name and not check.benchmark
-
-
-def _gaps(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
+def _gaps(baseline: Side, run: Side) -> Iterator[str]:
     if baseline.result.status != "complete":
         yield _unfinished("baseline", baseline.result)
     missing = (
@@ -238,10 +222,6 @@ def _gaps(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
     )
     if lacking := [each for own, each in missing if own and noise.is_judged(own, each) and not own.optional]:
         yield f"The run lacks {plural(len(lacking), 'metric')} of the baseline: {_names(lacking)}."
-    for before, after in lapsed:
-        if before.value is None and not (after and after.verdict == "fail"):
-            why = f": {after.reason}" if after and after.reason else ""
-            yield f"The check {before.name} passed in the baseline, and the run could not make it{why}."
 
 
 def _lost_samples(baseline: Side, run: Side) -> Iterator[str]:
@@ -305,16 +285,13 @@ def _unfinished(who: str, result: Result) -> str:
     return f"The {who} {'failed' if result.status == 'failed' else state}{cause}."
 
 
-def _notes(baseline: Side, run: Side, lapsed: Lapsed) -> Iterator[str]:
+def _notes(baseline: Side, run: Side) -> Iterator[str]:
     old, new = baseline.result, run.result
     if old.started and (old.started, old.elapsed_s) == (new.started, new.elapsed_s):
         yield "The baseline and the run are one and the same."
     elif old.started and new.started:
         first, second = (f"{each:%Y-%m-%d %H:%M %Z}" for each in (old.started, new.started))
         yield f"The baseline began {first}, and the run {second}."
-    for before, after in lapsed:
-        if before.value is not None and after and after.verdict == "fail":
-            yield f"The target {before.name} was met in the baseline, and is now missed."
     if baseline.declarations.is_emulated and run.declarations.is_emulated:
         yield "Compute is EMULATED in both runs: no claim about GPUs or their links."
     elif baseline.declarations.device == run.declarations.device == "cpu" and not run.declarations.has_model:
