@@ -177,12 +177,6 @@ def test_a_size_that_was_asked_for_and_does_not_fit_is_refused(run_on_gpus, key)
         run_on_gpus(free_bytes=(6 * GIB, 6 * GIB), ops="send_recv", **{key: "4GiB"})
 
 
-@pytest.mark.ranks
-def test_ranks_that_share_a_gpu_share_its_memory(run_on_gpus):
-    with pytest.raises(UsageError, match="need 10 GiB, but 6 GiB is available"):
-        run_on_gpus(free_bytes=(6 * GIB, 6 * GIB), gpus=1, max_size="4GiB")
-
-
 def saved(max_size, *, released=False, rate=200e9, ended_at=None):
     """A run on GPUs. The first release waited for each call, and called that `latency`."""
     found = []

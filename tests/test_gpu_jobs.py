@@ -233,6 +233,13 @@ def test_ranks_share_a_gpu_only_on_request_and_the_run_says_so(monkeypatch, gpus
     assert "nccl_transport" not in {check.name for check in result.checks}
 
 
+def test_ranks_that_share_a_gpu_share_its_memory(monkeypatch, gpus):
+    gpus(1)
+    monkeypatch.setenv("TRAINMARK_SHARE_GPUS", "1")
+    with pytest.raises(UsageError, match=r"need 5 GiB, but 2\.\d+ GiB is available"):  # of 6 GiB
+        trainmark.run("collectives", ranks=2, ops="all_reduce", max_size="4GiB", **SMALL)
+
+
 def test_enough_gpus_are_not_shared_and_the_networks_variables_are_recorded_and_obeyed(monkeypatch):
     variables = dict.fromkeys(
         ("FI_PROVIDER", "OFI_NCCL_PROTOCOL", "UCX_TLS", "RCCL_A", "HSA_B", "HIP_C"), "x"

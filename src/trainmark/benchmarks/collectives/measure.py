@@ -13,7 +13,7 @@ from trainmark.benchmarks.collectives.timing import GPU_RESERVE_BYTES, SizeTimes
 from trainmark.benchmarks.common.model_probe import shortfalls
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, Labels, Metric, Stats
-from trainmark.core.units import ceil_div, format_bytes, name_all, name_ranks, plural
+from trainmark.core.units import format_bytes, name_all, name_ranks, plural
 
 
 def prepare(context: Context) -> None:
@@ -27,15 +27,12 @@ def prepare(context: Context) -> None:
     if not any(each.sizes for each in _sweeps(context, min(size for size in settings.ranks if size > 1))):
         raise UsageError(f"max_size={max_size} is too small for these collectives; raise it")
     on_gpu = settings.device == "cuda"
-    sharers = ceil_div(ranks, len(context.probe().gpus)) if context.executor.shares_gpus(ranks) else 1
     for sweep in (each for each in _sweeps(context, ranks) if each.sizes):
         size_bytes, key = (
             (sweep.sizes[0], "min_size") if sweep.may_end_early else (sweep.sizes[-1], "max_size")
         )
         # Gloo may copy a message, beside what the rank sends and what it receives.
-        rank_bytes = (
-            sharers * (sweep.buffer_bytes(size_bytes) + GPU_RESERVE_BYTES) if on_gpu else 3 * size_bytes
-        )
+        rank_bytes = sweep.buffer_bytes(size_bytes) + GPU_RESERVE_BYTES if on_gpu else 3 * size_bytes
         for needed_bytes, spare_bytes in shortfalls(settings, context.probe().free_memory, ranks, rank_bytes):
             raise UsageError(
                 f"messages of {format_bytes(size_bytes)} on {plural(ranks, 'rank')} need "
