@@ -22,7 +22,11 @@ RELEASED = ROOT / "tests" / "data" / "links-1"
 OLD = trainmark.load(RELEASED)
 RATE = OLD.metric("median_link_bandwidth", source=None).value
 THROTTLED = Check(
-    name="steady_speed", verdict="fail", headline="GPUs are throttled on node3", cause="It is hot."
+    name="steady_speed",
+    verdict="fail",
+    headline="GPUs are throttled on node3",
+    hosts=["node3"],
+    cause="It is hot.",
 )
 ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (2, 1, 0, 3)]
 
@@ -35,7 +39,7 @@ def links_run(name, order=ORDERS[0], slow=None, *, share=0.75, is_released=False
     }
     times = {pair: LinkTimes([1 / RATE / (share if each else 1)], [1.2e-4]) for pair, each in is_slow.items()}
     lags = {pair: Lag(1 / share - 1, 1 / RATE, False) for pair, each in is_slow.items() if each}
-    findings = [] if is_released else list(link_findings.findings(times, lags, ends))
+    findings = [] if is_released else list(link_findings.findings(times, lags, ends, 0.1))
     observed = [each.model_copy(update={"benchmark": "links"}) for each in of_links(times, ends, findings)]
     hosts = [OLD.system.hosts[0].model_copy(update={"name": each.host}) for each in ends.values()]
     return save(
@@ -95,6 +99,8 @@ def test_an_old_fault_is_neither_new_nor_a_gain_in_any_order(cli_here, order, is
         (host(2), host(2), 0.25, 1, "67% slower than in the baseline"),
         (host(2), host(1), 0.75, 1, "New in the run: Host node1"),
         (cable(2, 3), host(2), 0.75, 1, "New in the run: Host node2"),
+        (lambda *pair: pair == (2, 3), cable(2, 3), 0.75, 1, "New in the run: The link between"),
+        (host(2), lambda *pair: 2 in pair, 0.75, 1, "New in the run: Host node2 is slow with"),
         (lambda *pair: 2 in pair, cable(2, 3), 0.75, 0, "As in the baseline"),
     ],
 )
@@ -146,7 +152,14 @@ def test_ranks_follow_their_hosts_and_a_job_on_other_hosts_is_not_judged(cli_her
     ("baseline", "code", "words"),
     [
         ({"scope": ["It is of this release."]}, 1, "GPUs are throttled on node3"),
-        ({"scope": ["It is of this release."], "checks": [THROTTLED]}, 0, "As in the baseline: It is hot."),
+        (
+            {
+                "scope": ["It is of this release."],
+                "checks": [THROTTLED.model_copy(update={"hosts": ["node1", "node3"], "headline": "Two"})],
+            },
+            0,
+            "As in the baseline: It is hot.",
+        ),
         ({}, 4, "which the baseline's release did not check"),
     ],
 )

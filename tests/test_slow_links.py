@@ -156,20 +156,56 @@ def test_a_slow_uplink_is_one_finding_and_blames_no_machine(ends, inside):
     assert network.check.headline.startswith("The uplink of")
 
 
-@pytest.mark.parametrize(("share", "verdict"), [(0.1, "inconclusive"), (0.7, "pass")])
-def test_it_is_said_when_most_links_are_slow(share, verdict):
-    network = Network(4, lambda source, _: share if source else 1, noise=0.001)
-    assert network.judge() == [] and network.check.verdict == verdict
-    assert "most are slow" in (network.check.cause or network.warnings[0])
+@pytest.mark.parametrize("benchmark", [measure.run, link_survey.find_slow_ends])
+@pytest.mark.parametrize(
+    ("ends", "share"),
+    [
+        (4, lambda source, _: 0.7 if source else 1),
+        (8, lambda *pair: 1 if pair[0] // 4 == pair[1] // 4 else 0.4),
+        (8, lambda *pair: 1 if pair[0] < 3 else 0.092 if pair == (5, 6) else 0.1),
+    ],
+)
+def test_a_run_in_which_most_links_are_slow_does_not_pass(benchmark, ends, share):
+    network = Network(ends, share, noise=0.001)
+    assert network.judge(benchmark) == []
+    assert network.check.verdict == "inconclusive" and "most are slow" in network.check.cause
 
 
-def test_gpus_that_are_all_wired_alike_are_not_accused():
-    def is_far(source, target):
-        return source // 4 != target // 4 and source % 4 != target % 4
+@pytest.mark.parametrize(("host", "cable"), [(0.92, 0.25), (0.93, 0.86), (0.75, 0.25)])
+def test_a_slow_host_hides_no_slower_cable(host, cable):
+    network = Network(
+        6, lambda *pair: (cable if {*pair} == {1, 2} else host) if 1 in pair else 1, noise=0.002
+    )
+    assert network.judge() == [("slow_link", "n1", "n2"), *([("slow_host", "n1")] if host < 0.9 else [])]
 
-    by_design = Network(8, lambda *pair: 0.3 if is_far(*pair) else 1, gpus=True, noise=0.002)
-    assert by_design.judge() == [] and "equally many slower links" in by_design.warnings[0]
-    assert Network(8, lambda *pair: 0.3 if 5 in pair else 1, gpus=True).judge() == [("slow_rank", "n0")]
+
+def cube(bad=None, share=1):
+    """Two groups of four GPUs, each of which has one fast link to the other group."""
+
+    def rate(source, target):
+        is_far = source // 4 != target // 4 and source % 4 != target % 4
+        return share if {source, target} == bad else 0.3 if is_far else 1
+
+    return rate
+
+
+@pytest.mark.parametrize("benchmark", [measure.run, link_survey.find_slow_ends])
+@pytest.mark.parametrize(
+    ("gpus", "share", "verdict", "accused"),
+    [
+        (8, cube(), "pass", []),
+        (8, cube({0, 5}, 0.02), "fail", [[0, 5]]),
+        (8, cube({0, 1}, 0.6), "fail", [[0, 1]]),
+        (8, cube({0, 1}, 0.3), "inconclusive", []),
+        (6, lambda *pair: 1 if (pair[0] < 4) == (pair[1] < 4) else 0.5, "inconclusive", []),
+        (8, lambda *pair: 0.3 if 5 in pair else 1, "fail", [[5]]),
+        (2, lambda source, _: 0.25 if source else 1, "fail", [[1, 0]]),
+    ],
+)
+def test_a_hosts_wiring_is_told_from_a_fault_between_its_gpus(benchmark, gpus, share, verdict, accused):
+    network = Network(gpus, share, gpus=True, noise=0.002)
+    network.judge(benchmark)
+    assert (network.check.verdict, [each.ranks for each in network.findings]) == (verdict, accused)
 
 
 def test_on_gpus_the_default_message_may_grow_and_a_given_one_may_not():

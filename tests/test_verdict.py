@@ -95,3 +95,32 @@ def test_a_thread_that_keeps_the_interpreter_busy_is_no_suspension():
     watch.poll()
     watch.close()
     assert noticed == []
+
+
+@pytest.mark.ranks
+def test_a_balanced_batch_does_not_hide_a_slow_rank():
+    planted = {"step_time": "60ms", "inject": {"slow_rank": 1, "slow_by": 2}, "balance": "speed"}
+    result = trainmark.run("gradient-sync", ranks=2, steps=3, warmup=2, **TINY | planted)
+    assert result.check("peers").verdict == "fail" and "Rank 1" in result.check("peers").headline
+
+
+@pytest.mark.ranks
+def test_ranks_that_were_not_compared_are_unknown():
+    result = trainmark.run("gradient-sync", ranks=2, steps=2, warmup=2, **TINY)
+    assert any(each.name == "peers" and "fewer than 5" in each.message for each in result.unknown)
+
+
+@pytest.mark.ranks
+def test_a_run_in_which_most_ranks_are_slow_does_not_pass():
+    Path("net.py").write_text(
+        "import os, time, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, inputs):\n"
+        "        time.sleep(0.02 if os.environ['RANK'] == '1' else 0.15)\n"
+        "        return super().forward(inputs)\n"
+        "def build(batch):\n"
+        "    return Net(2, 2), (torch.ones(batch, 2),)\n"
+    )
+    result = trainmark.run("scaling", model="net.py:build", device="cpu", ranks=[3], steps=4, warmup=1)
+    assert result.check("peers").verdict != "pass"
+    assert result.findings or "slower than rank 1" in result.check("peers").cause

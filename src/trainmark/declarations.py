@@ -51,6 +51,8 @@ class Declarations:
             "cpu" if result.system.device == "emulated" and not self.has_model else result.system.device
         )
         """Where the ranks worked. Without a model there is no compute to emulate."""
+        self.is_first_release = not result.scope
+        """It has none of the checks of a whole run."""
         self.measured_nothing = bool(ran) and not any(each.needs.ranks for each in ran)
         """The result is only a calculation, for which no rank ran."""
 

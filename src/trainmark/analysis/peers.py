@@ -90,6 +90,7 @@ def judge(findings: Sequence[Finding], parts: Sequence[Check], tolerance: float)
             name=PEERS.name,
             verdict="fail",
             headline=headline(slow),
+            hosts=list(dict.fromkeys(host for each in slow for host in each.hosts)),
             reason=f"{subject(worst)} is {lower} slower than its peers, and tolerance is {limit}",
             cause=worst.message,
             advice=_ADVICE.get(worst.cause or ""),

@@ -30,12 +30,17 @@ def lapses(baseline: Side, run: Side) -> Lapses:
         elif after and not _is_of_the_run(after):
             found.regressions.append(f"The check {before.name} passed in the baseline, and now fails.")
     # `faults.py` follows slow peers one by one. The other checks of a run may exist only if they fail.
-    known = {each.headline for each in baseline.result.checks if each.verdict == "fail"}
+    known = {
+        (each.name, host)
+        for each in baseline.result.checks
+        if each.verdict == "fail"
+        for host in each.hosts or [""]
+    }
     for each in run.result.checks:
         if _is_of_the_run(each) and each.verdict == "fail" and each.headline and each.name != PEERS.name:
-            if each.headline in known:
+            if all((each.name, host) in known for host in each.hosts or [""]):
                 found.notes.append(f"As in the baseline: {each.cause}")
-            elif baseline.result.scope:
+            elif not baseline.declarations.is_first_release:
                 found.regressions.append(f"New in the run: {each.cause}")
                 found.headlines.append(each.headline)
             else:

@@ -1,13 +1,16 @@
 """Which of a run's slow hosts, links and ranks are new or worse, and which the baseline had too."""
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from trainmark.analysis.verdicts import PEERS
 from trainmark.comparison.noise import Side
 from trainmark.core.result import Finding
 
-_Places = frozenset[tuple[str, int]]
+_Place = tuple[str, int]
+"""A host's name and a local rank."""
+_Path = tuple[_Place | None, _Place | None]
+"""From where to where something is slow. None stands for every peer."""
 
 
 class Fault(NamedTuple):
@@ -17,58 +20,62 @@ class Fault(NamedTuple):
 
 
 def faults(baseline: Side, run: Side, threshold: float) -> Iterator[Fault]:
-    old = [(places(baseline, each), each) for each in baseline.result.findings if each.slower_by]
-    was_cleared = any(each.name == PEERS.name and each.verdict == "pass" for each in baseline.result.checks)
     for finding in run.declarations.slow_peers:
-        own = places(run, finding)
-        before = next((each for at, each in old if _covers(each, at, finding, own)), None)
-        loss = _loss_of_bandwidth(baseline, run, finding)
-        if before:
-            if loss is None:
-                loss = 1 - (1 + (before.slower_by or 0.0)) / (1 + (finding.slower_by or 0.0))
-            is_worse = loss > max(threshold, run.declarations.tolerance)
-            lead = f"{loss:.0%} slower than in the baseline" if is_worse else "As in the baseline"
-            yield Fault(finding, is_worse, f"{lead}: {finding.message}")
-        elif loss is not None and loss <= threshold and not was_cleared:
-            yield Fault(finding, False, f"As slow in the baseline, which did not name it: {finding.message}")
-        else:
-            yield Fault(finding, True, f"New in the run: {finding.message}")
+        paths = _paths(run, finding)
+        old = [
+            (_paths(baseline, each), each)
+            for each in baseline.result.findings
+            if _is_like(each, finding, baseline)
+        ]
+        known = {path for own, _ in old for path in own}
+        if new := [path for path in paths if not _is_among(path, known)]:
+            loss = _loss_of_bandwidth(baseline, run, finding, new)
+            is_new = loss is None or loss > threshold
+            lead = "New in the run" if is_new else "As slow in the baseline, which did not name it"
+            yield Fault(finding, is_new, f"{lead}: {finding.message}")
+            continue
+        if (loss := _loss_of_bandwidth(baseline, run, finding, paths)) is None:
+            lags = (each.slower_by or 0.0 for own, each in old if any(_is_among(path, own) for path in paths))
+            loss = 1 - (1 + min(lags)) / (1 + (finding.slower_by or 0.0))
+        is_worse = loss > max(threshold, run.declarations.tolerance)
+        lead = f"{loss:.0%} slower than in the baseline" if is_worse else "As in the baseline"
+        yield Fault(finding, is_worse, f"{lead}: {finding.message}")
 
 
-def places(side: Side, finding: Finding) -> _Places:
-    """What a finding is about, as hosts' names with local ranks."""
+def places(side: Side, finding: Finding) -> list[_Place]:
     known = side.declarations.places
-    own = frozenset(known[rank] for rank in finding.ranks if rank in range(len(known)))
-    return own or frozenset((host, 0) for host in finding.hosts)
+    own = [known[rank] for rank in finding.ranks if rank in range(len(known))]
+    return own or [(host, 0) for host in finding.hosts] or [("", 0)]
 
 
-def _covers(old: Finding, before: _Places, new: Finding, now: _Places) -> bool:
-    """Whether an old fault accounts for a new one, as a slow host does for its cables."""
-    if old.cause != new.cause or _is_cable(old):
-        return old.cause == new.cause and before == now
-    return bool(before & now) if _is_cable(new) else now <= before
+def _is_like(old: Finding, new: Finding, baseline: Side) -> bool:
+    """Whether both are slow at the same thing. The first release did not store a finding's bandwidth."""
+    is_same_measure = (old.bandwidth is None) == (
+        new.bandwidth is None
+    ) or baseline.declarations.is_first_release
+    return bool(old.slower_by) and old.cause == new.cause and is_same_measure
 
 
-def _is_cable(finding: Finding) -> bool:
-    return finding.kind == "slow_link" and len(finding.ranks) == 2
+def _paths(side: Side, finding: Finding) -> set[_Path]:
+    own = places(side, finding)
+    is_cable = finding.kind == "slow_link" and len(own) == 2 and not finding.shares_uplink
+    outward: set[_Path] = {(own[0], own[1])} if is_cable else {(each, None) for each in own}
+    inward = {(target, source) for source, target in outward}
+    return {"sending": outward, "receiving": inward, None: outward | inward}[finding.direction]
 
 
-def _loss_of_bandwidth(baseline: Side, run: Side, finding: Finding) -> float | None:
-    """The fraction of its rate that the fault's slowest link has lost, if both runs timed that link."""
-    own = [
-        (each.value, key)
-        for key, each in run.metrics.items()
-        if each.unit == "bytes/s"
-        and "target" in each.labels
-        and sum(each.labels.get(end) in finding.ranks for end in ("source", "target"))
-        == (2 if _is_cable(finding) else 1)
-    ]
-    if not (own and finding.bandwidth):
-        return None
-    rate, key = min(own, key=lambda each: each[0])
-    before = baseline.metrics.get(key)
-    if not before or baseline.declarations.host_labels(before) != run.declarations.host_labels(
-        run.metrics[key]
-    ):
-        return None
-    return 1 - rate / before.value
+def _is_among(path: _Path, paths: Collection[_Path]) -> bool:
+    """A slow host accounts for its cables, but no cable accounts for a host."""
+    return any(each in paths for each in (path, (path[0], None), (None, path[1])))
+
+
+def _loss_of_bandwidth(baseline: Side, run: Side, finding: Finding, paths: Collection[_Path]) -> float | None:
+    """The median fraction of their rate that these paths' links have lost, if both runs timed them."""
+    losses, known = [], run.declarations.places
+    for key, after in run.metrics.items() if finding.bandwidth else ():
+        ends, before = run.declarations.rank_labels(after), baseline.metrics.get(key)
+        if before and after.unit == "bytes/s" and ends.keys() == {"source", "target"}:
+            is_same = baseline.declarations.host_labels(before) == run.declarations.host_labels(after)
+            if is_same and _is_among((known[ends["source"]], known[ends["target"]]), paths):
+                losses.append(1 - after.value / before.value)
+    return statistics.median_high(losses) if losses else None

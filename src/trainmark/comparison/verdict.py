@@ -298,9 +298,12 @@ def _notes(baseline: Side, run: Side) -> Iterator[str]:
         yield "Both runs were on CPUs: no claim about GPUs or their links."
     if sizes := sorted({int(each.labels["ranks"]) for each in new.metrics if not _is_like(run, each)}):
         yield f"The jobs of {name_all(sizes)} ranks are not judged: the hosts' order gave them other hosts."
-    known, slow = {(each.kind, places(baseline, each)) for each in old.findings}, run.declarations.slow_peers
+    known, slow = (
+        {(each.kind, frozenset(places(baseline, each))) for each in old.findings},
+        run.declarations.slow_peers,
+    )
     for each in new.findings:
-        if (each.kind, places(run, each)) not in known and each not in slow:
+        if (each.kind, frozenset(places(run, each))) not in known and each not in slow:
             yield f"New in the run: {each.message}"
     for who, own, other in (("baseline", old, new), ("run", new, old)):
         yield from (f"Only in the {who}: {each}" for each in own.warnings if each not in other.warnings)

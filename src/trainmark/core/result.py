@@ -86,6 +86,8 @@ class Check(Record):
     """False when the user turned the check off."""
     headline: str | None = None
     """A fault of the cluster in a few words, such as a slow host's name. It leads the verdict."""
+    hosts: list[str] = []
+    """The hosts that have that fault."""
 
 
 class Finding(Record):
@@ -102,6 +104,10 @@ class Finding(Record):
     """The fraction by which it takes longer than its peers."""
     bandwidth: float | None = None
     """The bytes per second of a link or a host whose bandwidth is low."""
+    direction: Literal["sending", "receiving"] | None = None
+    """If only one direction is slow, which it is for the first of `ranks`."""
+    shares_uplink: bool = False
+    """The ranks are slow to all others but not among themselves, so they are not the ends of one link."""
     message: str
 
 

@@ -78,10 +78,18 @@ class Judge:
             if each.kind == "throughput_drift" and peers.shortfall(each.slower_by or 0.0) > settings.tolerance
         ]
         if throttled:
-            hosts = name_all(list(dict.fromkeys(host for each in throttled for host in each.hosts)))
-            headline, advice = f"GPUs are throttled on {hosts}", "Check that host's cooling and power supply."
+            hosts = list(dict.fromkeys(host for each in throttled for host in each.hosts))
+            headline, advice = (
+                f"GPUs are throttled on {name_all(hosts)}",
+                "Check that host's cooling and power supply.",
+            )
             yield Check(
-                name=STEADY.name, verdict="fail", headline=headline, cause=throttled[0].message, advice=advice
+                name=STEADY.name,
+                verdict="fail",
+                headline=headline,
+                hosts=hosts,
+                cause=throttled[0].message,
+                advice=advice,
             )
         elif fallen:
             excuses = (each.excuse(settings, settings.ranks[-1]) for each in self.conditions.values())

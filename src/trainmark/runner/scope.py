@@ -22,8 +22,10 @@ def _not_covered(plan: Plan, result: Result) -> Iterator[str]:
         yield "the GPUs' compute"
     if len(system.hosts) == 1:
         yield "the network between hosts"
-    elif not system.shared_gpus and not any("source" in each.labels for each in result.metrics):
-        yield "single cables, which `trainmark run links` times"
+    elif not any(each.diagnose for each in benchmarks.values()) and not any(
+        "source" in each.labels for each in result.metrics
+    ):
+        yield "the links between hosts, which `trainmark run links` times"
     if system.shared_gpus:
         yield "the links between GPUs, since ranks shared one"
     if not any(each.needs.storage for each in benchmarks.values()):

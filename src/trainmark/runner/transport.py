@@ -58,6 +58,7 @@ def judge(system: System) -> Iterator[Check | Unknown]:
             name=TRANSPORT.name,
             verdict="fail",
             headline=f"NCCL uses TCP sockets on {names}, beside idle RDMA ports",
+            hosts=[host.name for host in wasteful],
             reason=f"sockets on {names}",
             cause=(
                 f"NCCL sends between hosts over TCP sockets, and leaves the active RDMA ports idle, such as "

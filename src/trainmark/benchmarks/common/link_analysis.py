@@ -108,9 +108,13 @@ def suspects(links: Mapping[Pair, LinkTimes], least: float) -> tuple[list[Suspec
         distances = ((abs(time - usual), pair) for pair, time in times.items())
         nearest_first = nearest_first or [pair for _, pair in sorted(distances)]
     found = list(of_ends.values())
-    # A link that is far slower than its end's other links has a fault of its own.
+    # A link that is slower still than its end's other links has a fault of its own.
     covered = {pair: each.lag.slower_by for each in found for pair in each.links}
-    found += (each for pair, each in single.items() if each.lag.slower_by > 2 * covered.get(pair, 0.0))
+    found += (
+        each
+        for pair, each in single.items()
+        if each.lag.slower_by > (1 + covered.get(pair, 0.0)) * (1 + least) - 1
+    )
     healthy = [pair for pair in nearest_first if pair not in single and pair not in covered]
     return sorted(found, reverse=True), (healthy or nearest_first)[:_HEALTHY_LINKS]
 

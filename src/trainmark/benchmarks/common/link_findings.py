@@ -1,12 +1,18 @@
 """Telling from the slow links whether a host, an uplink or a single cable is at fault."""
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from trainmark.analysis import peers
 from trainmark.benchmarks.common.link_analysis import Lag, Pair, undirected
 from trainmark.core.result import Finding
 from trainmark.core.units import format_rate, format_seconds, name_all, name_ranks
+
+_ALIKE_WITHIN = 1.3
+"""Links whose times differ by less than this factor can have one cause."""
+_Direction = Literal["sending", "receiving"] | None
 
 
 class End(NamedTuple):
@@ -20,64 +26,99 @@ class End(NamedTuple):
         return self.host if self.is_host else f"{name_ranks(self.ranks)} on {self.host}"
 
 
-def findings(links: Collection[Pair], slow: Mapping[Pair, Lag], ends: Mapping[int, End]) -> Iterator[Finding]:
+def findings(
+    links: Collection[Pair], slow: Mapping[Pair, Lag], ends: Mapping[int, End], tolerance: float
+) -> Iterator[Finding]:
+    """The links past the tolerance are looked at apart, so that a slightly slow host hides no bad cable."""
+    for is_latency in (False, True):
+        own = {pair: lag for pair, lag in slow.items() if lag.is_latency == is_latency}
+        past = {pair: lag for pair, lag in own.items() if peers.shortfall(lag.slower_by) > tolerance}
+        yield from _name(links, past, ends)
+        yield from (each for each in _name(links, own, ends) if peers.is_tolerated(each, tolerance))
+
+
+def by_design(slow: Mapping[Pair, Lag], ends: Collection[int]) -> tuple[set[Pair], bool]:
+    """Find the links between a host's GPUs that its wiring may make slower, as those between sockets.
+
+    Those have one rate and reach every GPU, without all meeting at one. Also return whether each GPU has
+    equally many, since otherwise a faulty link may be among them.
+    """
+    ordered = sorted(slow, key=lambda pair: slow[pair].slower_by)
+    classes = [ordered[:1]]
+    for before, pair in itertools.pairwise(ordered):
+        if not _is_alike(slow[pair], slow[before]):
+            classes.append([])
+        classes[-1].append(pair)
+    found, is_even = set[Pair](), True
+    for own in classes:
+        counts = Counter(end for pair in own for end in pair)
+        if len(counts) == len(ends) and max(counts.values()) < len(own):
+            found.update(own)
+            is_even = is_even and len({*counts.values()}) == 1
+    return found, is_even
+
+
+def _name(links: Collection[Pair], slow: Mapping[Pair, Lag], ends: Mapping[int, End]) -> Iterator[Finding]:
     """Name each end that is slow with all its peers, each group behind a slow uplink, and slow links."""
-    peers, slow_with = defaultdict(set), defaultdict(list)
+    partners, slow_with = defaultdict(set), defaultdict(list)
     for source, target in links:
-        peers[source].add(target)
+        partners[source].add(target)
     for pair in slow:
         for rank in pair:
             slow_with[rank].append(pair)
-    culprits = set()
+    culprits = {}
     for rank, pairs in sorted(slow_with.items()):
         count = len({end for pair in pairs for end in pair}) - 1
-        if count >= max(2, len(peers[rank])):
-            culprits.add(rank)
-            end, lag = ends[rank], sorted(slow[pair] for pair in pairs)[len(pairs) // 2]
-            way = {frozenset({0}): "sending to", frozenset({1}): "receiving from"}.get(
-                frozenset(pair.index(rank) for pair in pairs), "with"
-            )
+        if count >= max(2, len(partners[rank])):
+            end, lags = ends[rank], sorted(slow[pair] for pair in pairs)
+            culprits[rank] = lag = lags[(len(lags) - 1) // 2]
+            direction = _direction([pair[0] == rank for pair in pairs if _is_alike(slow[pair], lag)])
+            way = {"sending": "sending to", "receiving": "receiving from", None: "with"}[direction]
             who = f"host {end}" if end.is_host else str(end)
-            yield _finding(
-                "slow_host" if end.is_host else "slow_rank",
-                who,
-                [end],
-                lag,
-                f"{who[0].upper()}{who[1:]} is slow {way} {count} of {len(peers[rank])} peers",
-                "its adapter, its port on the switch and its settings",
-            )
-    left = {undirected(*pair) for pair in slow if not culprits & {*pair}}
-    for group in _cut_off(peers, left, culprits):
-        crossing = {pair for pair in left if len(group & {*pair}) == 1}
-        left -= crossing
-        lags = sorted(lag for pair, lag in slow.items() if undirected(*pair) in crossing)
+            claim = f"{who[0].upper()}{who[1:]} is slow {way} {count} of {len(partners[rank])} peers"
+            finding = _finding(who, [end], lag, claim, "its adapter, its port on the switch and its settings")
+            kind = "slow_host" if end.is_host else "slow_rank"
+            yield finding.model_copy(update={"kind": kind, "direction": direction})
+    left = {
+        undirected(*pair)
+        for pair, lag in slow.items()
+        if not any(_is_alike(lag, culprits[end]) for end in pair if end in culprits)
+    }
+    for group in _cut_off(partners, left, set(culprits)):
+        crossing = [pair for pair in slow if undirected(*pair) in left and len(group & {*pair}) == 1]
+        lag = sorted(slow[pair] for pair in crossing)[len(crossing) // 2]
+        left -= {undirected(*pair) for pair in crossing if _is_alike(slow[pair], lag)}
         members = [ends[rank] for rank in sorted(group)]
-        yield _finding(
-            "slow_link",
-            f"the uplink of {name_all(members)}",
-            members,
-            lags[len(lags) // 2],
-            f"The links from {name_all(members)} to all the others are slow, but not those among them",
-            "the uplink that they share",
+        claim = f"The links from {name_all(members)} to all the others are slow, but not those among them"
+        finding = _finding(
+            f"the uplink of {name_all(members)}", members, lag, claim, "the uplink that they share"
         )
+        yield finding.model_copy(update={"shares_uplink": True})
     for low, high in sorted(left):
         pairs = [pair for pair in ((low, high), (high, low)) if pair in slow]
         near, far = (ends[rank] for rank in pairs[0])
         where = f"between {near} and {far}" if len(pairs) == 2 else f"from {near} to {far}"
         lag, advice = max(slow[pair] for pair in pairs), "the cables and switches on that path"
-        finding = _finding(
-            "slow_link", f"the link {where}", [near, far], lag, f"The link {where} is slow", advice
-        )
-        yield finding.model_copy(update={"ranks": list(pairs[0])})
+        finding = _finding(f"the link {where}", [near, far], lag, f"The link {where} is slow", advice)
+        direction = None if len(pairs) == 2 else "sending"
+        yield finding.model_copy(update={"ranks": list(pairs[0]), "direction": direction})
 
 
-def _finding(kind: str, subject: str, ends: Sequence[End], lag: Lag, claim: str, to_check: str) -> Finding:
+def _is_alike(lag: Lag, milder: Lag) -> bool:
+    return 1 + lag.slower_by < _ALIKE_WITHIN * (1 + milder.slower_by)
+
+
+def _direction(sends: Sequence[bool]) -> _Direction:
+    return "sending" if all(sends) else None if any(sends) else "receiving"
+
+
+def _finding(subject: str, ends: Sequence[End], lag: Lag, claim: str, to_check: str) -> Finding:
     if lag.is_latency:
         detail = f"a latency of {format_seconds(lag.own)} where {format_seconds(lag.usual)} is usual"
     else:
         detail = f"{format_rate(1 / lag.own)} where {format_rate(1 / lag.usual)} is usual"
     return Finding(
-        kind=kind,
+        kind="slow_link",
         subject=subject,
         ranks=[rank for end in ends for rank in end.ranks],
         hosts=list(dict.fromkeys(end.host for end in ends)),
@@ -88,14 +129,14 @@ def _finding(kind: str, subject: str, ends: Sequence[End], lag: Lag, claim: str,
     )
 
 
-def _cut_off(peers: Mapping[int, set[int]], slow: set[Pair], culprits: set[int]) -> list[set[int]]:
+def _cut_off(partners: Mapping[int, set[int]], slow: set[Pair], culprits: set[int]) -> list[set[int]]:
     """Find groups of ends that are fast among themselves and slow to all others. The largest is not one."""
-    groups, unseen = [], peers.keys() - culprits
+    groups, unseen = [], partners.keys() - culprits
     while unseen:
         group, edge = set(), [unseen.pop()]
         while edge:
             group.add(rank := edge.pop())
-            near = [each for each in peers[rank] & unseen if undirected(rank, each) not in slow]
+            near = [each for each in partners[rank] & unseen if undirected(rank, each) not in slow]
             edge += near
             unseen -= {*near}
         groups.append(group)

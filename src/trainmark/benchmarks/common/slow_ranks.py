@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from trainmark.analysis import formulas, peers
 from trainmark.analysis.stragglers import RankToHost
+from trainmark.analysis.verdicts import PEERS
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.common.trainers import build_trainer
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.result import Check, Finding
+from trainmark.core.result import Check, Finding, Unknown
 from trainmark.core.units import format_seconds, plural
 from trainmark.training.models.spec import TrainingSpec
 
@@ -40,32 +41,65 @@ def side_by_side(
     local_s: Sequence[Sequence[float]],
     batch_sizes: Sequence[int],
     is_repeated: bool = False,
-) -> Iterator[Finding]:
+) -> Iterator[Finding | Check | Unknown]:
     """Find slow ranks from steps without communication that all ranks took at once.
 
-    It does not look if the ranks differ by chance (they share cores or a GPU) or by design (unequal shares).
     With `is_repeated`, each value is the mean of many steps, and needs no further confirmation.
     """
     settings, size = context.settings, len(local_s)
-    crowded = any(len(each.ranks) > each.cores for each in context.cluster.machines(size))
-    by_chance = context.executor.shares_gpus(size) or (settings.device == "cpu" and crowded)
-    if by_chance or len(set(batch_sizes)) > 1 or len(local_s[0]) < _MIN_STEPS_SIDE_BY_SIDE:
+    least = peers.least_noted(settings.tolerance)
+    if size == 1:
         return
-    medians_s, least = list(map(statistics.median, local_s)), peers.least_noted(settings.tolerance)
+    if len(set(batch_sizes)) > 1 and settings.balance == "speed":  # a slow rank has a smaller share
+        usual = statistics.median_high(batch_sizes)
+        suspects = [rank for rank, own in enumerate(batch_sizes) if own * (1 + least) < usual]
+        yield from _confirmed(
+            context, _at_equal_shares(context, size), suspects, [1 / each for each in batch_sizes]
+        )
+        return
+    if obstacle := _obstacle(context, local_s, batch_sizes):
+        yield from not_compared(context, obstacle)
+        return
+    medians_s = list(map(statistics.median, local_s))
     typical_s = statistics.median_low(medians_s)
     lags = {rank: min(local_s[rank]) / typical_s - 1 for rank in formulas.slow_ranks(local_s, least)}
     suspects = [rank for rank, lag in lags.items() if lag > least]
     # A GPU that slows down with heat or with its host's power would not do so on its own.
-    if is_repeated or settings.device == "cuda":
-        rank_to_host = RankToHost(context.cluster.hosts(size))
-        for rank in suspects:
-            took = format_seconds(min(local_s[rank]))
-            predicate = f"computes {lags[rank]:.0%} longer than its peers: its passes take at least {took}"
-            yield rank_to_host.slow_rank(rank, "compute", lags[rank], predicate)
+    if not (is_repeated or settings.device == "cuda"):
+        yield from _confirmed(context, _at_equal_shares(context, size), suspects, medians_s)
         return
+    rank_to_host = RankToHost(context.cluster.hosts(size))
+    for rank in suspects:
+        took = format_seconds(min(local_s[rank]))
+        predicate = f"computes {lags[rank]:.0%} longer than its peers: its passes take at least {took}"
+        yield rank_to_host.slow_rank(rank, "compute", lags[rank], predicate)
+    best = medians_s.index(min(medians_s))
+    yield from _most_are_slow(context, best, local_s[best], local_s[medians_s.index(typical_s)])
+
+
+def not_compared(context: Context, why: str) -> Iterator[Unknown]:
+    if context.settings.ranks[-1] > 1 and context.plan.name_of("scaling") not in context.plan.benchmarks:
+        message = f"Whether a rank computes slowly is unknown, because {why}. `trainmark run scaling` tells."
+        yield Unknown(name=PEERS.name, message=message)
+
+
+def _obstacle(context: Context, local_s: Sequence[Sequence[float]], batch_sizes: Sequence[int]) -> str | None:
+    machines = context.cluster.machines(len(local_s))
+    if context.executor.shares_gpus(len(local_s)):
+        return "the ranks shared a GPU"
+    if context.settings.device == "cpu" and any(len(each.ranks) > each.cores for each in machines):
+        return "the ranks shared cores"
+    if len(set(batch_sizes)) > 1:
+        return "the ranks had unequal shares of the batch"
+    if len(local_s[0]) < _MIN_STEPS_SIDE_BY_SIDE:
+        return f"fewer than {_MIN_STEPS_SIDE_BY_SIDE} timings left out communication"
+    return None
+
+
+def _at_equal_shares(context: Context, size: int) -> TrainingSpec:
+    settings = context.settings
     own_batch = {"mode": "weak", "batch_size": settings.rank_batch(size), "step_time": settings.batch_s(size)}
-    spec = replace(context.spec, settings=settings.model_copy(update=own_batch))
-    yield from _confirmed(context, spec, suspects, medians_s)
+    return replace(context.spec, settings=settings.model_copy(update=own_batch))
 
 
 def time_turns(rank: Rank, spec: TrainingSpec, turns: Sequence[Collection[int]]) -> list[float]:
@@ -83,14 +117,20 @@ def time_turns(rank: Rank, spec: TrainingSpec, turns: Sequence[Collection[int]])
 
 def _confirmed(
     context: Context, spec: TrainingSpec, suspects: Sequence[int], medians_s: Sequence[float]
-) -> Iterator[Finding]:
-    """In a new job, the suspects and some typical ranks take steps in turns."""
+) -> Iterator[Finding | Check]:
+    """In a new job, the suspects, some typical ranks and one that is far ahead take steps in turns."""
     size, typical_s = len(medians_s), statistics.median_low(medians_s)
     others = sorted({*range(size)} - {*suspects}, key=lambda rank: abs(medians_s[rank] - typical_s))
     healthy = others[:_HEALTHY_RANKS] or [medians_s.index(min(medians_s))]
-    if not (suspects := [rank for rank in suspects if rank not in healthy]):
+    suspects = [rank for rank in suspects if rank not in healthy]
+    ahead = []
+    if peers.shortfall(typical_s / min(medians_s) - 1) > spec.settings.tolerance:
+        ahead = [medians_s.index(min(medians_s))]
+        healthy = [rank for rank in healthy if rank not in ahead] or [medians_s.index(typical_s)]
+        suspects = [rank for rank in suspects if rank not in healthy]
+    if not (suspects or ahead):
         return
-    timed = {*suspects, *healthy}
+    timed = {*suspects, *healthy, *ahead}
     by_machine = [[rank for rank in each.ranks if rank in timed] for each in context.cluster.machines(size)]
     turns = [{own[at] for own in by_machine if at < len(own)} for at in range(max(map(len, by_machine)))]
     steps_s = context.run(time_turns, spec, turns * _TURNS, ranks=size)
@@ -101,3 +141,18 @@ def _confirmed(
             took = format_seconds(min(steps_s[rank]))
             predicate = f"takes {lag:.0%} longer than its peers: its step takes at least {took} on its own"
             yield rank_to_host.slow_rank(rank, "compute", lag, predicate)
+    for rank in ahead:
+        yield from _most_are_slow(context, rank, steps_s[rank], usual_s)
+
+
+def _most_are_slow(
+    context: Context, best: int, best_s: Sequence[float], usual_s: Sequence[float]
+) -> Iterator[Check]:
+    """If most ranks are slow, none stands out from the typical one, but the best one does."""
+    if (lower := peers.shortfall(peers.confirmed_lag(usual_s, best_s))) > context.settings.tolerance:
+        name = RankToHost(context.cluster.hosts(context.settings.ranks[-1])).name(best)
+        yield peers.compared(
+            plural(context.settings.ranks[-1], "rank"),
+            f"The usual rank is {lower:.0%} slower than {name}. Unless that is by design, most are slow.",
+            "Compare the devices' models, clocks and power limits. If they are as designed, raise tolerance.",
+        )

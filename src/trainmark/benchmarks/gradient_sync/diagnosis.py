@@ -6,7 +6,7 @@ from trainmark.analysis import causes, peers
 from trainmark.analysis.causes import Candidate
 from trainmark.analysis.targets import Evidence, Explanation
 from trainmark.benchmarks.common.advice import less_communication
-from trainmark.core.result import Metric, Result
+from trainmark.core.result import Finding, Metric, Result
 from trainmark.core.units import format_bytes, format_rate, format_seconds, plural
 
 # FSDP gathers the weights going forward and going back, and each time sends as much as for the gradients.
@@ -55,7 +55,7 @@ def slow_links(overhead: Metric, evidence: Evidence) -> Iterator[Candidate]:
     ranks, is_fsdp = int(overhead.labels["ranks"]), evidence.settings.strategy == "fsdp"
     ring_bytes = size_bytes * (ranks - 1) / ranks * (1 if is_fsdp else 2)
     slow = [
-        (each.bandwidth, each) for each in evidence.findings if each.bandwidth and min(each.ranks) < ranks
+        (each.bandwidth, each) for each in evidence.findings if each.bandwidth and _is_in_job(each, ranks)
     ]
     for bandwidth, finding in sorted(slow, key=lambda each: each[0]):
         # If the gradients took less time than this link would need, their ring does not cross it.
@@ -66,6 +66,12 @@ def slow_links(overhead: Metric, evidence: Evidence) -> Iterator[Candidate]:
             advice = "Mend it or leave it out of the job. `trainmark run links` times every link."
             yield Candidate(peers.subject(finding), min(added_s, exposed_s), finding.message, advice)
             return
+
+
+def _is_in_job(finding: Finding, ranks: int) -> bool:
+    """A job has the first ranks. It crosses a cable only if it has both ends."""
+    is_cable = finding.kind == "slow_link" and not finding.shares_uplink
+    return (max if is_cable else min)(finding.ranks) < ranks
 
 
 def scope(result: Result) -> Iterator[str]:

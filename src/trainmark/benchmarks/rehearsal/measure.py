@@ -68,6 +68,8 @@ def run(context: Context) -> Iterator[Observation]:
     yield from _conclusions(context, breakdown, drops_cache=workload.reader.cache == "drop")
     if context.settings.balance == "none":
         yield from slow_ranks.side_by_side(context, breakdown.computes_s, [], is_repeated=True)
+    else:
+        yield from slow_ranks.not_compared(context, "the batch was balanced")
 
 
 def _make_folder(folder: Path, timeout_s: float) -> None:

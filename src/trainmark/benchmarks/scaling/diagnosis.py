@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from trainmark.analysis import causes
+from trainmark.analysis import causes, peers
 from trainmark.analysis.causes import Candidate
 from trainmark.analysis.targets import Evidence, Explanation
 from trainmark.benchmarks.common.advice import less_communication
@@ -78,7 +78,10 @@ def _the_rest(metric: Metric, evidence: Evidence, lost_s: float) -> Candidate:
     """Once communication is measured, what remains is time that a step takes even without it."""
     lost = format_seconds(max(0.0, lost_s))
     if evidence.value("communication_overhead", metric) is None:
-        slow = [each.message for each in evidence.findings if each.cause == "communication"]
+        faults = peers.faults(evidence.findings, evidence.settings.tolerance)
+        slow = [
+            f"One candidate is {peers.subject(each)}." for each in faults if each.cause == "communication"
+        ]
         return Candidate(
             "communication or what the ranks share",
             lost_s,
