@@ -2,6 +2,7 @@
 
 import pickle
 import platform
+import shutil
 import signal
 import subprocess
 import threading
@@ -89,6 +90,20 @@ def test_a_lock_holds_while_its_run_lives_and_no_longer(holder, monkeypatch, hos
     (ours := lock()).hold("replace")
     ours.release()
     assert not entries()
+
+
+def test_a_copy_of_a_living_runs_lock_expires_and_the_original_holds(holder, monkeypatch):
+    command = holder(platform.node())
+    Path("copy").mkdir()
+    shutil.copy(*entries(), "copy")
+    monkeypatch.setattr(locks, "EXPIRY_S", 0.5)
+    (ours := Lock(InFolder(Path("copy")), "data")).hold("replace")
+    ours.release()
+    assert not entries("copy")
+    with pytest.raises(LockedError):
+        lock().hold("read")
+    command.process.kill()
+    command.finish()
 
 
 def test_a_suspended_run_whose_lock_was_taken_over_finds_out(holder, monkeypatch):

@@ -12,6 +12,7 @@ from torch import nn
 from users import batches, error, launch, make
 
 from trainmark import RecoveryError, Trainer, UsageError
+from trainmark.core import locks
 
 FILE = Path("saved", "trainmark-checkpoint.pt")
 
@@ -66,7 +67,7 @@ def test_the_state_of_another_kind_of_optimizer_is_refused():
 
 SPOILERS = {
     "the loss": lambda model, _, batch: batch[0].fill_(math.nan),
-    "the model's state": lambda model, *_: model[2].running_var.fill_(math.inf),
+    "the model's state": lambda model, *_: model[2].running_var.fill_(math.nan),
     "the optimizer's state": lambda model, optimizer, _: optimizer.state[model[0].bias]["exp_avg_sq"].fill_(
         math.inf
     ),
@@ -87,6 +88,55 @@ def test_a_state_that_is_not_finite_leaves_the_last_checkpoint(place, caplog):
     assert (
         caplog.text.count(f"After step 4 {place} is not finite") == caplog.text.count("step 3 is kept") == 1
     )
+
+
+def test_a_healthy_model_may_hold_values_that_are_not_finite(caplog):
+    model = nn.Sequential(nn.LazyLinear(1))
+    model.register_buffer("unset", torch.tensor([math.nan, 0]))
+    model.register_buffer("best", torch.zeros(1))
+    model.register_buffer("shape_only", torch.empty(2, device="meta"))
+    model.limit = nn.Parameter(torch.tensor(math.inf))
+    trainer = saving(model, torch.optim.Adam(model.parameters()))
+    model.best.fill_(-math.inf)
+    for batch in batches(3):
+        trainer.step(batch)
+    assert saved_steps() == 2 and not caplog.text
+    model.unset.fill_(math.nan)
+    trainer.save_checkpoint()
+    assert saved_steps() == 2 and "the model's state is not finite" in caplog.text
+
+
+@pytest.mark.parametrize("duplicate", [shutil.copytree, os.rename])
+def test_a_lock_does_not_go_along_with_its_folder(duplicate):
+    first = saving()
+    first.step(batches(1)[0])
+    first.save_checkpoint()
+    duplicate("saved", "best")
+    second = saving(checkpoints="best")
+    assert second.resume() == 1
+    second.step(batches(1)[0])
+    assert second.metrics.steps == 2
+
+
+def test_a_lock_that_has_gone_is_taken_again_unless_another_run_was_there(monkeypatch):
+    trainer, [batch] = saving(), batches(1)
+    trainer.save_checkpoint()
+    monkeypatch.setattr(locks.Lock, "_renew", lambda *_: None)
+    monkeypatch.setattr(locks, "RENEW_S", 0)
+    Path("saved").rename("old")
+    Path("saved").mkdir()
+    trainer.step(batch)
+    trainer.save_checkpoint()
+    next(FILE.parent.glob(".trainmark-lock*")).unlink()
+    trainer.step(batch)
+    trainer.save_checkpoint()
+    assert saved_steps() == 2
+    next(FILE.parent.glob(".trainmark-lock*")).unlink()
+    shutil.copy(Path("old", FILE.name), FILE)
+    for _ in range(2):
+        with pytest.raises(UsageError, match="the checkpoint there is another's"):
+            trainer.step(batch)
+    assert saved_steps() == 0
 
 
 @pytest.mark.ranks

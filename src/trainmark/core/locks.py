@@ -6,6 +6,9 @@ file systems either lack it or grant it on each host separately.
 
 A holder that was killed leaves its file. On its own host that is seen at once, because the process is gone.
 Another host watches the file, which a living holder rewrites every few seconds. No clocks are compared.
+
+A folder that is copied or renamed takes the file along, where nobody rewrites it. So the name also says
+which folder was locked, and a file that is found anywhere else is watched as another host's is.
 """
 
 import contextlib
@@ -34,8 +37,9 @@ EXPIRY_S = 30.0
 _EXCLUDES = {"read": ("replace",), "add": ("add", "replace"), "replace": ("read", "add", "replace")}
 _ENTRY = re.compile(
     r"\.trainmark-lock\.(?P<subject>\w+)\.(?P<use>read|add|replace)\.(?P<host>[\w-]*)\.(?P<pid>\d{1,9})"
-    r"\.(?P<machine>\w+)\.(?P<started>\d+)\.(?P<token>\w+)"
+    r"\.(?P<machine>\w+)\.(?P<started>\d+)\.(?P<token>\w+)\.(?P<folder>\w+)"
 )
+_NO_FOLDER = "store"
 _ATTEMPTS = 6
 _WATCH_S = 0.25
 _LOG = logging.getLogger(__name__)
@@ -60,6 +64,10 @@ class Place(Protocol):
 class InFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+
+    def identity(self) -> str:
+        """Tell this folder from its copies. Another host, or another mount, may get another answer."""
+        return _digest(os.path.realpath(self._folder), self._folder.stat().st_ino)
 
     def names(self) -> Iterable[str]:
         return (path.name for path in self._folder.iterdir())
@@ -91,17 +99,18 @@ class Lock:
         self._mutex, self._released = threading.Lock(), threading.Event()
         self._renewed_at = 0.0
         self._dead: set[str] = set()
+        self._folder = _NO_FOLDER
 
     def hold(self, use: Use) -> None:
         """Take the lock, or change its use. If that raises LockedError, the earlier use still holds."""
         host = re.sub(r"[^\w-]", "_", platform.node().partition(".")[0], flags=re.ASCII)[:63]
         who = f"{host}.{os.getpid()}.{_machine()}.{_started(os.getpid())}.{self._token}"
-        name = f".trainmark-lock.{self._subject}.{use}.{who}"
         self.check()
-        if name == self._name:
+        if self._name and self._name.startswith(f".trainmark-lock.{self._subject}.{use}."):
             return
         try:
-            self._take(use, name)
+            self._folder = self._place.identity() if isinstance(self._place, InFolder) else _NO_FOLDER
+            self._take(use, f".trainmark-lock.{self._subject}.{use}.{who}.{self._folder}")
         except OSError as error:
             if use != "read" or isinstance(error, LockedError | stalls.StalledError):
                 raise
@@ -165,12 +174,15 @@ class Lock:
                 self.check()
 
     def _rivals(self, use: Use, names: Iterable[str]) -> list[re.Match[str]]:
-        """Return the locks that exclude this use. Remove those of this host's processes that have ended."""
+        """Return the locks that exclude this use. Remove those that are known to have no holder."""
         rivals, machine = [], _machine()
         for entry in filter(None, map(_ENTRY.fullmatch, list(stalls.ticking(names)))):
-            if entry["machine"] == machine and _started(int(entry["pid"])) != int(entry["started"]):
+            pid = int(entry["pid"])
+            is_other = entry["subject"] == self._subject and entry["token"] != self._token
+            is_own_copy = is_other and pid == os.getpid() and entry["folder"] != self._folder
+            if entry["machine"] == machine and (is_own_copy or _started(pid) != int(entry["started"])):
                 self._remove_dead(entry[0])
-            elif entry["subject"] == self._subject and entry["token"] != self._token:
+            elif is_other:
                 rivals += [entry] if entry["use"] in _EXCLUDES[use] else []
         return [each for each in rivals if each[0] not in self._dead]
 
@@ -183,11 +195,16 @@ class Lock:
                     data = self._place.read(name)
                 except FileNotFoundError:
                     continue
-                if not first_seen and rival["machine"] != _machine():
-                    _LOG.warning("Waiting up to %d s to see if a run on %s is alive", EXPIRY_S, rival["host"])
+                is_alive = rival["machine"] == _machine() and rival["folder"] == self._folder != _NO_FOLDER
+                if not first_seen and not is_alive:
+                    _LOG.warning(
+                        "Waiting up to %d s to see if a run on %s still holds its lock",
+                        EXPIRY_S,
+                        rival["host"],
+                    )
                 before, since = first_seen.setdefault(name, (data, time.monotonic()))
-                # A rival on this host is alive, but gets a moment in case it is about to step back.
-                if data != before or (rival["machine"] == _machine() and time.monotonic() > since + _WATCH_S):
+                # A rival that is known to be alive gets a moment in case it is about to step back.
+                if data != before or (is_alive and time.monotonic() > since + _WATCH_S):
                     return rival
                 if time.monotonic() > since + EXPIRY_S:
                     self._remove_dead(name)
@@ -208,6 +225,10 @@ def _machine() -> str:
     parts = [platform.node(), os.getuid()]
     with contextlib.suppress(OSError):
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/pid").readlink()]
+    return _digest(*parts)
+
+
+def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 

@@ -1,8 +1,8 @@
 """Count and slice batches, which may be nested in tuples, lists, dicts and dataclasses.
 
-A tensor or an array has its samples along dimension 0. A list that holds tensors is one of two things. Its
-items may be fields, as in the `[inputs, labels]` that `DataLoader` makes, or samples, as in the list of
-images that a detection model takes. The types do not tell which, so `BatchReader` goes by the lengths.
+A tensor or an array has its samples along dimension 0, and a list of tensors holds fields, as in the
+`[inputs, labels]` that `DataLoader` makes. The exception is the lists of images and of targets that
+detection models take, whose items are samples. `_sample_lists` has the rules that recognise them.
 """
 
 import copy
@@ -20,10 +20,44 @@ from trainmark.training.torchapi import map_leaves
 _Array = torch.Tensor | np.ndarray
 _Path = tuple[Hashable, ...]
 
-# Fields that look alike come in small numbers: the triplet of a ranking loss, or a text's ids and masks.
-_MOST_ALIKE_GROUPS = 3
-_MOST_ALIKE_TENSORS = 5
-_MOST_CHANNELS = 4
+_CHANNELS = (1, 3, 4)
+# Fields that look alike come in small numbers, such as the triplet of a ranking loss.
+_MOST_ALIKE_FIELDS = 3
+_SHORTEST_SIDE = 8
+
+
+class BatchReader:
+    """Reads the batches of one program. What was taken from a batch is read as that batch was.
+
+    With `spread`, a batch that is a tuple or a list holds the model's arguments, so its items are fields.
+    """
+
+    def __init__(self, *, spread: bool = False) -> None:
+        self._spread = spread
+        self._known: dict[int, list[_Path]] = {}
+
+    def read(self, batch: Any, expected: int | None = None, *, for_model: bool = True) -> "Layout":
+        """`expected` is the number of samples, if it is known. Only a batch `for_model` can be spread."""
+        parts = dict(_walk(batch))
+        paths = self._known.get(_outline(parts))
+        is_spread = self._spread and for_model
+        if paths is None or (is_spread and () in paths):
+            paths = _sample_lists(parts, expected, is_spread=is_spread)
+        lists = [parts[path] for path in paths]
+        first = lists[0] if lists else next((each for each in _arrays(batch) if each.ndim), batch)
+        if not (lists or _is_column(first)):
+            raise UsageError(
+                "a batch must hold a tensor with the samples along dimension 0, but this "
+                f"{type(batch).__name__} has none"
+            )
+        return Layout(batch, first, dict(zip(paths, lists, strict=True)), self)
+
+    def remember(self, batch: Any, paths: list[_Path]) -> None:
+        """Note where a batch has lists of samples, if it has too few samples to show that itself."""
+        parts = dict(_walk(batch))
+        outline = _outline(parts)
+        if outline in self._known or paths != _sample_lists(parts):
+            self._known[outline] = paths
 
 
 @dataclasses.dataclass
@@ -31,29 +65,30 @@ class Layout:
     """Where the samples of one batch are."""
 
     batch: Any
-    is_spread: bool
-    samples: int = 0
-    first: Any = None
+    first: Any
     """The first tensor, array or list that has an entry for each sample."""
-    sample_lists: set[int] = dataclasses.field(default_factory=set)
-    """The `id` of each list of tensors whose items are samples."""
-    can_split: bool = True
-    """This is false if some list could hold either fields or samples, though both give the same count."""
+    sample_lists: dict[_Path, Any]
+    reader: BatchReader
+
+    @property
+    def samples(self) -> int:
+        return len(self.first)
 
     def take(self, chosen: slice | torch.Tensor) -> Any:
         """Return the chosen samples. A part of another length than the batch, such as a mask, stays whole."""
-        if not self.can_split:
-            raise _ambiguous(self.samples)
+        lists = set(map(id, self.sample_lists.values()))
 
         def cut(part: Any) -> Any:
-            if not (id(part) in self.sample_lists or _is_column(part)) or len(part) != self.samples:
+            if not (id(part) in lists or _is_column(part)) or len(part) != self.samples:
                 return part
             if isinstance(chosen, slice) or isinstance(part, torch.Tensor):
                 return part[chosen]
             indices = chosen.tolist()
             return part[indices] if isinstance(part, np.ndarray) else [part[index] for index in indices]
 
-        return _map_parts(cut, self.batch, self.sample_lists)
+        taken = _map_parts(cut, self.batch, lists)
+        self.reader.remember(taken, list(self.sample_lists))
+        return taken
 
     def resized(self, samples: int) -> Any:
         """Truncate or repeat the batch to this many samples."""
@@ -61,97 +96,63 @@ class Layout:
 
     def checksum(self) -> float:
         """Return sum(|x|) of each sample's first tensor. The ranks' total is the same for any split."""
-        parts = self.first if id(self.first) in self.sample_lists else [self.first]
+        parts = [self.first] if _is_column(self.first) else self.first
         return sum(_magnitude(next(_arrays(part), None)) for part in parts)
 
-
-class BatchReader:
-    """Reads the batches of one program. What was clear in one batch settles a doubt about a later one.
-
-    With `spread`, a batch that is a tuple or a list holds the model's arguments, so its items are fields.
-    """
-
-    def __init__(self, *, spread: bool = False) -> None:
-        self._spread = spread
-        self._held_samples: dict[Hashable, bool] = {}
-
-    def read(self, batch: Any, expected: int | None = None, *, for_model: bool = True) -> Layout:
-        """`expected` is the number of samples, if it is known. Only a batch `for_model` can be spread."""
-        layout = Layout(batch, is_spread=self._spread and for_model)
-        self._visit(batch, (), set() if expected is None else {expected}, layout)
-        if layout.first is None:
-            if not _is_column(batch):
-                raise UsageError(
-                    "a batch must hold a tensor with the samples along dimension 0, but this "
-                    f"{type(batch).__name__} has none"
-                )
-            layout.first, layout.samples = batch, len(batch)
-        return layout
-
-    def _visit(self, part: Any, path: _Path, counts: set[int], layout: Layout) -> None:
-        """`counts` are the numbers of samples that the parts around this one suggest."""
-        if layout.first is not None:
-            counts = {layout.samples}
-        if _is_list_of_arrays(part) and self._holds_samples(part, path, counts, layout):
-            layout.sample_lists.add(id(part))
-        elif not (isinstance(part, _Array) and part.ndim):
-            children = _children(part) if _has_arrays(part) else {}
-            counts = counts | {
-                len(each) for each in children.values() if _is_column(each) or _is_ragged(each)
-            }
-            for key, child in children.items():
-                self._visit(child, (*path, key), counts, layout)
+    def refuse_to_cut_colours(self) -> None:
+        """Raise UsageError if the batch is read as fields, but is only a list of what look like images."""
+        if self.sample_lists or self.samples != 3:
             return
-        if layout.first is None:
-            layout.first, layout.samples = part, len(part)
-
-    def _holds_samples(self, items: Sequence[Any], path: _Path, counts: set[int], layout: Layout) -> bool:
-        if (layout.is_spread and not path) or not _is_of_one_type(items) or _is_list_of_fields(items):
-            return False
-        key, rows = (path, _kind(items[0])), _rows(items)
-        as_samples, as_fields = len(items) in counts, rows[0] in counts
-        if as_samples != as_fields and (path or key not in self._held_samples):
-            found = as_samples
-        elif layout.first is not None and not as_samples:
-            return False
-        elif key in self._held_samples:
-            found = self._held_samples[key]
-        elif not _are_alike(items):
-            found = as_samples and isinstance(items[0], Mapping) and len(set(rows)) > 1
-        elif _is_ragged(items):
-            # A short tuple may be fields of which one, such as a mask, is for the whole batch.
-            found = as_samples or isinstance(items, list) or len(items) > _MOST_ALIKE_TENSORS
-        elif (guess := _guess(items, fits_both=as_samples)) is not None:
-            found = guess
-        elif len(items) == rows[0]:
-            layout.can_split = False
-            return False
-        else:
-            raise _ambiguous(len(items))
-        self._held_samples[key] = found
-        return found
+        for _, part in _walk(self.batch):
+            sides = [image.shape[1:] for image in _images(part) if len(image) == 3]
+            is_bare = bool(sides) and len(list(_arrays(part))) == len(list(_arrays(self.batch)))
+            if is_bare and any(high == wide or min(high, wide) >= _SHORTEST_SIDE for high, wide in sides):
+                raise UsageError(
+                    "this batch has a list that could hold colour images, or fields of 3 samples each; put "
+                    "fields into a dict, and stack images or put a list of their indices beside them"
+                )
 
 
-def _guess(items: Sequence[Any], *, fits_both: bool) -> bool | None:
-    """Say whether items of one type and length are samples, or return None if it could well be either."""
-    shape = next(_arrays(items)).shape
-    is_image = len(shape) == 3 and (shape[0] <= _MOST_CHANNELS or shape[-1] == 3)
-    is_rgb = is_image and shape[0] == 3
-    if not isinstance(items[0], _Array):
-        if len(items) > _MOST_ALIKE_GROUPS or is_rgb:
-            return True
-        return None if fits_both and isinstance(items[0], Mapping) else False
-    if is_image and len(items) > _MOST_ALIKE_GROUPS:
-        return True
-    # DataLoader turns a sample's list of numbers into a list of vectors, of any length.
-    return None if is_rgb or (len(shape) > 1 and len(items) > _MOST_ALIKE_TENSORS) else False
+def _sample_lists(
+    parts: Mapping[_Path, Any], expected: int | None = None, *, is_spread: bool = False
+) -> list[_Path]:
+    """Return the paths of the lists whose items are samples. A list of images comes first."""
+    lists = {path: part for path, part in parts.items() if _is_list(part) and (path or not is_spread)}
+    found = [path for path in lists if _images(lists[path]) and _is_a_batch(path, parts, expected)][:1]
+    columns = (path for path, part in parts.items() if isinstance(part, _Array) and part.ndim)
+    if (first := next(iter(found or columns), None)) is None:
+        return []
+    has_images, samples = bool(found), len(parts[first])
+    for path, items in lists.items():
+        is_apart = not any(path[: len(other)] == other[: len(path)] for other in (first, *found))
+        if is_apart and len(items) == samples and (has_images or _are_targets(items)):
+            found.append(path)
+    return found
 
 
-def _ambiguous(items: int) -> UsageError:
-    return UsageError(
-        f"this batch has a list of {items} items that could be its samples or its fields; put fields into a "
-        "dict, stack samples into one tensor, or put a list of the samples' indices beside them"
-    )
+def _images(items: Any) -> list[Any]:
+    """Return each item's image, if this is a list whose items all are or hold one with the same channels."""
+    if not _is_list(items) or len({isinstance(item, _Array) for item in items}) > 1:
+        return []
+    held = [[each for each in (item, *_children(item).values()) if _is_image(each)] for item in items]
+    if not all(held) or (_is_list(items[0]) and len(held[0]) > _MOST_ALIKE_FIELDS):  # lists of images
+        return []
+    return [each[0] for each in held] if len({len(each[0]) for each in held}) == 1 else []
+
+
+def _is_a_batch(path: _Path, parts: Mapping[_Path, Any], expected: int | None) -> bool:
+    """Whether a list has too many images to be fields, or has something of its length beside it."""
+    beside = [each for key, each in _children(parts[path[:-1]]).items() if key != path[-1]] if path else []
+    lengths = {expected, *(len(each) for each in beside if _is_column(each) or _is_list(each))}
+    return len(parts[path]) > _MOST_ALIKE_FIELDS or len(parts[path]) in lengths
+
+
+def _are_targets(items: Sequence[Any]) -> bool:
+    """Whether dimension 0 shows that these tensors, or these dicts, do not each span the batch."""
+    rows = {array.shape[:1] for array in _arrays(items)}
+    if all(isinstance(item, Mapping) for item in items):
+        return rows != {(len(items),)}
+    return len(rows) > 1 and all(isinstance(item, _Array) for item in items)
 
 
 def moved(batch: Any, device: torch.device) -> Any:
@@ -185,6 +186,20 @@ def _children(part: Any) -> Mapping[Hashable, Any]:
     return dict(enumerate(part)) if isinstance(part, list | tuple) else {}
 
 
+def _walk(part: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    """Yield each tensor and array, after all that contain it."""
+    if _has_arrays(part):
+        yield path, part
+        for key, child in _children(part).items():
+            yield from _walk(child, (*path, key))
+
+
+def _outline(parts: Mapping[_Path, Any]) -> int:
+    """Hash the nesting and the lengths, which neither a move to a device nor a resized image changes."""
+    arrays = ((path, part) for path, part in parts.items() if isinstance(part, _Array))
+    return hash(tuple((path, array.ndim, array.shape[:1]) for path, array in arrays))
+
+
 def _arrays(part: object) -> Iterator[Any]:
     if isinstance(part, _Array):
         yield part
@@ -207,53 +222,15 @@ def _is_column(part: object) -> bool:
     return isinstance(part, Sequence) and not isinstance(part, str | bytes) and not _has_arrays(part)
 
 
-def _is_list_of_arrays(part: object) -> bool:
+def _is_list(part: object) -> bool:
     return isinstance(part, list | tuple) and not hasattr(part, "_fields") and _has_arrays(part)
 
 
-def _kind(item: object) -> tuple[object, ...]:
-    """Return what the samples of one list have in common."""
-    first = next(_arrays(item), None)
-    return type(item), len(_children(item)), first is not None and (first.dtype, first.ndim)
-
-
-def _are_alike(items: Sequence[Any]) -> bool:
-    return len({_kind(item) for item in items}) == 1
-
-
-def _is_of_one_type(items: Sequence[Any]) -> bool:
-    return len({type(item) for item in items if item is not None}) == 1
-
-
-def _is_list_of_fields(items: Sequence[Any]) -> bool:
-    """Whether the items are lists of one length that each hold a field, as `tuple(zip(*samples))` makes."""
-    if not all(isinstance(item, list | tuple) and len(item) == len(items[0]) for item in items):
-        return False
-    if not _are_alike(items):
-        return True
-    is_short = 1 < len(items[0]) < len(items)
-    is_outer = isinstance(items, tuple) or (isinstance(items[0], list) and not is_short)
-    return is_outer and all(map(_are_alike, items))
-
-
-def _rows(items: Sequence[Any]) -> list[int | None]:
-    return [len(array) if array.ndim else None for array in _arrays(items)]
-
-
-def _is_ragged(part: Any) -> bool:
-    """Whether it is a list of like items that cannot be fields, as their dimensions 0 are not one size."""
-    if not _is_list_of_arrays(part) or not _are_alike(part) or _is_list_of_fields(part):
-        return False
-    rows = set(_rows(part))
-    return len(rows) > 1 or None in rows
+def _is_image(part: object) -> bool:
+    return isinstance(part, _Array) and part.ndim == 3 and len(part) in _CHANNELS
 
 
 def _magnitude(array: object) -> float:
-    if (
-        not isinstance(array, torch.Tensor)
-        or array.is_sparse
-        or array.is_complex()
-        or array.dtype == torch.bool
-    ):
+    if not isinstance(array, torch.Tensor) or array.is_sparse or array.is_complex():
         return 0.0
-    return float(array.detach().abs().sum(dtype=torch.float64))
+    return float(array.detach().abs().sum(dtype=torch.float64)) if array.dtype != torch.bool else 0.0

@@ -115,7 +115,7 @@ def peak_memory(engine: Engine, scale: float = 1.0) -> list[float]:
     if scale != 1:
         sizes = [max(1, int(micro_batch.samples * scale + 0.5)) for micro_batch in micro_batches]
         engine.micro_batches = [
-            MicroBatch(engine.batches.read(each.batch, each.samples).resized(size), size, each.weight)
+            MicroBatch(engine.batches.read(each.batch).resized(size), size, each.weight)
             for each, size in zip(micro_batches, sizes, strict=True)
         ]
     engine.module.zero_grad()

@@ -66,7 +66,7 @@ def build_model(
     ):
         raise UsageError(
             f"to share the batch unevenly, the first input of model={settings.model} must be a list of "
-            f"its {samples} samples, or a tensor that has them along dimension 0"
+            f"its {samples} images, or a tensor that has the samples along dimension 0"
         )
     sample_lag_s = (spec.real_step_s or 0.0) / settings.accumulate / settings.batch_size * slowness
     return BuiltModel(

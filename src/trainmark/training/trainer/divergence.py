@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from trainmark.training.engine import Engine
 from trainmark.training.torchapi import tensors_in
@@ -16,31 +17,34 @@ class Divergence:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # An attention mask, or the range of a quantisation observer, rightly starts with infinities.
-        self._may_be_infinite = {name for name, values in self._model_state() if values.isinf().any()}
+        self._at_start = {name: _count(each) for name, each in self._model_state()}
 
     def find(self, loss: float) -> str | None:
         """Say what is not finite on some rank, if anything is. Every rank must call this."""
-        model = (
-            values.isnan() if name in self._may_be_infinite else ~values.isfinite()
-            for name, values in self._model_state()
-        )
-        optimizer = (
-            ~_values(each).isfinite() for each in tensors_in(list(self._engine.optimizer.state.values()))
-        )
+        optimizer = tensors_in(list(self._engine.optimizer.state.values()))
         by_place = self._engine.peers.gather(
-            not math.isfinite(loss), *(any(flags.any() for flags in part) for part in (model, optimizer))
+            not math.isfinite(loss),
+            any(self._is_spoilt(name, each) for name, each in self._model_state()),
+            any(any(_count(each)) for each in optimizer),
         )
         return next((place for place, by_rank in zip(_PLACES, by_place, strict=True) if any(by_rank)), None)
 
+    def _is_spoilt(self, name: str, tensor: torch.Tensor) -> bool:
+        (nans, infinities), (first_nans, first_infinities) = _count(tensor), self._at_start.get(name, (0, 0))
+        # A mask, a best score so far or the range of a quantisation observer may rightly become infinite.
+        return nans > first_nans or (tensor.requires_grad and infinities > first_infinities)
+
     def _model_state(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, each in self._engine.module.state_dict().items():
+        for name, each in self._engine.module.state_dict(keep_vars=True).items():
             if isinstance(each, torch.Tensor):
-                yield name, _values(each)
+                yield name, each
 
 
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the stored values, in a layout and a type that `isfinite` takes."""
-    if tensor.is_quantized or tensor.element_size() == 1:
-        return torch.zeros(0)
-    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+def _count(tensor: torch.Tensor) -> tuple[int, int]:
+    """Count the NaNs and the infinities among the stored values, if the tensor's type can have any."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.element_size() == 1:
+        return 0, 0
+    values = tensor.detach()
+    if values.layout != torch.strided:
+        values = values.to_sparse().coalesce().values()
+    return int(values.isnan().count_nonzero()), int(values.isinf().count_nonzero())

@@ -61,10 +61,7 @@ class ReplayLog:
         """Return the checksum of the latest global batch, or None before the first step."""
         if not self._engine.micro_batches:
             return None
-        own = sum(
-            self._engine.batches.read(each.batch, each.samples).checksum()
-            for each in self._engine.micro_batches
-        )
+        own = sum(self._engine.batches.read(each.batch).checksum() for each in self._engine.micro_batches)
         return sum(self._engine.peers.gather(own)[0])
 
     def _compare_batch(self, saved: float | None) -> None:

@@ -21,7 +21,7 @@ from trainmark.core.units import plural
 from trainmark.training import probes
 from trainmark.training.balance import Balancer
 from trainmark.training.batches import BatchReader, moved
-from trainmark.training.checkpoint import Checkpointer, Stateful
+from trainmark.training.checkpoint import FILE, Checkpointer, Stateful
 from trainmark.training.devices import Stopwatch, memory_held_bytes, own_random_numbers
 from trainmark.training.engine import Engine, Loss, MicroBatch, explain_out_of_memory
 from trainmark.training.peers import find_peers
@@ -98,7 +98,7 @@ class Trainer:
         folder = own_folder or self._private_folder
         self._divergence, self._has_diverged = Divergence(engine), False
         self._log = ReplayLog(engine, Checkpointer(engine, folder, peers.rank, keep) if folder else None)
-        self._lock = FolderLock(own_folder) if own_folder and peers.rank == 0 else None
+        self._lock = FolderLock(own_folder / FILE) if own_folder and peers.rank == 0 else None
         self._saved_at = time.monotonic()
         [indices] = peers.gather(peers.device.index if peers.device.type == "cuda" else -1)
         self._devices = tuple(torch.device("cpu" if at < 0 else f"cuda:{at:.0f}") for at in indices)
@@ -138,12 +138,9 @@ class Trainer:
                 "leave out a last batch that is so small"
             )
         self._has_shared = True
-        if self.world_size == 1 and not layout.can_split:
-            return batch
-        sizes = self._balancer.sizes(samples)
-        own: Batch = layout.take(shares.spans(sizes)[self.rank])
-        # The reader remembers this, so `step` reads the part as the whole was read.
-        self._engine.batches.read(own, sizes[self.rank], for_model=False)
+        if self.world_size > 1:
+            layout.refuse_to_cut_colours()
+        own: Batch = layout.take(shares.spans(self._balancer.sizes(samples))[self.rank])
         return own
 
     def step(self, batch: Any) -> float:
@@ -248,12 +245,10 @@ class Trainer:
     def _set_micro_batches(self, batch: Any, samples: int, sample_weight: float) -> None:
         engine, device = self._engine, self._peers.device
         with explain_out_of_memory(self.rank, device, "lower the batch size"):
-            layout = engine.batches.read(moved(batch, device), samples)
+            layout = engine.batches.read(moved(batch, device))
         # Batch norm cannot take a single sample.
         max_parts = max(1, samples // 2) if self._has_batch_norm else samples
-        sizes = shares.split(
-            samples, [1] * min(max_parts, engine.settings.accumulate if layout.can_split else 1)
-        )
+        sizes = shares.split(samples, [1] * min(max_parts, engine.settings.accumulate))
         engine.micro_batches = [
             MicroBatch(layout.take(span) if len(sizes) > 1 else layout.batch, size, size * sample_weight)
             for size, span in zip(sizes, shares.spans(sizes), strict=True)
@@ -320,6 +315,8 @@ class Trainer:
         self._hold_folder()
         advances = log.steps > log.saved_steps
         log.save()
+        if self._lock:
+            self._lock.note_checkpoint()
         self._saved_at = time.monotonic()
         if self._supervisor and advances:
             self._supervisor.report(Saved())
