@@ -9,7 +9,7 @@ import pytest
 from trainmark import UsageError
 from trainmark.cluster.launchers.absent import hosts_in_command
 from trainmark.core.host_lists import expand, listed_hosts
-from trainmark.core.launch_env import find_launch_env, rendezvous_url, why_alone
+from trainmark.core.launch_env import find_launch_env, trainer_joins, why_alone, why_trainer_is_alone
 
 SLURM = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]"
 ONE_TASK = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
@@ -72,10 +72,13 @@ def test_the_innermost_launcher_counts(text, expected):
         ("PET_NNODES=2 PET_NODE_RANK=0 PET_MASTER_ADDR=a", "PET_NNODES=2 .* torchrun"),
     ],
 )
-def test_a_launch_that_cannot_work_is_refused_for_commands_and_trainers(text, message):
-    for ask in (find_launch_env, rendezvous_url):
+def test_a_launch_that_cannot_work_is_refused(text, message):
+    given = variables(text)
+    has_torchs = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= given.keys()
+    for ask in [find_launch_env, trainer_joins] if has_torchs else [find_launch_env]:
         with pytest.raises(UsageError, match=message):
-            ask(variables(text))
+            ask(given)
+    assert has_torchs or (not trainer_joins(given) and "trains alone" in why_trainer_is_alone(given))
     assert "apart from the launcher's other ranks" in why_alone(variables(text))
 
 
@@ -106,7 +109,7 @@ def test_a_torchrun_of_its_own_on_each_node_is_a_split():
     ],
 )
 def test_a_process_that_is_alone_says_so_if_it_may_have_peers(text, warning):
-    assert find_launch_env(variables(text)) is None and rendezvous_url(variables(text)) is None
+    assert find_launch_env(variables(text)) is None and not trainer_joins(variables(text))
     said = why_alone(variables(text))
     assert warning in said if warning else said is None
 
@@ -114,23 +117,19 @@ def test_a_process_that_is_alone_says_so_if_it_may_have_peers(text, warning):
 def test_pythons_prompt_under_srun_is_a_shell_too(monkeypatch):
     task = variables(f"{SHELL} SLURM_TASK_PID={os.getpid()}")
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
-    assert rendezvous_url(task) is None and "interactive shell" in why_alone(task)
+    assert not trainer_joins(task) and "interactive shell" in why_alone(task)
 
 
-def test_a_trainer_finds_rank_0_or_says_why_not():
-    assert rendezvous_url(variables(f"{SLURM} RANK=0 WORLD_SIZE=1 {MASTER}")) == "env://"
-    assert rendezvous_url(variables(f"{SLURM} WORLD_SIZE=1")) is None
-    urls = {rendezvous_url(variables(f"{SLURM} SLURM_JOB_ID={job}")) for job in (7, 7, 8)}
-    assert len(urls) == 2 and all(url.startswith("tcp://gpu07:2") for url in urls)
-    assert rendezvous_url(variables(f"{SLURM} MASTER_ADDR=fd00::1 MASTER_PORT=1")).startswith(
-        "tcp://[fd00::1]:1?"
-    )
-    with pytest.raises(UsageError, match="a port belongs in MASTER_PORT"):
-        rendezvous_url(variables(f"RANK=0 WORLD_SIZE=2 {MASTER} MASTER_ADDR=a:29500"))
-    two_hosts = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1"
-    assert rendezvous_url(variables(f"{two_hosts} MASTER_ADDR=a")) == "tcp://a:29500?rank=1&world_size=2"
-    with pytest.raises(UsageError, match=r"MPICH started 2 ranks.*MASTER_ADDR"):
-        rendezvous_url(variables(two_hosts))
+def test_a_trainer_joins_only_by_torchs_variables():
+    assert trainer_joins(variables(f"{SLURM} RANK=1 WORLD_SIZE=2 {MASTER}"))
+    for text, kind in ((f"{SLURM} {MASTER}", "Slurm"), ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", "MPICH")):
+        warning = why_trainer_is_alone(variables(text))
+        assert not trainer_joins(variables(text))
+        assert all(each in warning for each in (kind, "MASTER_ADDR", "torchrun", "WORLD_SIZE=1"))
+        assert why_trainer_is_alone(variables(f"{text} WORLD_SIZE=1")) is None
+    for wrong, message in (("MASTER_ADDR=a:1", "belongs in MASTER_PORT"), ("MASTER_PORT=0", "is not a port")):
+        with pytest.raises(UsageError, match=message):
+            trainer_joins(variables(f"RANK=0 WORLD_SIZE=2 {MASTER} {wrong}"))
 
 
 @pytest.mark.parametrize(

@@ -322,12 +322,12 @@ print(trainer.rank, trainer.world_size, trainer.step(trainer.share(users.batches
 
 
 @pytest.mark.slow
-def test_under_another_launcher_the_processes_form_one_job(start):
+def test_under_another_launcher_torchs_variables_form_one_job(start):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo", "PMI_SIZE": "2"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    ranks = [start("-c", UNDER_A_LAUNCHER, env=shared | {"PMI_RANK": rank}) for rank in "01"]
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    ranks = [start("-c", UNDER_A_LAUNCHER, env=shared | {"PMI_RANK": rank, "RANK": rank}) for rank in "01"]
     for index, rank in enumerate(ranks):
         assert list(map(float, rank.finish().out.split())) == pytest.approx([index, 2, *plain_torch(1)]), (
             rank.err
@@ -339,10 +339,17 @@ def test_a_process_of_a_launcher_never_trains_alone_without_a_word(monkeypatch, 
     assert Trainer(*make()).world_size == 1 and "SOME_LAUNCHER_RANK suggests a launcher" in caplog.text
     monkeypatch.setenv("PMI_RANK", "1")
     monkeypatch.setenv("PMI_SIZE", "2")
-    with pytest.raises(UsageError, match="MASTER_ADDR"):
-        Trainer(*make())
+    assert Trainer(*make()).world_size == 1 and "the variables of MPI" in caplog.text
     monkeypatch.setenv("WORLD_SIZE", "1")
-    assert Trainer(*make()).world_size == 1
+    assert Trainer(*make()).world_size == 1 and len(caplog.records) == 2
+
+
+@pytest.mark.slow
+def test_a_job_of_one_rank_may_leave_its_port_to_the_kernel(start):
+    given = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    given |= {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    done = start("-c", UNDER_A_LAUNCHER, env=given).finish()
+    assert done.out.startswith("0 1 "), done.err
 
 
 def test_ranks_agree_on_a_new_prefix_whatever_an_earlier_attempt_left_in_the_store():

@@ -3,22 +3,21 @@
 The commands and `Trainer` both ask here, so a launch that cannot work is refused in one place.
 """
 
-import hashlib
 import ipaddress
-import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainmark.core.errors import UsageError
 from trainmark.core.host_lists import expand, listed_hosts
-from trainmark.core.launch_parents import is_slurm_shell, launcher_id
+from trainmark.core.launch_parents import is_slurm_shell
 from trainmark.core.units import plural
 
 BY_HAND = "RANK and WORLD_SIZE"
 DEFAULT_PORT = 29500
 GIVE_MASTER_ADDR = "give all ranks MASTER_ADDR, the address of the first"
 
+_ALONE = "This process joins no others"
 _DERIVED_PORTS = range(20000, 29000, 3)  # below Linux's ephemeral ports
 _MAX_RANKS = 2**20
 _HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
@@ -134,61 +133,75 @@ def why_alone(environment: Mapping[str, str]) -> str | None:
             )
     except UsageError as error:
         return f"This ran on one host, apart from the launcher's other ranks: {error}."
-    alone, seen = "This process joins no others", _launchers(environment)
+    hint = _hint_of_peers(environment)
+    return hint and f"{_ALONE}{hint[0]}. {hint[1]}".rstrip()
+
+
+def trainer_joins(environment: Mapping[str, str]) -> bool:
+    """Check whether torch's own variables describe a job. Raise UsageError if it cannot work.
+
+    Other launchers' variables do not count, since their tasks may be the independent runs of a sweep.
+    """
+    if not all(environment.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        return False
+    others = {names.rank for names in _LAUNCHERS} - {"RANK"}
+    launch = find_launch_env({name: value for name, value in environment.items() if name not in others})
+    master_address(environment)
+    takes_any_port = launch is None and environment.get("MASTER_PORT") == "0"  # no peer has to find it
+    if not takes_any_port and master_port(environment) is None:
+        raise UsageError("MASTER_ADDR is set, but MASTER_PORT is not; give all ranks the same free port")
+    return True
+
+
+def why_trainer_is_alone(environment: Mapping[str, str]) -> str | None:
+    """Return a warning for a Trainer that joins no others, if a launcher may have started some."""
+    if environment.get("WORLD_SIZE") == "1":
+        return None
+    try:
+        is_launched = find_launch_env(environment) is not None
+    except UsageError:
+        is_launched = True
+    if is_launched:
+        seen = _launchers(environment)
+        sign = f", though it has the variables of {seen[0].kind if seen else 'Kubeflow'}"
+        sign = f", though it has {BY_HAND}" if seen == [_BY_HAND] else sign
+    elif hint := _hint_of_peers(environment):
+        sign = hint[0]
+    else:
+        return None
+    return (
+        f"{_ALONE}{sign}. Its Trainer trains alone. To train together, export RANK, WORLD_SIZE, MASTER_ADDR "
+        "and MASTER_PORT in each process, or start them with torchrun. To silence this, set WORLD_SIZE=1."
+    )
+
+
+def _hint_of_peers(environment: Mapping[str, str]) -> tuple[str, str] | None:
+    """Return the words that continue `_ALONE`, and the remedy for a command."""
+    seen = _launchers(environment)
     if any(environment.get(names.size) for names in seen):  # the launcher has started just this one
         return None
     if seen and seen[0] is not _BY_HAND:
         return (
-            f"{alone}: {seen[0].rank} is set, and nothing says how many {seen[0].kind} started. "
-            f"Set {seen[0].size} to their number."
+            f": {seen[0].rank} is set, and nothing says how many {seen[0].kind} started",
+            f"Set {seen[0].size} to their number.",
         )
     if (tasks := _count(environment, "SLURM_STEP_NUM_TASKS") or 0) > 1:
         return (
-            f"{alone}: it was started from an interactive shell or a batch script, and not as one of the "
-            f"{tasks} tasks of that Slurm step. To start it on all, use srun."
+            ": it was started from an interactive shell or a batch script, and not as one of the "
+            f"{tasks} tasks of that Slurm step",
+            "To start it on all, use srun.",
         )
     if (_count(environment, "WORLD_SIZE") or 0) > 1:
-        return f"{alone}: WORLD_SIZE is {environment['WORLD_SIZE']}, but RANK is not set."
+        return f": WORLD_SIZE is {environment['WORLD_SIZE']}, but RANK is not set", ""
     for name in sorted(environment.keys() - {"SLURM_PROCID"}):  # a batch script has that one too
         if _LIKE_A_RANK.fullmatch(name) and _count(environment, name) is not None:
-            return f"{alone}, though {name} suggests a launcher. Set RANK, WORLD_SIZE and MASTER_ADDR."
+            return f", though {name} suggests a launcher", "Set RANK, WORLD_SIZE and MASTER_ADDR."
     if (listed := listed_hosts(environment)) and len(listed.names) > 1:
         return (
-            f"{alone}, so it uses one of the {len(listed.names)} hosts in {listed.source}. To use all, start "
-            "it with a launcher, such as srun."
+            f", so it uses one of the {len(listed.names)} hosts in {listed.source}",
+            "To use all, start it with a launcher, such as srun.",
         )
     return None
-
-
-def rendezvous_url(environment: Mapping[str, str]) -> str | None:
-    """Return the URL for `torch.distributed.rendezvous`, or None for a process that is alone.
-
-    torch's own variables take precedence over a launcher's, so WORLD_SIZE=1 keeps its processes apart.
-    """
-    if all(environment.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        others = {names.rank for names in _LAUNCHERS} - {"RANK"}
-        find_launch_env({name: value for name, value in environment.items() if name not in others})
-        master_address(environment)
-        if master_port(environment) is None:
-            raise UsageError("MASTER_ADDR is set, but MASTER_PORT is not; give all ranks the same free port")
-        return "env://"
-    if environment.get("WORLD_SIZE") == "1" or (launch := find_launch_env(environment)) is None:
-        return None
-    address, port = master_address(environment), master_port(environment)
-    if launch.on_one_host:
-        address = address or "localhost"
-    if launch.kind == "Slurm":
-        job = f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}"
-        address, port = address or first_slurm_node(environment), port or _port_of(job)
-    elif launch.on_one_host:
-        port = port or _port_of(launcher_id(launch.kind, launch.marker))
-    if not address:
-        raise UsageError(
-            f"{launch.kind} started {launch.size} ranks, and does not say where rank 0 is; "
-            f"{GIVE_MASTER_ADDR}, or WORLD_SIZE=1 for each to train alone"
-        )
-    host = f"[{address}]" if ":" in address else address
-    return f"tcp://{host}:{port or DEFAULT_PORT}?rank={launch.rank}&world_size={launch.size}"
 
 
 def master_address(environment: Mapping[str, str]) -> str | None:
@@ -221,10 +234,6 @@ def first_slurm_node(environment: Mapping[str, str]) -> str:
     if not (nodes := expand(environment.get("SLURM_STEP_NODELIST", ""))):
         raise UsageError(f"SLURM_STEP_NODELIST does not say where rank 0 is; {GIVE_MASTER_ADDR}")
     return nodes[0]
-
-
-def _port_of(job: str) -> int:
-    return derived_port(hashlib.sha256(os.fsencode(job)).digest())
 
 
 def _launchers(environment: Mapping[str, str]) -> list[_Variables]:

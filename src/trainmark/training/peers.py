@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from trainmark.core.errors import RunError, UsageError, first_line
-from trainmark.core.launch_env import rendezvous_url, why_alone
+from trainmark.core.launch_env import trainer_joins, why_trainer_is_alone
 from trainmark.core.units import name_ranks
 from trainmark.training.devices import synchronize
 
@@ -57,20 +57,20 @@ class Peers:
 
 
 def find_peers(device: torch.device) -> Peers:
-    """Return the default process group. Under a launcher, initialize it first if nothing else has."""
+    """Return the default process group. If torch's variables are set, initialize it unless that is done."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        if url := rendezvous_url(os.environ):
-            _join(url, device)
-        elif os.environ.get("WORLD_SIZE") != "1" and (warning := why_alone(os.environ)):
+        if trainer_joins(os.environ):
+            _join(device)
+        elif warning := why_trainer_is_alone(os.environ):
             logging.getLogger("trainmark").warning(warning)
     return Peers(dist.group.WORLD if dist.is_initialized() else None, device)
 
 
-def _join(url: str, device: torch.device) -> None:
+def _join(device: torch.device) -> None:
     try:
-        store, rank, size = next(dist.rendezvous(url, timeout=_TIMEOUT))
+        store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
     except dist.DistError as error:
         raise RunError(
             f"the ranks could not meet ({first_line(error)}); give all of them MASTER_ADDR, the address of "
