@@ -1,5 +1,6 @@
 """What a rank does about caches around a timed read: the site's flush command, and measuring the hits."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ _HIDDEN = "the kernel shows which pages are cached only to a user who owns the f
 def refuse_missing_command(workload: Workload, cluster: Cluster) -> None:
     if command := workload.storage.flush_command:
         program = shlex.split(command)[0]
-        found = cluster.on_hosts(workload.ranks, shutil.which, program)
+        found = cluster.on_hosts(workload.ranks, _which, program)
         if hosts := [
             host.name for host, path in zip(cluster.hosts(workload.ranks), found, strict=True) if not path
         ]:
@@ -31,6 +32,10 @@ def refuse_missing_command(workload: Workload, cluster: Cluster) -> None:
                 f"storage.flush_command: there is no program {program} on {name_all(hosts)}; the command "
                 "runs without a shell, so write sh -c '...' if it needs one"
             )
+
+
+def _which(program: str) -> str | None:
+    return shutil.which(os.path.expanduser(program))
 
 
 def flush(worker: Worker, workload: Workload) -> None:
@@ -41,7 +46,7 @@ def flush(worker: Worker, workload: Workload) -> None:
     if worker.local_index == 0:
         worker.progress("running storage.flush_command")
         with worker.extend_timeout(workload.timeout):
-            _run(shlex.split(command), workload.timeout)
+            _run([os.path.expanduser(word) for word in shlex.split(command)], workload.timeout)
     worker.idle_barrier()
 
 

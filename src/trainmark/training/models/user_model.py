@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ _FILE_MODULE = "_trainmark_model"
 
 def build(model: str, batch_size: int) -> tuple[nn.Module, tuple[Any, ...]]:
     source, _, name = model.rpartition(":")
-    module = _load_file(Path(source).expanduser()) if source.endswith(".py") else _import(source)
+    module = _load_file(Path(os.path.expanduser(source))) if source.endswith(".py") else _import(source)
     if not callable(function := getattr(module, name, None)):
         guess = nearest(name, (key for key, value in vars(module).items() if callable(value)))
         raise UsageError(f"{source} has no function {name}" + (f"; did you mean {guess}?" if guess else ""))
@@ -42,6 +43,8 @@ def _import(name: str) -> ModuleType:
 def _load_file(path: Path) -> ModuleType:
     if _FILE_MODULE not in sys.modules:
         if not path.is_file():
+            if str(path).startswith("~"):
+                raise UsageError(f"{path} is in the home folder of an unknown user")
             raise UsageError(f"there is no file {path}; give the model as FILE.py:FUNC")
         spec = importlib.util.spec_from_file_location(_FILE_MODULE, path.resolve())
         assert spec and spec.loader
