@@ -2,15 +2,19 @@
 
 import contextlib
 import errno
+import logging
 import shlex
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from saved_runs import save
 from support import program
 from workloads import generate, words
 
 import trainmark
+from trainmark.cluster.executor import JobExecutor
+from trainmark.cluster.worker.barrier import TreeBarrier
 
 GENERATE = shlex.join(words(generate=True, workflow__train=False))
 
@@ -99,3 +103,20 @@ def test_a_full_disk_is_named_and_keeps_the_earlier_result(mount, shell):
         assert done.code in (2, 3) and "No space left on device" in done.err
     assert Path("data/r/result.json").read_bytes() == before
     assert {path.name for path in Path("data/r").iterdir()} == {"result.json", "samples.jsonl"}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("is_benchmark", [True, False])
+def test_a_ranks_error_has_a_traceback_only_in_a_users_function(caplog, is_benchmark):
+    def fill(rank):
+        barrier = TreeBarrier(rank.index, 2, "127.0.0.1", dist.FileStore("store", 2))
+        if rank.index == 1:
+            raise OSError(errno.ENOSPC, "No space left on device", "/saved/file")
+        barrier.wait()
+
+    caplog.set_level(logging.DEBUG, "trainmark")
+    with pytest.raises(trainmark.RankError) as caught:
+        JobExecutor(False, 60, ticks=is_benchmark).run(fill, ranks=2)
+    assert caught.value.rank == 1 and "in fill" in caplog.text
+    assert (caught.value.reason == "/saved/file: No space left on device") == is_benchmark
+    assert bool(caught.value.traceback) != is_benchmark

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import io
+import logging
 import os
 import pickle
 import signal
@@ -18,9 +19,10 @@ from trainmark.cluster.channel import Channel, Raised, Returned
 from trainmark.cluster.task import Task
 from trainmark.cluster.worker.base import Worker
 from trainmark.cluster.worker.heartbeat import HeartbeatSender, interval_for
-from trainmark.core.errors import DataError, one_line
+from trainmark.core.errors import DataError, describe_os_error, one_line
 
 _PR_SET_PDEATHSIG = 1
+_LOG = logging.getLogger(__name__)
 
 
 def serve(channel: Channel, server_pid: int) -> None:
@@ -39,6 +41,7 @@ def serve(channel: Channel, server_pid: int) -> None:
     if task.debug_log:
         rank_logs.forward(sender.send, task.placement.clock_offset_s)
     outcome: Returned | Raised
+    held: list[BaseException] = []
     try:
         _inherit_from_supervisor(task)
         function, args = pickle.loads(task.call)
@@ -51,8 +54,12 @@ def serve(channel: Channel, server_pid: int) -> None:
         outcome = Returned(cloudpickle.dumps(value))
     except BaseException as error:
         raised_at = time.monotonic() + task.placement.clock_offset_s
+        held.append(error)  # its frames keep the function's sockets open, so that no peer fails first
         if isinstance(error, DataError):
             outcome = Raised(raised_at, sender.state.phase, str(error), "")
+        elif isinstance(error, OSError) and task.ticks:  # a user's own function keeps its traceback
+            _LOG.debug("%s", _format_traceback(error))
+            outcome = Raised(raised_at, sender.state.phase, describe_os_error(error), "")
         else:
             outcome = Raised(raised_at, sender.state.phase, one_line(error), _format_traceback(error))
     for stream in (sys.stdout, sys.stderr):
@@ -60,6 +67,7 @@ def serve(channel: Channel, server_pid: int) -> None:
             stream.flush()
     with contextlib.suppress(OSError):
         sender.send(outcome)
+    held.clear()
     # Exiting now would break the peers' connections, and bury the first error under theirs.
     sender.join()
 
