@@ -143,7 +143,7 @@ with tempfile.TemporaryDirectory() as folder:
     result = execute(plan, MadeUpCluster(), Recorder(Path(folder)))
     Console(file=io.StringIO()).print(terminal.render(result, 200))
     drawing = time.perf_counter()
-    page.write(result, Path(folder, "report.html"))
+    Path(folder, "report.html").write_text(page.render(result))
     print(f"{time.perf_counter() - drawing:.2f} s for the report")
     took_s, grown_bytes = time.perf_counter() - start - making_s, max(resident) - resident[0]
     sizes = ", ".join(f"{each.name} {each.stat().st_size / 2**20:.2f} MiB" for each in Path(folder).iterdir())

@@ -28,13 +28,13 @@ def installed(tmp_path, monkeypatch):
     (site / "extras-1.0.dist-info").mkdir(parents=True)
     page = ROOT / "tests" / "data" / "released-docs" / "plugins.md"
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    (site / "barrier_bench.py").write_text(next(block for block in blocks if "Benchmark(" in block))
+    (site / "released_barrier.py").write_text(next(block for block in blocks if "Benchmark(" in block))
     (site / "flawed.py").write_text(FLAWED)
     (site / "extras-1.0.dist-info" / "METADATA").write_text(
         "Metadata-Version: 2.1\nName: extras\nVersion: 1.0\n"
     )
     (site / "extras-1.0.dist-info" / "entry_points.txt").write_text(
-        "[trainmark.benchmarks]\nbarrier = barrier_bench:benchmark\nbroken = absent:benchmark\n"
+        "[trainmark.benchmarks]\nbarrier = released_barrier:benchmark\nbroken = absent:benchmark\n"
         "crashing = flawed:crashing\nwrong = flawed:wrong\nscaling = flawed:wrong\nio = flawed:one\n"
     )
     monkeypatch.syspath_prepend(site)
