@@ -79,6 +79,7 @@ class HeartbeatSender:
             if self.awake_s < self.assume_progress_until:
                 activity += time.monotonic_ns()
             stack = _format_stack(frame, _STACK_FRAMES if activity == self._activity else 1)
+            del frame  # it keeps its callers' tensors alive, which would count in the rank's peak memory
             self._activity, self._sent_ticks = activity, ticks
             waiting = waiting if self.in_collective is None else self.in_collective
             self._channel.send(replace(self.state, activity=activity, in_collective=waiting, stack=stack))
@@ -89,13 +90,14 @@ class HeartbeatSender:
     def _cpu_ns(self) -> int:
         """Return the CPU time of Python's threads. Gloo's threads wake up all the time, even when stuck."""
         main_ns = time.clock_gettime_ns(self._main_clock)
-        frames = sys._current_frames()
-        others = {
-            each.native_id
-            for each in threading.enumerate()
-            if each.ident in frames.keys() - {self._main, self._thread.ident}
-            and not is_in_same_call(frames[each.ident])
+        # No variable may hold this thread's own frame. That cycle would keep the others' tensors alive.
+        left_out = {self._main, self._thread.ident}
+        working = {
+            ident
+            for ident, frame in sys._current_frames().items()
+            if ident not in left_out and not is_in_same_call(frame)
         }
+        others = {each.native_id for each in threading.enumerate() if each.ident in working}
         if not others:
             return main_ns
         threads = [each for each in psutil.Process().threads() if each.id in others]
