@@ -151,10 +151,14 @@ class RunFolder:
             owned.remove(self.path / earlier, IS_OURS[earlier])
 
     def _change(self, work: Callable[[], None]) -> None:
-        assert self._lock
+        def checked() -> None:  # in one call, since each call starts a thread
+            assert self._lock
+            self._lock.check()
+            stalls.tick()
+            work()
+
         with without_os_errors(f"save to {self.path}", RunError):
-            self._deadline.run(self._lock.check)
-            self._deadline.run(work)
+            self._deadline.run(checked)
 
 
 def _refuse_occupied(path: Path, overwrite: bool) -> None:
