@@ -10,7 +10,7 @@ from trainmark.core.units import name_all, name_ranks
 
 _KINDS = ("slow_host", "slow_link", "slow_rank")
 _WORTH_A_NOTE = 0.05
-_ADVICE = {
+ADVICE = {
     "communication": "Mend it or leave it out of the job, and run links again.",
     "compute": "Check that device's clocks, temperature and power limit, and what else runs on it.",
     "loading": "Check that host's mount and its way to the storage.",
@@ -20,6 +20,11 @@ _ADVICE = {
 def shortfall(slower_by: float) -> float:
     """The fraction by which a rate is lower if the same work takes `slower_by` longer."""
     return slower_by / (1 + slower_by)
+
+
+def exceeds(slower_by: float | None, tolerance: float) -> bool:
+    """Whether the rate is further below its peers' than `tolerance` allows."""
+    return shortfall(slower_by or 0.0) > tolerance
 
 
 def least_noted(tolerance: float) -> float:
@@ -39,7 +44,7 @@ def confirmed_lag(own_s: Sequence[float], usual_s: Sequence[float]) -> float:
 
 def faults(findings: Sequence[Finding], tolerance: float) -> list[Finding]:
     """The findings about peers that are slower than `tolerance` allows, the worst first."""
-    slow = (each for each in findings if each.kind in _KINDS and shortfall(each.slower_by or 0.0) > tolerance)
+    slow = (each for each in findings if each.kind in _KINDS and exceeds(each.slower_by, tolerance))
     return sorted(slow, key=lambda each: -(each.slower_by or 0.0))
 
 
@@ -93,7 +98,7 @@ def judge(findings: Sequence[Finding], parts: Sequence[Check], tolerance: float)
             hosts=list(dict.fromkeys(host for each in slow for host in each.hosts)),
             reason=f"{subject(worst)} is {lower} slower than its peers, and tolerance is {limit}",
             cause=worst.message,
-            advice=_ADVICE.get(worst.cause or ""),
+            advice=ADVICE.get(worst.cause or ""),
         )
     if doubtful := [each for each in parts if each.verdict != "pass"]:
         return doubtful[0].model_copy(update={"benchmark": ""})

@@ -43,7 +43,8 @@ class Side:
         self.result, self.declarations = result, Declarations(result)
         self._ranks = list(range(len(self.declarations.places)))
         self._same_hosts: dict[int, bool] = {}
-        self.metrics = {self.key(each): each for each in result.metrics}
+        self.metrics: dict[Key, Metric] = {}
+        """`align` fills it, since the keys depend on the other side."""
         self.series: dict[Key, list[float]] = {}
         self._find_samples = find_samples
 
@@ -97,10 +98,10 @@ class Side:
 
     def read_series(self) -> None:
         """Unless its benchmark says otherwise, a metric's samples are those with its name and labels."""
-        if not (self._find_samples and self.needs_series):
+        if not (self._find_samples and (keys := self.needs_series)):
             return
         samples = self._find_samples()
-        for key in self.needs_series:
+        for key in keys:
             metric = self.metrics[key]
             read = functools.partial(self._select, samples, metric.benchmark)
             if series := self.declarations.benchmarks[metric.benchmark].series:

@@ -75,7 +75,7 @@ class Judge:
         fallen = [
             each
             for each in self.findings
-            if each.kind == "throughput_drift" and peers.shortfall(each.slower_by or 0.0) > settings.tolerance
+            if each.kind == "throughput_drift" and peers.exceeds(each.slower_by, settings.tolerance)
         ]
         if throttled:
             hosts = list(dict.fromkeys(host for each in throttled for host in each.hosts))

@@ -32,7 +32,7 @@ def findings(
     """The links past the tolerance are looked at apart, so that a slightly slow host hides no bad cable."""
     for is_latency in (False, True):
         own = {pair: lag for pair, lag in slow.items() if lag.is_latency == is_latency}
-        past = {pair: lag for pair, lag in own.items() if peers.shortfall(lag.slower_by) > tolerance}
+        past = {pair: lag for pair, lag in own.items() if peers.exceeds(lag.slower_by, tolerance)}
         yield from _name(links, past, ends)
         yield from (each for each in _name(links, own, ends) if peers.is_tolerated(each, tolerance))
 

@@ -71,7 +71,7 @@ def survey(context: Context, ends: Mapping[int, End], rounds: Sequence[int], mes
         return Survey(links)
     slow, doubt = _find_slow(context, schedule, links, messages)
     if not ends[0].is_host:
-        past = {pair: lag for pair, lag in slow.items() if peers.shortfall(lag.slower_by) > tolerance}
+        past = {pair: lag for pair, lag in slow.items() if peers.exceeds(lag.slower_by, tolerance)}
         wired, is_even = link_findings.by_design(past, ends)
         slow = {pair: lag for pair, lag in slow.items() if pair not in wired}
         text = (
@@ -104,7 +104,7 @@ def _find_slow(
     confirmed, doubt = _confirm(context, links, worst, healthy, messages), None
     if len(confirmed) == len(worst):  # then the rest, which were slow in every repeat, are no noise either
         confirmed += rest
-    elif count := sum(peers.shortfall(each.lag.slower_by) > tolerance for each in rest):
+    elif count := sum(peers.exceeds(each.lag.slower_by, tolerance) for each in rest):
         doubt = f"The rates vary too much to confirm {count:,} of the links that seemed slow.", _RUN_AGAIN
     return {pair: each.lag for each in sorted(confirmed) for pair in each.links}, doubt
 
@@ -115,12 +115,13 @@ def _most_are_slow(context: Context, links: dict[Pair, LinkTimes], messages: Mes
     bests = {pair: min(each.seconds_per_byte) for pair, each in links.items()}
     usual = link_analysis.typical(bests)
     best = min(links, key=lambda pair: statistics.median(links[pair].seconds_per_byte))
-    if peers.shortfall(ahead_by := usual / statistics.median(links[best].seconds_per_byte) - 1) > tolerance:
+    ahead_by = usual / statistics.median(links[best].seconds_per_byte) - 1
+    if peers.exceeds(ahead_by, tolerance):
         typical = Suspect(
             Lag(ahead_by, bests[best], False), sorted(bests, key=lambda pair: abs(bests[pair] - usual))
         )
         for lag, _ in _confirm(context, links, [typical], [best], messages):
-            if not lag.is_latency and peers.shortfall(lag.slower_by) > tolerance:
+            if not lag.is_latency and peers.exceeds(lag.slower_by, tolerance):
                 rates = f"{format_rate(1 / lag.usual)}, and the usual one {format_rate(1 / lag.own)}"
                 return f"The best link has {rates}. Unless that is by design, most are slow.", _SEE_DESIGN
     return None

@@ -124,7 +124,7 @@ def _confirmed(
     healthy = others[:_HEALTHY_RANKS] or [medians_s.index(min(medians_s))]
     suspects = [rank for rank in suspects if rank not in healthy]
     ahead = []
-    if peers.shortfall(typical_s / min(medians_s) - 1) > spec.settings.tolerance:
+    if peers.exceeds(typical_s / min(medians_s) - 1, spec.settings.tolerance):
         ahead = [medians_s.index(min(medians_s))]
         healthy = [rank for rank in healthy if rank not in ahead] or [medians_s.index(typical_s)]
         suspects = [rank for rank in suspects if rank not in healthy]

@@ -37,7 +37,7 @@ def _slow_ranks(metric: Metric, evidence: Evidence, ideal_s: float) -> Iterator[
     if not lags:
         return
     settings, slow = evidence.settings, name_ranks(sorted(lags))
-    check = "Check that device's clocks, temperature and power limit, and what else runs on it."
+    check = peers.ADVICE["compute"]
     if settings.balance == "speed":  # then a slow rank costs only the samples that it does not do
         rates = (1 / (1 + lags.get(rank, 0.0)) for rank in range(int(metric.labels["ranks"])))
         cause = f"The batch is balanced, but {slow} cannot do a full share."
