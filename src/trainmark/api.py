@@ -1,9 +1,9 @@
-"""`trainmark.validate`, `trainmark.run`, `trainmark.io` and `trainmark.history`."""
+"""The Python function of each command, such as `trainmark.validate`."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,32 @@ def io(
     return _execute(
         plan_workload(request, only_plan=plan, searches=find_max), out, overwrite, report, verbose
     )
+
+
+@_public()
+def plan(
+    *,
+    from_runs: PathLike | Sequence[PathLike] = (),
+    measured: PathLike | None = None,
+    layouts: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    config: PathLike | None = None,
+    report: bool = True,
+    verbose: bool = False,
+    **settings: Any,
+) -> Result:
+    """Forecast a training, as `trainmark plan` does. `from_runs` is its `--from`, and `ranks` its `-n`.
+
+    The other arguments are those of `validate`. The result's `forecast` has the settings of each row.
+    """
+    from trainmark.benchmarks.plan.declaration import plan_forecast
+    from trainmark.compat.loading import load
+
+    paths = [from_runs] if isinstance(from_runs, str | os.PathLike) else from_runs
+    runs = [(os.fspath(each), load(each)) for each in paths]
+    asked = plan_forecast(keys.flatten(settings), _path(config), runs, _path(measured), _path(layouts))
+    return _execute(asked, out, overwrite, report, verbose)
 
 
 @_public()

@@ -56,6 +56,7 @@ class Declarations:
         """It has none of the checks of a whole run."""
         self.measured_nothing = bool(ran) and not any(each.needs.ranks for each in ran)
         """The result is only a calculation, for which no rank ran."""
+        self.is_forecast = any(each.forecasts for each in ran)
 
     @functools.cached_property
     def plug_in_settings(self) -> dict[str, Any]:

@@ -24,7 +24,12 @@ RUNNABLE = (
     "tune",
 )
 """The built-ins of `trainmark run`. Each is `benchmark` in benchmarks/NAME/declaration.py, with _ for -."""
-_OTHERS = {"io": "storage:benchmark", "io-plan": "storage:requirements", "hosts": "hosts:benchmark"}
+_OTHERS = {
+    "io": "storage:benchmark",
+    "io-plan": "storage:requirements",
+    "plan": "plan:benchmark",
+    "hosts": "hosts:benchmark",
+}
 WITH_SETTINGS = ("accept", *RUNNABLE)
 """The built-ins that share the top-level keys. If two have the same key, the later one's is stored."""
 BUILT_IN = (*WITH_SETTINGS, *_OTHERS)
@@ -49,7 +54,7 @@ def is_plug_in(typed: str) -> bool:
         return True
     if typed.removeprefix(BUILT_IN_PREFIX) in RUNNABLE:
         return False
-    if typed in WITH_SETTINGS:
+    if typed in (*WITH_SETTINGS, "plan"):
         raise UsageError(f"{typed} is a command of its own; use trainmark {typed}")
     guess = nearest(typed, [*RUNNABLE, *plug_ins()])
     hint = f"did you mean {guess}?" if guess else "trainmark list shows those that exist"

@@ -18,6 +18,7 @@ from trainmark.core.result import (
     CheckDef,
     Declared,
     Finding,
+    Forecast,
     Metric,
     MetricDef,
     Result,
@@ -52,7 +53,7 @@ class Needs:
     """What a benchmark requires of its run."""
 
     ranks: int = 1
-    """The least world size. With 0, the run starts no rank and writes no folder."""
+    """The least world size. With 0, the run starts no rank, and only a forecast writes a folder."""
     why_ranks: str = ""
     """The reason that a smaller run is refused with."""
     model: bool = True
@@ -148,6 +149,10 @@ class Benchmark:
     """A section of keys that it parses itself, from `Plan.given`."""
     standalone: bool = False
     """It has a command and settings of its own, uses no device, and samples the hosts' counters itself."""
+    forecasts: bool = False
+    """It calculates its metrics in place of measuring them, and gives the result a `Forecast`."""
+    shown_settings: Callable[[Result], Mapping[str, Mapping[str, Any]]] | None = None
+    """Gives the groups of settings that reports list, by their titles, if not those of `run` or of `io`."""
     background: bool = False
     """It is recorded beside every benchmark, and is never run on its own."""
     series: Callable[[Metric, SampleReader], list[float]] | None = None
@@ -218,6 +223,10 @@ class Plan:
         return any(each.needs.ranks for each in self.benchmarks.values())
 
     @property
+    def writes_folder(self) -> bool:
+        return self.starts_ranks or any(each.forecasts for each in self.benchmarks.values())
+
+    @property
     def trains(self) -> bool:
         """Whether a benchmark trains the model, so that the world sizes must suit it."""
         return not self.standalone and any(each.needs.model for each in self.benchmarks.values())
@@ -257,6 +266,7 @@ class Stored:
     scope: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
     drain: list[str] | None = None
+    forecast: Forecast | None = None
 
 
 @dataclass

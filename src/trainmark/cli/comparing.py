@@ -22,6 +22,12 @@ _EXITS = {"pass": MET, "regression": MISSED, "unfinished": FAILED, "inconclusive
 def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, exit_zero: bool) -> int:
     limit = parse_threshold(threshold, "--threshold")
     old, new = load(baseline), load(run)
+    for path, result in ((baseline, old), (run, new)):
+        if result.forecast:
+            raise UsageError(
+                f"{path} is a forecast, and only measured runs get a verdict; to set a run against the "
+                "model, give it to trainmark plan --from"
+            )
     if is_log(old) or is_log(new):
         comparison = with_log.compare(old, new, limit)
         shown = table.render(comparison)

@@ -26,9 +26,16 @@ _AFTER_SETTINGS = (
     "\nExit codes: 0 every target met; 1 a target missed; 2 bad input; 3 the run failed; "
     "4 a target inconclusive or not measured; 130 or 143 interrupted."
 )
+AFTER_PLAN = (
+    "\nA layout key that is given is held, and the others are searched. For example:\n\n\b\n"
+    "trainmark plan model=llama3-70b accelerator=h100 -n 512 tokens=2T price=2\n"
+    "\nExit codes: 0 a forecast was made; 2 bad input, or no layout fits."
+)
 
 
-def command_with_settings(describe: Callable[[Sequence[str], bool], list[str]]) -> type[TyperCommand]:
+def command_with_settings(
+    describe: Callable[[Sequence[str], bool], list[str]], ending: str = _AFTER_SETTINGS
+) -> type[TyperCommand]:
     """Return a command class whose help ends with the settings, which are imported only for the help.
 
     `describe` is given the command's arguments, and whether to list every setting.
@@ -48,7 +55,7 @@ def command_with_settings(describe: Callable[[Sequence[str], bool], list[str]]) 
                 if every
                 else f"The usual settings and their defaults; {_HELP_ALL} lists the others too."
             )
-            self.epilog = "\n".join([f"{title} {_UNITS}", *describe(self.typed, every), _AFTER_SETTINGS])
+            self.epilog = "\n".join([f"{title} {_UNITS}", *describe(self.typed, every), ending])
             super().format_help(*args)
 
     return Command
@@ -108,6 +115,13 @@ def describe_plug_in(name: str, benchmark: "Benchmark") -> list[str]:
     options = keys.fields(benchmark.options, f"{name}.") if benchmark.options else ()
     limits = keys.fields(all_settings.limits_model(benchmark.targets), all_settings.TARGETS)
     return describe_settings([*options, *limits])
+
+
+def describe_plan(_: Sequence[str], every: bool) -> list[str]:
+    from trainmark.benchmarks.plan import settings
+
+    fields = settings.fields()
+    return describe_settings((key, fields[key]) for key in (fields if every else settings.USUAL_KEYS))
 
 
 def describe_workload(_: Sequence[str], every: bool) -> list[str]:

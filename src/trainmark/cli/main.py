@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 from trainmark.cli import exit_codes, helptext
 from trainmark.cli.measuring_commands import accept, run_benchmarks, run_workload
 from trainmark.cli.options import ExitZero, Json, parse_out, parse_path
+from trainmark.cli.planning import plan
 from trainmark.cli.program import TRAINMARK
 from trainmark.core.errors import without_os_errors
 from trainmark.core.version import VERSION
@@ -71,6 +72,11 @@ def _add_measuring_command(name: str, command: Callable[..., None], summary: str
 _add_measuring_command("accept", accept)
 for _name, _summary in _BENCHMARK_COMMANDS.items():
     _add_measuring_command(_name, run_benchmarks, _summary)
+app.command(
+    cls=helptext.command_with_settings(helptext.describe_plan, helptext.AFTER_PLAN),
+    options_metavar="[OPTIONS] [KEY=VALUE]...",
+    context_settings={"allow_extra_args": True},
+)(plan)
 app.command(
     "io", cls=helptext.command_with_settings(helptext.describe_workload), options_metavar="[OPTIONS]"
 )(run_workload)

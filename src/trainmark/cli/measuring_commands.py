@@ -36,11 +36,6 @@ _FIXED_BENCHMARKS = {"validate": None, "tune": ["trainmark:tune"]}
 """The benchmarks of the commands that take no names. None stands for the scorecard."""
 
 
-def _settings(words: list[str], **options: str | None) -> dict[str, object]:
-    assignments = [f"{key}={text}" for key, text in options.items() if text is not None]
-    return keys.parse_assignments([*words, *assignments])
-
-
 def _stated_timeout(option: str | None, words: list[str], config: Path | None) -> object:
     return _stated(words, config, timeout=option).get("timeout")
 
@@ -49,7 +44,7 @@ def _stated(words: list[str], config: Path | None, **options: str | None) -> dic
     # A pipe can be read only once, so it is left for the plan.
     is_file = config and stalls.Deadline(config).run(os.path.isfile, config)
     from_file = keys.read_config(config) if config and is_file else {}
-    return from_file | _settings(words, **options)
+    return from_file | keys.parse_assignments(words, **options)
 
 
 def _measure(
@@ -100,7 +95,7 @@ def run_benchmarks(
     def make_plan(_: object) -> "Plan":
         from trainmark.runner.plan import plan_benchmarks
 
-        values = _settings(words, ranks=ranks, device=device, timeout=timeout)
+        values = keys.parse_assignments(words, ranks=ranks, device=device, timeout=timeout)
         return plan_benchmarks(names, values, config, quick=quick)
 
     stated_timeout = functools.partial(_stated_timeout, timeout, words, config)
@@ -134,7 +129,7 @@ def accept(
     def make_plan(_: object) -> "Plan":
         from trainmark.runner.plan import plan_command
 
-        values = _settings(context.args, ranks=ranks, device=device, timeout=timeout)
+        values = keys.parse_assignments(context.args, ranks=ranks, device=device, timeout=timeout)
         return plan_command("accept", values, config, quick=quick)
 
     def joining_timeout() -> object:
@@ -176,7 +171,7 @@ def run_workload(
         from trainmark.benchmarks.storage.declaration import plan_workload
         from trainmark.workload.reading import read_workload
 
-        values = _settings(overrides or [], ranks=ranks, device=device, timeout=timeout)
+        values = keys.parse_assignments(overrides or [], ranks=ranks, device=device, timeout=timeout)
         size = cluster.size if cluster else None
         launched = {"ranks": size, "hosts": len(cluster.layout(size))} if cluster and size else {}
         request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)

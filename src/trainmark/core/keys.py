@@ -94,10 +94,10 @@ def _show_scenario(scenario: object) -> str:
     return show(scenario)
 
 
-def parse_assignments(words: Iterable[str]) -> dict[str, object]:
-    """Parse `KEY=VALUE` words. If a key is given twice, the last value wins."""
+def parse_assignments(words: Iterable[str], /, **options: str | None) -> dict[str, object]:
+    """Parse `KEY=VALUE` words, and then the options that stand for keys. A key's last value wins."""
     values: dict[str, object] = {}
-    for word in words:
+    for word in (*words, *(f"{key}={text}" for key, text in options.items() if text is not None)):
         key, equals, text = (part.strip() for part in word.partition("="))
         if not (key and equals):
             raise UsageError(f"{word!r} is not KEY=VALUE; write a setting as in steps=20, without spaces")

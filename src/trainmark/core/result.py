@@ -227,6 +227,38 @@ class System(Record):
     """The accelerator that MFU and emulation assumed."""
 
 
+class Input(Record):
+    """Something that a forecast rests on."""
+
+    name: str
+    value: float
+    unit: str
+    origin: Literal["measured", "given", "assumed"]
+    source: str
+    """The run, the setting or the assumption that it comes from."""
+
+
+class Recipe(Record):
+    """How to run a forecast's first row with one program."""
+
+    title: str
+    words: list[str]
+    """The parts of a command line, already quoted for a shell."""
+    remarks: list[str] = []
+
+
+class Forecast(Record):
+    """What `plan` adds to a result. No metric of a result that has this was measured."""
+
+    rows: list[dict[str, JsonValue]]
+    """For each value of the label `row`, the settings of its job."""
+    is_search: bool
+    """Whether the rows are the best layouts of a search, and not those of a file."""
+    inputs: list[Input]
+    """Those of the first row."""
+    recipes: list[Recipe] = []
+
+
 @dataclass(frozen=True)
 class MetricDef:
     """The declaration of a metric. Targets, `compare`, the reports and the reference docs all read it."""
@@ -321,6 +353,7 @@ class Result(Record):
     findings: list[Finding] = []
     drain: list[str] | None = None
     """The hosts that `accept` says to take out, as the scheduler names them. `drain.txt` lists them too."""
+    forecast: Forecast | None = None
     rules: list[Rule] = []
     unknown: list[Unknown] = []
     warnings: list[str] = []

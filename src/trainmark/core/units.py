@@ -30,6 +30,12 @@ _FLOPS = {
     for power, prefix in enumerate(("", *"kmgtp"))
     for suffix in ("", "flops", "flop/s", "flops/s")
 }
+_TOKENS = {
+    name + noun: Decimal(1000) ** power
+    for power, names in enumerate(("", "k thousand", "m million", "b g billion", "t trillion"))
+    for name in names.split() or [""]
+    for noun in ("", "tokens", " tokens")
+}
 _BANDWIDTH_UNIT = re.compile(r"([kmgtp]i?)?(b|bits?|bytes?)?(/s|/sec|ps)?", re.ASCII | re.IGNORECASE)
 WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
 """The size in bytes of one element of each data type."""
@@ -99,6 +105,11 @@ def parse_bandwidth(value: object) -> float:
 def parse_flops(value: object) -> float:
     """Parse a rate such as `700T` or `700 TFLOP/s`. The suffixes are decimal."""
     return float(_quantity(value, _FLOPS, "a rate such as 700T, 700TFLOPS or 7e14"))
+
+
+def parse_tokens(value: object) -> float:
+    """Parse a number of tokens, such as `15T` or `300B`. The suffixes are decimal, and B is a billion."""
+    return float(_quantity(value, _TOKENS, "a number of tokens such as 15T, 300B or 1.4e12"))
 
 
 def parse_number(value: object) -> float:

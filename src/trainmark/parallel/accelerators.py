@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
-from trainmark.core.fields import BandwidthFloor, Bytes, Count, FlopFloor, Many, Maybe, Section
+from trainmark.core.fields import BandwidthFloor, Bytes, Count, FlopFloor, Fraction, Many, Maybe, Section
 from trainmark.core.units import parse_number
 from trainmark.core.yamlfile import Tree, read_own_yaml, read_yaml
 
@@ -46,6 +46,12 @@ class Accelerator:
     """The keys are the fields of `_Floors`. A floor that is not known is left out."""
     port_bytes_per_s: float | None = None
     """The line rate of the adapters that the floors `bus_bandwidth` and `link_bandwidth` assume."""
+    gemm_share: float | None = None
+    """The share of the bf16 peak that its best matrix product is known to reach."""
+    rack_gpus: int | None = None
+    """The GPUs that its links join, if they reach beyond a host."""
+    mesh_peers: int | None = None
+    """The GPUs among which its links are divided, if no switch joins them."""
 
     def floor(self, name: str) -> Floor | None:
         """Where no healthy figure is known, a share of the peak that every known one exceeds stands in."""
@@ -120,6 +126,9 @@ class _Entry(Section):
     link_bandwidth: _Bandwidth = None
     watts: Maybe[Count] = None
     port_rate: _Rate = None
+    gemm_share: Maybe[Fraction] = None
+    rack_gpus: Maybe[Count] = None
+    mesh_peers: Maybe[Count] = None
     floors: _Floors = Field(default_factory=_Floors)
 
 
@@ -208,4 +217,7 @@ def _accelerator(name: str, figures: Mapping[str, object]) -> Accelerator:
         entry.devices,
         floors={key: Floor(floor.value, floor.source) for key, floor in entry.floors if floor.value},
         port_bytes_per_s=entry.port_rate,
+        gemm_share=entry.gemm_share,
+        rack_gpus=entry.rack_gpus,
+        mesh_peers=entry.mesh_peers,
     )

@@ -34,9 +34,9 @@ class _Part(NamedTuple):
 
 class BlockActivations:
     def __init__(self, job: LlmJob, *, on_cpu: bool) -> None:
-        self._job, self._on_cpu, layout = job, on_cpu, job.layout
+        self._job, self._on_cpu = job, on_cpu
         self._tokens, self._whole = job.positions * job.batch_size, job.activation_bytes
-        self.between_bytes = self._whole // (layout.tp if layout.sequence else 1)
+        self.between_bytes = job.between_bytes
         """The size of a block's input or output."""
         in_fp32 = self.between_bytes // job.element_bytes * _FP32_BYTES
         # On a GPU the norm is one kernel, which keeps only its input. A CPU keeps two fp32 tensors.

@@ -87,6 +87,11 @@ class LlmJob:
         return self.positions * self.batch_size * self.llm.hidden * self.element_bytes
 
     @property
+    def between_bytes(self) -> int:
+        """A rank's part of that, which is what a pipeline stage sends to the next."""
+        return self.activation_bytes // (self.layout.tp if self.layout.sequence else 1)
+
+    @property
     def expert_capacity(self) -> int:
         """The positions that a rank sends to each expert. Position p visits experts p, p + 1, ... in turn.
 

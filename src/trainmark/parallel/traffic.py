@@ -71,15 +71,15 @@ def buffer_bytes(message: Message) -> int:
 def program(job: LlmJob, rank: int) -> Program:
     layout, last = job.layout, job.micro_batches - 1
     whole = layout.keeps_weights_whole
-    forward = functools.cache(lambda stage, gathers: list(_forward(job, stage, gathers)))
+    forward = functools.cache(lambda stage, gathering: list(_forward(job, stage, gathering)))
     backward = functools.cache(lambda stage, is_last: list(_backward(job, stage, is_last)))
-    size_bytes = job.activation_bytes // (layout.tp if layout.sequence else 1)
 
     def transfer(this: Pass, other: Pass | None, *, sends: bool) -> Transfer | None:
         if other is None:
             return None
         sender = this if sends else other
-        return Transfer(sends, other.stage % layout.pp, 1 + 2 * sender.stage + sender.backward, size_bytes)
+        tag = 1 + 2 * sender.stage + sender.backward
+        return Transfer(sends, other.stage % layout.pp, tag, job.between_bytes)
 
     turns = [
         Turn(
@@ -95,6 +95,12 @@ def program(job: LlmJob, rank: int) -> Program:
     return Program(turns, list(_ending(job, rank)))
 
 
+def gathers(job: LlmJob, unit: Unit) -> Iterator[Message]:
+    """The message that makes a unit's weights whole, if they are sharded."""
+    if job.layout.size(shard := unit.groups[1]) > 1:
+        yield Message(shard, "all_gather", unit.whole_numel(job.layout) * job.element_bytes)
+
+
 def reductions(job: LlmJob, unit: Unit, *, is_last: bool = True) -> Iterator[Message]:
     """The messages that reduce a unit's gradients. Replicas wait for the last micro-batch."""
     layout, (replicate, shard) = job.layout, unit.groups
@@ -104,9 +110,9 @@ def reductions(job: LlmJob, unit: Unit, *, is_last: bool = True) -> Iterator[Mes
         yield Message(replicate, "all_reduce", unit.shard_numel(layout) * job.gradient_bytes)
 
 
-def _forward(job: LlmJob, stage: int, gathers: bool) -> Iterator[Action]:
+def _forward(job: LlmJob, stage: int, is_gathering: bool) -> Iterator[Action]:
     blocks, inside = job.blocks(stage), BlockTraffic(job)
-    gathering = _gathering(job, [block.units if gathers else () for block in blocks])
+    gathering = _gathering(job, [block.units if is_gathering else () for block in blocks])
     for block, before in zip(blocks, gathering, strict=True):
         yield from before
         yield from inside.forward(block.kind)
@@ -134,14 +140,9 @@ def _backward(job: LlmJob, stage: int, is_last: bool) -> Iterator[Action]:
 
 def _gathering(job: LlmJob, blocks: Sequence[Sequence[Unit]]) -> Iterator[list[Action]]:
     """Yield what precedes each block: FSDP waits for its weights, and starts to gather the next block's."""
-    layout = job.layout
 
     def start(units: Sequence[Unit]) -> list[Action]:
-        return [
-            Start(unit.name, Message(shard, "all_gather", unit.whole_numel(layout) * job.element_bytes))
-            for unit in units
-            if layout.size(shard := unit.groups[1]) > 1
-        ]
+        return [Start(unit.name, message) for unit in units for message in gathers(job, unit)]
 
     for index, units in enumerate(blocks):
         unstarted = () if index else units

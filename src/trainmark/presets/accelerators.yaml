@@ -11,6 +11,10 @@
 # A floor is 75% of a value that was measured on healthy hardware, or of a pass mark where only that is published. The
 # floor of copies between the host and a GPU is the published pass mark itself. `port_rate` is the line rate of the
 # adapters that the floors `bus_bandwidth` and `link_bandwidth` assume.
+#
+# Only forecasts read the last three keys. `gemm_share` is the best bf16 product in Machine Learning Engineering as a share
+# of the peak. `rack_gpus` is the number of GPUs that the links join, if they reach beyond a host. `mesh_peers` is the
+# number of GPUs among which the links are divided, if no switch joins them.
 
 a100-40gb:
   devices: [NVIDIA A100-SXM4-40GB, A100-SXM4-40GB]
@@ -19,6 +23,7 @@ a100-40gb:
   memory_bandwidth: 1.555TB
   link_bandwidth: 300GB
   watts: 400
+  gemm_share: 87%
   port_rate: 200Gb/s
   floors:
     gemm: {value: 203.25TFLOP/s, source: "75% of 271 TFLOP/s, the best bf16 product in Machine Learning Engineering"}
@@ -33,6 +38,7 @@ a100-80gb:
   memory_bandwidth: 2.0TB
   link_bandwidth: 300GB
   watts: 400
+  gemm_share: 87%
   port_rate: 200Gb/s
   floors:
     gemm: {value: 203.25TFLOP/s, source: "75% of 271 TFLOP/s, the best bf16 product in Machine Learning Engineering"}
@@ -62,6 +68,7 @@ h100:
   memory_bandwidth: 3.35TB
   link_bandwidth: 450GB
   watts: 700
+  gemm_share: 80%
   port_rate: 400Gb/s
   floors:
     gemm: {value: 596.25TFLOP/s, source: "75% of 795 TFLOP/s, the best bf16 product in Machine Learning Engineering"}
@@ -85,6 +92,7 @@ h200:
   memory_bandwidth: 4.8TB
   link_bandwidth: 450GB
   watts: 700
+  gemm_share: 80%
   port_rate: 400Gb/s
   floors:
     gemm: {value: 596.25TFLOP/s, source: "75% of 795 TFLOP/s, the best bf16 product of an H100 in Machine Learning Engineering"}
@@ -101,6 +109,7 @@ b200:
   memory_bandwidth: 8.0TB
   link_bandwidth: 900GB
   watts: 1000
+  gemm_share: 78%
   port_rate: 400Gb/s
   floors:
     gemm: {value: 1308.75TFLOP/s, source: "75% of 1,745 TFLOP/s, the best bf16 product in Machine Learning Engineering"}
@@ -115,6 +124,7 @@ gb200:
   memory_bandwidth: 8.0TB
   link_bandwidth: 900GB
   watts: 1200
+  rack_gpus: 72
 
 b300:
   devices: [NVIDIA B300 SXM6 AC, NVIDIA B300 SXM6 PC, NVIDIA B300]
@@ -124,6 +134,15 @@ b300:
   link_bandwidth: 900GB
   watts: 1000
 
+gb300:
+  devices: [NVIDIA GB300]
+  tflops: {fp32: 80, bf16: 2500, fp16: 2500, fp8: 5000}
+  memory: 284208MiB
+  memory_bandwidth: 8.0TB
+  link_bandwidth: 900GB
+  watts: 1400
+  rack_gpus: 72
+
 mi300x:
   devices: [AMD Instinct MI300X, AMD Instinct MI300X VF, AMD Instinct MI300X HF, AMD Instinct MI300X OAM]
   tflops: {fp32: 163.4, bf16: 1307, fp16: 1307, fp8: 2610}
@@ -131,6 +150,8 @@ mi300x:
   memory_bandwidth: 5.3TB
   link_bandwidth: 448GB
   watts: 750
+  gemm_share: 51%
+  mesh_peers: 7
   port_rate: 400Gb/s
   floors:
     gemm: {value: 501TFLOP/s, source: "75% of 668 TFLOP/s, the best bf16 product in Machine Learning Engineering"}
@@ -147,3 +168,4 @@ mi355x:
   memory_bandwidth: 8.0TB
   link_bandwidth: 535.5GB
   watts: 1400
+  mesh_peers: 7

@@ -82,6 +82,8 @@ def _facts(declarations: Declarations) -> Iterator[str]:
     when = f", started {result.started:%Y-%m-%d %H:%M %Z}" if result.started else ""
     took = f", took {format_span(result.elapsed_s)}" if result.elapsed_s else ""
     yield f"Benchmarks: {', '.join(result.benchmarks)}{when}{took}."
+    if declarations.is_forecast:
+        return
     ranks = sum(each.ranks for each in system.hosts)
     sizes = [plural(len(system.hosts), "host"), plural(ranks, "rank")] if ranks else ["unknown hosts"]
     if memory_bytes := sum(each.memory_bytes or 0 for each in system.hosts):

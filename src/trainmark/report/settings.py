@@ -16,6 +16,8 @@ def shown_settings(declarations: Declarations) -> dict[str, dict[str, Any]]:
     stored, result = keys.dotted(declarations.built_in_settings), declarations.result
     stored.pop("device", None)  # the verdict says what computed
     ran = [declarations.benchmarks[name] for name in result.benchmarks]
+    if own := next((each.shown_settings for each in ran if each.shown_settings), None):
+        return {title: dict(values) for title, values in own(result).items() if values}
     workload = Workload().model_dump(mode="json")
     if declarations.standalone:
         defaults, read, usual = keys.dotted(workload), list(stored), list(all_settings.USUAL_WORKLOAD_KEYS)

@@ -28,7 +28,7 @@ class Summary:
         self._views, self._declarations, result = views, views.declarations, views.result
         self._is_decided = result.status == "complete" and result.verdict != "inconclusive"
         self._score = _score(result) if self._is_decided else None
-        self.word = _word(result)
+        self.word = _word(result, is_forecast=self._declarations.is_forecast)
         self.tone = result.verdict if result.status == "complete" else "fail"
         """The verdict whose colour it has."""
         missed = [each for each in result.checks if each.verdict != "pass" and each.requested]
@@ -115,9 +115,11 @@ class Summary:
         return [each.message for each in self._declarations.slow_peers] if is_peers else []
 
 
-def _word(result: Result) -> str:
+def _word(result: Result, *, is_forecast: bool) -> str:
     if result.status != "complete":
         return "RUN UNFINISHED" if result.status == "running" else f"RUN {result.status.upper()}"
+    if is_forecast:
+        return "FORECAST"
     return "DONE" if result.verdict == "skipped" else result.verdict.upper()
 
 

@@ -174,7 +174,7 @@ def _verdict_line(views: Views, summary: Summary, width: int) -> Text:
 
 
 def _verdict(views: Views, summary: Summary, width: int) -> Iterator[Text]:
-    if not views.declarations.measured_nothing:
+    if views.declarations.is_forecast or not views.declarations.measured_nothing:
         if any(views.text_blocks()) or views.listed:  # it follows a scorecard directly
             yield Text()
         yield _verdict_line(views, summary, width)

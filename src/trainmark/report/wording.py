@@ -32,6 +32,8 @@ class Caveat(NamedTuple):
 
 def caveat(declarations: Declarations) -> Caveat | None:
     system, gpus = declarations.result.system, "GPUs or their links"
+    if declarations.is_forecast:
+        return Caveat("Forecast", "any run", "Forecast", "A model calculated these figures, and no job ran.")
     if system.shared_gpus:
         return Caveat("Shared GPU", "links", "Shared GPU", "Ranks shared a GPU, and met over sockets.")
     if declarations.is_emulated:
@@ -45,7 +47,7 @@ def device(declarations: Declarations) -> str:
     """The first words of the line that says what ran."""
     system = declarations.result.system
     if declarations.measured_nothing:
-        return "PLAN"
+        return "FORECAST" if declarations.is_forecast else "PLAN"
     if system.device == "cuda":
         names = ", ".join(sorted({gpu.name for host in system.hosts for gpu in host.gpus})) or "CUDA"
         return f"SHARED {names}" if system.shared_gpus else names

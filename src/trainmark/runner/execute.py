@@ -102,7 +102,7 @@ class _Run:
     def _begin(self, plan: Plan) -> list[str]:
         """Do all that can refuse the run, then make its folder, and return the benchmarks that can run."""
         recorder = self._recorder
-        if plan.starts_ranks:
+        if plan.writes_folder:
             recorder.refuse_occupied(plan)
         if not plan.standalone and plan.needs_every_host:
             self._show(_PREPARING, "loading torch", None)
@@ -116,7 +116,7 @@ class _Run:
         except RunError as error:
             recorder.fail(None, error)
             left = []
-        if plan.starts_ranks:
+        if plan.writes_folder:
             recorder.open_folder()
         return left
 

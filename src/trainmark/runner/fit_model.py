@@ -7,17 +7,14 @@ from trainmark import all_settings
 from trainmark.benchmarks.base import Plan
 from trainmark.cluster.base import Cluster
 from trainmark.cluster.host import facts
-from trainmark.core.errors import RunError, UsageError
+from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.result import Gpu
 from trainmark.core.settings import Settings
-from trainmark.core.stalls import Deadline, StalledError
 from trainmark.core.units import format_parameters, name_all
 from trainmark.parallel import accelerators, hf_shape, shape
 from trainmark.parallel.accelerators import Accelerator
 from trainmark.parallel.refusals import Room
-
-_LEAST_CONFIG_S = 60.0  # importing transformers from a shared file system takes long
 
 
 def may_be_llm(plan: Plan) -> bool:
@@ -83,14 +80,8 @@ def _on(settings: Settings, device: str) -> Settings:
 
 def _with_hf_shape(plan: Plan) -> Plan:
     """The user's own llm. keys, and optimizer, win."""
-    from trainmark.training.models import hf
-
     settings = plan.settings
-    deadline = Deadline(f"the config of {settings.model}", max(settings.timeout, _LEAST_CONFIG_S))
-    try:
-        config = deadline.run(hf.decoder_config, settings.model.removeprefix("hf:"))
-    except StalledError as error:
-        raise RunError(f"{error.strerror}; give a folder with config.json") from None
+    config = hf_shape.decoder_config(settings.model, settings.timeout)
     values = hf_shape.shape_of(settings.model, config) | {"optimizer": "adamw"} | dict(plan.given)
     try:
         own = all_settings.build(

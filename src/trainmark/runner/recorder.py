@@ -180,6 +180,7 @@ class Recorder:
             checks=checks,
             findings=[*judged, *judge.reported_findings()],
             drain=state.stored.drain,
+            forecast=state.stored.forecast,
             rules=[each for _, each in totals if isinstance(each, Rule)],
             unknown=list(dict.fromkeys(unknown)),
             warnings=list(dict.fromkeys([*warnings, *judge.warnings()])),

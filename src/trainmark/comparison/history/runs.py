@@ -54,6 +54,8 @@ def read(paths: Iterable[str | os.PathLike[str]], collector: Collector) -> tuple
 
 def _read(path: str, collector: Collector) -> Saved | LeftOut:
     result = load(path)
+    if result.forecast:
+        return LeftOut(path=path, reason="It is a forecast, and measured nothing.")
     if result.status != "complete":
         return LeftOut(path=path, reason=_UNFINISHED[result.status])
     if any(each.name == SUSPENDED.name and not each.benchmark for each in result.checks):

@@ -92,7 +92,7 @@ def _body(views: Views, summary: Summary, lack: str) -> Iterator[Content]:
         yield section(title, table([wording.METRIC_HEADINGS, *rows]))
     yield from late
     yield section("Settings", record.settings(declarations))
-    yield section("System", record.system(declarations))
+    yield None if declarations.is_forecast else section("System", record.system(declarations))
     yield section("Repeat this run", record.command(declarations))
 
 
@@ -107,6 +107,8 @@ def _section(
 
 def _flag(views: Views, measures: str | None) -> Html | None:
     """Each section that a caveat applies to repeats it, since people pass on single charts."""
+    if measures and views.declarations.is_forecast:
+        return tag("span.flag", "forecast")
     if measures and views.result.system.shared_gpus:
         return tag("span.flag", "shared GPU")
     if measures == "compute" and views.declarations.is_emulated:

@@ -18,6 +18,7 @@ def banner(views: Views, summary: Summary) -> Html:
     setup = [] if declarations.standalone else [wording.device(declarations)]
     setup += [*wording.training_facts(declarations), *views.setup]
     facts = [plural(len(result.system.hosts), "host") if result.system.hosts else "unknown hosts"]
+    facts = [] if declarations.is_forecast else facts
     if transports := wording.transports(result.system.hosts):
         facts.append(transports)
     if result.started:

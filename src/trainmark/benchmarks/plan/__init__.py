@@ -1,0 +1,1 @@
+"""`trainmark plan`: a forecast of the layout, the time and the cost of a training."""

@@ -1,0 +1,89 @@
+"""What a forecast rests on, and for each whether it was measured, given or assumed."""
+
+from collections.abc import Iterator, Sequence
+
+from trainmark.benchmarks.plan.evidence import Evidence
+from trainmark.benchmarks.plan.failures import Origin
+from trainmark.benchmarks.plan.measured import MeasuredStep
+from trainmark.benchmarks.plan.model import hardware
+from trainmark.benchmarks.plan.outcomes import Outcome
+from trainmark.benchmarks.plan.rows import Row
+from trainmark.core.result import Input
+from trainmark.core.units import format_rate, name_all
+
+Source = tuple[Origin, str]
+
+
+def of(outcome: Outcome, evidence: Evidence, steps: Sequence[MeasuredStep]) -> Iterator[Input]:
+    row, job = outcome.row, outcome.row.case.job
+    batch: Source = "assumed", "about 4M tokens; set global_batch"
+    if named := [key for key in ("global_batch", "accumulate", "batch_size") if row.given.get(key)]:
+        batch = "given", named[0]
+    elif not row.settings.global_batch:
+        batch = "assumed", "one micro-batch for each data-parallel rank"
+    yield _input("Sequences in a step", job.tokens_per_step // job.sequence_length, "count", batch)
+    length: Source = (
+        ("given", "sequence_length") if "sequence_length" in row.given else ("assumed", "the model's default")
+    )
+    yield _input("Tokens in a sequence", job.sequence_length, "count", length)
+    yield from _compute(row, evidence)
+    yield from _fabrics(row, evidence)
+    files = list(dict.fromkeys(each.where.partition(", line ")[0] for each in steps))
+    unfitted = "the parameters are those of published runs" if row.hardware.device == "cuda" else "none"
+    yield _input(
+        "Calibrating steps",
+        len(steps),
+        "count",
+        ("measured", name_all(files)) if steps else ("assumed", unfitted),
+    )
+    yield from outcome.failures.inputs
+
+
+def _compute(row: Row, evidence: Evidence) -> Iterator[Input]:
+    on, case = row.hardware, row.case
+    if on.device == "emulated":
+        source: Source = (
+            ("given", "step_time") if "step_time" in row.given else ("assumed", "as run emulates it")
+        )
+        yield _input(
+            "Emulated compute", 1 / case.job.flop_s(case.step_time, case.peak_flops), "FLOP/s", source
+        )
+        return
+    usual: Source = "assumed", f"the catalogue's {on.name}" if on.device == "cuda" else "a usual core"
+    gemm, copies = evidence.gemm_flops, evidence.memory_bytes_per_s
+    source = ("measured", gemm.path) if gemm and "matmul" in on.measured else usual
+    yield _input("Matrix products", on.gemm_flops[case.precision], "FLOP/s", source)
+    source = ("measured", copies.path) if copies and copies.value == on.memory_bytes_per_s else usual
+    yield _input("Memory bandwidth", on.memory_bytes_per_s, "bytes/s", source)
+
+
+def _fabrics(row: Row, evidence: Evidence) -> Iterator[Input]:
+    on = row.hardware
+    source: Source = "assumed", "the default"
+    if "gpus_per_host" in row.given:
+        source = "given", "gpus_per_host"
+    elif evidence.gpus_per_host:
+        source = "measured", evidence.gpus_per_host.path
+    yield _input(
+        "GPUs in a host" if on.device == "cuda" else "Ranks on a host", on.gpus_per_host, "count", source
+    )
+    source = "assumed", f"the catalogue's {on.name}" if on.device == "cuda" else "a usual loopback"
+    if "links" in on.measured:
+        source = "measured", name_all(evidence.links.paths)
+    if (linked := on.linked_ranks(row.ranks)) > 1:
+        title = "Links inside a host" if linked == on.gpus_per_host else "Links inside a rack"
+        yield _input(title, on.links.usual.bytes_per_s, "bytes/s", source)
+    share = f"{hardware.NETWORK_SHARE:.0%} of"
+    source = (
+        "assumed",
+        f"{share} {format_rate(hardware.line_rate(on.device, on.accelerator, on.gpus_per_host))}; set network",
+    )
+    if row.options.network:
+        source = "given", f"{share} network"
+    elif "network" in on.measured:
+        source = "measured", name_all(evidence.network.paths)
+    yield _input("Network out of a host", on.network.usual.bytes_per_s, "bytes/s", source)
+
+
+def _input(name: str, value: float, unit: str, source: Source) -> Input:
+    return Input(name=name, value=value, unit=unit, origin=source[0], source=source[1])

@@ -1,0 +1,88 @@
+"""The measured steps that calibrate a forecast: those of `--measured` and of `--from`."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from trainmark.benchmarks.plan.model.calibration import Calibration, Jobs
+from trainmark.benchmarks.plan.model.case import Case
+from trainmark.benchmarks.plan.model.parameters import Priors
+from trainmark.core.errors import UsageError
+from trainmark.core.jobs import Device
+from trainmark.core.units import format_bytes, format_number, format_seconds, name_all
+from trainmark.parallel import shape
+
+_LEAST_WEIGHT_BYTES = 2
+_FAR_OFF = 1.5
+"""A run that differs by this factor from what the others forecast gets a note."""
+_UNLIKE_ANY = 5
+_WRONG_UNIT = 300
+"""The slowest published runs take under 100 times their forecast. Milliseconds give 1,000 times."""
+
+
+class MeasuredStep(NamedTuple):
+    where: str
+    case: Case
+    step_s: float
+
+
+def calibrate(steps: Sequence[MeasuredStep], device: Device) -> tuple[Calibration, list[str]]:
+    """Return the calibration, and notes on the steps that the model does not explain."""
+    blind = Calibration(Priors.on(device))
+    if not steps:
+        return blind, []
+    jobs = Jobs.of([each.case for each in steps])
+    factors = [float(each.step_s / own) for each, own in zip(steps, blind.forecast(jobs).step_s, strict=True)]
+    for step, factor in zip(steps, factors, strict=True):
+        if reason := _why_impossible(step, factor):
+            raise UsageError(f"{step.where}: {reason}")
+    calibration = Calibration(Priors.on(device), jobs, [each.step_s for each in steps])
+    return calibration, list(_notes(steps, calibration, statistics.median(factors)))
+
+
+def mean_error(steps: Sequence[MeasuredStep], calibration: Calibration) -> float:
+    pairs = zip(steps, calibration.left_out_s, strict=True)
+    return statistics.fmean(abs(own_s / each.step_s - 1) for each, own_s in pairs)
+
+
+def _why_impossible(step: MeasuredStep, factor: float) -> str | None:
+    case, seconds = step.case, format_seconds(step.step_s)
+    job, gpu = case.job, case.hardware.accelerator
+    if step.step_s < case.least_step_s:
+        rate = (
+            "the emulated rate" if case.hardware.device == "emulated" else f"the peak of {case.hardware.name}"
+        )
+        return (
+            f"a step of {seconds} is impossible, since its {job.tokens_per_step:,} tokens take "
+            f"{format_seconds(case.least_step_s)} at {rate}; check ranks, global_batch and precision"
+        )
+    if case.hardware.device != "cuda" or gpu is None:
+        return None
+    layout = job.layout
+    ways = layout.tp * layout.pp * max(layout.ep, layout.shard if layout.strategy == "fsdp" else 1)
+    if (weights_bytes := _LEAST_WEIGHT_BYTES * shape.parameters(job.llm) / ways) > gpu.memory_bytes:
+        return (
+            f"this run is impossible, since in {layout} a rank's weights alone take "
+            f"{format_bytes(weights_bytes)}, and {gpu.name} has {format_bytes(gpu.memory_bytes)}; check strategy"
+        )
+    if factor > _WRONG_UNIT:
+        return (
+            f"a step of {seconds} is {format_number(factor)} times as long as this job should take; a bare "
+            "number means seconds, so write milliseconds as in 840ms"
+        )
+    return None
+
+
+def _notes(steps: Sequence[MeasuredStep], calibration: Calibration, usual_factor: float) -> Iterator[str]:
+    if usual_factor > _UNLIKE_ANY and steps[0].case.hardware.device == "cuda":
+        yield (
+            f"The measured steps take {format_number(usual_factor)} times as long as such jobs usually do. "
+            "The forecast follows them, so check global_batch, and the cluster with trainmark accept."
+        )
+    odd = [
+        f"{each.where} ({format_seconds(each.step_s)}, not {format_seconds(own_s)})"
+        for each, own_s in zip(steps, calibration.left_out_s, strict=True)
+        if not 1 / _FAR_OFF < each.step_s / own_s < _FAR_OFF
+    ]
+    if odd and len(steps) > 2:
+        yield f"These steps are far from what the others forecast, and so count less: {name_all(odd)}."

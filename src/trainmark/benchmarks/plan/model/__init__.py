@@ -1,0 +1,1 @@
+"""The analytic model of a training step, and its calibration."""
