@@ -1,13 +1,12 @@
 """Four hosts whose links are shaped to known rates."""
 
 import itertools
-import json
-import os
 from xml.etree import ElementTree
 
 import pytest
 from hosts import Hosts
-from support import ROOT, Command, wait_for
+from joined import joined
+from support import ROOT, Command
 
 import trainmark
 from trainmark.cli import measuring
@@ -21,25 +20,8 @@ LLM |= {"llm.layers": 2, "llm.vocab": 64, "parallel.tp": 2, "strategy": "fsdp"}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Hosts(tmp_path_factory.mktemp("network"), 4) as hosts:
-        os.mkfifo(orders := hosts.shared / "orders")
-        script = ROOT / "tests" / "shaped_runs.py"
-        commands = [Command([*words[:-2], script, orders], python=False) for words in hosts.by_hand(range(4))]
-        folders = (hosts.shared / str(number) for number in itertools.count())
-        with open(os.open(orders, os.O_RDWR), "w", buffering=1) as pipe:  # noqa: PTH123
-
-            def run(*names, **settings):
-                pipe.write(
-                    json.dumps([names, {"device": "emulated"} | settings, str(out := next(folders))]) + "\n"
-                )
-                wait_for(lambda: (out / "done").exists() or commands[0].process.poll() is not None)
-                result = trainmark.load(out)
-                assert result.status == "complete", result.errors
-                return result
-
-            yield hosts, run
-        assert [command.finish().code for command in commands] == [0] * 4
-        assert [process for command in commands for process in command.clean_up()] == []
+    with Hosts(tmp_path_factory.mktemp("network"), 4) as hosts, joined(hosts, range(4)) as run:
+        yield hosts, run
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def show(result: Result, as_json: bool) -> None:
     for line in terminal.render_errors(result):
         errors.print(line, soft_wrap=True)
     console = errors if as_json else Console(highlight=False)
-    console.print(terminal.render(result, console.width))
+    console.print(terminal.render(result, console.width), crop=False)
     if result.folder:
         _say_saved(console, result.folder / RESULT)
     if as_json:

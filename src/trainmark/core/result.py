@@ -252,6 +252,10 @@ class Forecast(Record):
 
     rows: list[dict[str, JsonValue]]
     """For each value of the label `row`, the settings of its job."""
+    given: dict[str, str]
+    """The keys of the command, as they were typed."""
+    files: dict[str, list[str]]
+    """The paths of `--from`, `--measured` and `--layouts`, by the option's name."""
     is_search: bool
     """Whether the rows are the best layouts of a search, and not those of a file."""
     inputs: list[Input]

@@ -15,7 +15,8 @@ def render(result: Result) -> str:
     views = Views(result)
     declarations, summary = views.declarations, Summary(views)
     root = Element("testsuites")
-    device = "shared GPU" if result.system.shared_gpus else declarations.device
+    device: str = "shared GPU" if result.system.shared_gpus else declarations.device
+    device = "forecast" if declarations.is_forecast else device
     suite = SubElement(root, "testsuite", name=f"trainmark ({device})")
     if result.started:
         suite.set("timestamp", f"{result.started:%Y-%m-%dT%H:%M:%S}")
@@ -28,6 +29,8 @@ def render(result: Result) -> str:
     finished = _case(suite, "run", "finished")
     if result.status != "complete":
         SubElement(finished, "error", type=result.status, message=f"the run's status is {result.status}")
+    elif declarations.is_forecast:  # a green case would read as a pass
+        SubElement(finished, "skipped", message="a forecast measures nothing")
     for error in result.errors:
         case = _case(suite, "run", error.benchmark or error.phase or "other")
         SubElement(case, "error", type="failed", message=error.message).text = error.traceback

@@ -134,8 +134,15 @@ def _blocks(views: Views, *, leading: bool) -> Iterator[RenderableType]:
             if after_table or block.kind in ("conclusion", "text_only"):
                 yield Text()
             yield plain(block.text)
-            yield from (plain(f"  {line}", "cyan") for line in block.code)
+            yield from map(_code, block.code)
         after_table = isinstance(block, blocks.Table)
+
+
+def _code(line: str) -> Text:
+    """Only the terminal may wrap it, so that it can be pasted."""
+    text = plain(f"  {line}", "cyan")
+    text.no_wrap, text.overflow = True, "ignore"
+    return text
 
 
 def _table(block: blocks.Table) -> Iterator[RenderableType]:

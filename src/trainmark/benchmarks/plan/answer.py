@@ -47,7 +47,15 @@ def calculate(context: Context) -> list[Metric | Unknown]:
 
     stored, gpu = context.stored, first.row.hardware.accelerator
     stored.warnings += [*reader.notes, *notes, *_notes(rows, reader, steps)]
+    stored.settings = first.row.stored_settings()
+    request, files = (
+        context.options,
+        {"measured": context.options.measured, "layouts": context.options.layouts},
+    )
     stored.forecast = Forecast(
+        given={key: keys.show(value) for key, value in request.given.items()},
+        files={"from": [each.path for each in request.runs]}
+        | {name: [str(path)] for name, path in files.items() if path},
         rows=[each.keys() for each in rows],
         is_search=base is not None,
         inputs=list(inputs.of(first, reader.evidence, steps)),
@@ -91,7 +99,7 @@ def _changes(first: Outcome, base: Row, forecaster: Forecaster) -> Iterator[Metr
         "failures": first.failures.rarer(2),
     }
     changed |= {name: replace(first, failures=each) for name, each in failures.items()}
-    for name, each in changed.items():
+    for name, each in changed.items() if first.goodput.value >= LEAST_GOODPUT else ():
         saved = 1 - first.kept_tokens_per_s.value / each.kept_tokens_per_s.value
         yield metrics.TIME_SAVED.metric(max(0.0, saved), {"change": name})
 
@@ -126,7 +134,7 @@ def _why_none(base: Row, search: Search, reader: Reader, forecaster: Forecaster)
     )
     if sizes := [size for each in works for size in itertools.islice(each, 1)]:
         return f"{problem}. It fits on {' or '.join(f'{size:,}' for size in sizes)} GPUs: give -n {sizes[-1]}"
-    return f"{problem}. No number of GPUs up to {_LARGEST_JOB:,} works either, so change those settings or the model"
+    return f"{problem}. No job of up to {_LARGEST_JOB:,} GPUs works either, so change those settings"
 
 
 def _usual_sizes(host: int) -> list[int]:
@@ -146,7 +154,7 @@ def _notes(rows: Sequence[Row], reader: Reader, steps: Sequence[measured.Measure
         yield "step_time has no effect: it is for --device emulated."
     names = {each.hardware.name for each in rows}
     if measured_gpu and (others := sorted(names - {measured_gpu.name})):
-        yield f"The rates of --from are those of {measured_gpu.name}, so they were not used for {name_all(others)}."
+        yield f"The rates of --from are those of {measured_gpu.name}, and not used for {name_all(others)}."
     if steps and (others := sorted(names - {each.case.hardware.name for each in steps})):
         yield f"No step was measured on {name_all(others)}, so the measured ones calibrate it only in part."
     if first.options.network and reader.evidence.network.paths:
@@ -157,5 +165,5 @@ def _unknown(outcomes: Sequence[Outcome]) -> Iterator[Unknown]:
     if stuck := [index for index, each in enumerate(outcomes) if each.goodput.value < LEAST_GOODPUT]:
         yield Unknown(
             name=metrics.TRAINING_TIME.name,
-            message=f"The training of row {name_all(stuck)} would never end: it fails before a checkpoint is saved.",
+            message=f"Row {name_all(stuck)} would never end, since it fails before a checkpoint is saved.",
         )

@@ -11,19 +11,20 @@ from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.core.settings import Settings
 
-_FILES = ("from", "measured", "layouts")
-
-
-def _given(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in keys.dotted(result.settings).items() if key not in _FILES}
-
 
 def _repeat(result: Result, command: Command) -> None:
-    command.words, command.values = ["plan"], _given(result)
-    stored: dict[str, Any] = result.settings
-    if "ranks" in command.values:
-        command.options += ["-n", keys.show(command.values.pop("ranks"))]
-    command.options += (word for name in _FILES for path in stored[name] for word in (f"--{name}", path))
+    command.words = ["plan"]
+    if forecast := result.forecast:
+        command.values = dict(forecast.given)
+        command.options += ["-n", command.values.pop("ranks")] if "ranks" in command.values else []
+        for name, paths in forecast.files.items():
+            command.options += (word for path in paths for word in (f"--{name}", path))
+
+
+def _shown_settings(result: Result) -> dict[str, dict[str, Any]]:
+    given, used = result.forecast.given if result.forecast else {}, keys.dotted(result.settings)
+    others = {key: value for key, value in used.items() if key not in given and value is not None}
+    return {"Given": given, "The others, in the first row": others}
 
 
 benchmark = Benchmark(
@@ -37,7 +38,7 @@ benchmark = Benchmark(
     view=view.view,
     scope=view.scope,
     repeat=_repeat,
-    shown_settings=lambda result: {"Given": _given(result)},
+    shown_settings=_shown_settings,
 )
 
 
@@ -60,16 +61,10 @@ def plan_forecast(
     keys.refuse_unknown({key: value for key, value in typed.items() if key not in unread}, known)
     given = keys.without_nulls({key: value for key, value in typed.items() if key in known}, known)
     given = {key: value for key, value in given.items() if value is not None or key in settings.MAY_BE_NONE}
-    files = {"measured": measured, "layouts": layouts}
-    stored = keys.nested({key: keys.show(value) for key, value in given.items()})
-    stored |= {"from": [path for path, _ in runs]} | {
-        name: [str(p)] if p else [] for name, p in files.items()
-    }
     return Plan(
         "plan",
         {"plan": benchmark},
         keys.build(Settings, {"ranks": 1} | {key: given[key] for key in ("timeout",) if key in given}),
-        stored_settings=stored,
         options={"plan": Request(given, [SavedRun(*each) for each in runs], measured, layouts)},
         warnings=tuple(f"{key} has no effect on a forecast." for key in unread),
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast, get_args
 
 from trainmark.benchmarks.collectives.operations import bus_factor
+from trainmark.benchmarks.plan.model import hardware
 from trainmark.benchmarks.plan.model.network import Curve, Fabric, Placement
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
@@ -20,6 +21,10 @@ from trainmark.parallel.accelerators import Accelerator
 from trainmark.parallel.actions import Op
 
 T = TypeVar("T")
+
+_LEAST_BYTES = {False: 2**18, True: 2**24}
+"""On CPUs and on GPUs, the message that a sweep must reach to show a bandwidth."""
+_MOST_CACHED = 0.1  # a restarted job has no page cache to read from
 
 
 class SavedRun(NamedTuple):
@@ -43,20 +48,23 @@ class Step(NamedTuple):
 
 @dataclass
 class Rates:
-    """The curves of one fabric, each from the largest job that timed it."""
+    """The curves of one fabric."""
 
-    by_op: dict[Op, tuple[int, Curve]] = field(default_factory=dict)
+    by_op: dict[Op, dict[int, Curve]] = field(default_factory=dict)
     of_pairs: Curve | None = None
     paths: list[str] = field(default_factory=list)
 
     def fabric(self, device: Device, *, crosses_hosts: bool) -> Fabric | None:
-        curves = {op: curve for op, (_, curve) in self.by_op.items()}
-        ring = curves.get("all_gather") or curves.get("reduce_scatter")
+        """An operation that was not timed takes the curve of the largest ring that was."""
+        curves, largest = dict(self.by_op), {op: own[max(own)] for op, own in self.by_op.items()}
+        ring = largest.get("all_gather") or (largest.get("reduce_scatter") if device == "cuda" else None)
         if device == "cuda" and crosses_hosts and ring:
             curves.pop("all_reduce", None)  # on few hosts, NCCL's trees beat what a large job gets
-        if device != "cuda" and self.of_pairs:
-            curves["send_recv"] = self.of_pairs  # a pipeline's messages go one way at a time
-        usual = ring or curves.get("all_reduce") or self.of_pairs or curves.get("send_recv")
+        if device != "cuda" and (one_way := self.of_pairs):
+            # Over TCP, messages that meet slow each other. In a pipeline, about every second one does.
+            both_ways = largest.get("send_recv")
+            curves["send_recv"] = {1: both_ways.halfway_to(one_way) if both_ways else one_way}
+        usual = ring or largest.get("all_reduce") or self.of_pairs or next(iter(largest.values()), None)
         return Fabric(usual, curves) if usual else None
 
 
@@ -87,14 +95,14 @@ def gather(runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accele
         if result.forecast:
             raise UsageError(f"--from {run.path} is a forecast itself; give runs that measured something")
         is_alike = (system.device == "cuda") == (device == "cuda") and not system.shared_gpus
+        own = _gpus_of(result, catalogue)
         # The compute of io is always emulated, but its storage is the real one.
-        found = list(_take_storage(evidence, run, "io", "checkpoint_bandwidth"))
+        found = list(_take_storage(evidence, run))
         if is_alike:
-            found += [*_take_devices(evidence, run, device), *_take_fabrics(evidence, run)]
+            found += _take_devices(evidence, run, device)
+            found += _take_fabrics(evidence, run, next(iter(own.values()), None))
             found += [*_take_failures(evidence, run), *_take_steps(evidence, run, device)]
-        if found and is_alike and device == "cuda":
-            names = {gpu.name for host in system.hosts for gpu in host.gpus}
-            gpus |= {name: accelerators.of_device(catalogue, name) for name in names}
+        gpus |= own if found else {}
         if not found:
             evidence.notes.append(f"{run.path} was not used, because {_why_unused(result, device)}.")
         elif result.status != "complete" or result.verdict == "fail":
@@ -103,7 +111,19 @@ def gather(runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accele
     if len({each.name if each else name for name, each in gpus.items()}) > 1:
         raise UsageError(f"the runs of --from had different GPUs ({name_all(sorted(gpus))}); give one kind's")
     evidence.gpu = next(iter(gpus.values()), None)
+    if gpus and not evidence.gpu:
+        evidence.notes.append(
+            f"The runs of --from had the {name_all(list(gpus))}, which the catalogue lacks. Their rates are "
+            "taken for those of accelerator."
+        )
     return evidence
+
+
+def _gpus_of(result: Result, catalogue: dict[str, Accelerator]) -> dict[str, Accelerator | None]:
+    """The catalogue's entry for each kind of GPU that the run had, or else that which the run assumed."""
+    assumed = catalogue.get(result.system.accelerator.name) if result.system.accelerator else None
+    names = {gpu.name for host in result.system.hosts for gpu in host.gpus}
+    return {name: accelerators.of_device(catalogue, name) or assumed for name in sorted(names)}
 
 
 def _why_unused(result: Result, device: Device) -> str:
@@ -115,9 +135,7 @@ def _why_unused(result: Result, device: Device) -> str:
         )
     if device != "cuda" and result.system.device == "cuda":
         return f"it ran on GPUs, and this is a forecast of --device {device}"
-    return (
-        "it has no rate, collective, link, checkpoint, restart or step of a language model that counts here"
-    )
+    return "it timed no device, large message, checkpoint, restart or language model's step on such a device"
 
 
 def _select(result: Result, name: str, *benchmarks: str) -> list[Metric]:
@@ -149,11 +167,14 @@ def _take_devices(evidence: Evidence, run: SavedRun, device: Device) -> Iterator
         yield found
 
 
-def _take_fabrics(evidence: Evidence, run: SavedRun) -> Iterator[object]:
+def _take_fabrics(evidence: Evidence, run: SavedRun, gpu: Accelerator | None) -> Iterator[object]:
     hosts = run.result.system.hosts
     if not (host_ranks := max((each.ranks for each in hosts), default=0)):
         return
-    for rates in (*_take_collectives(evidence, run.result, host_ranks), *_take_pairs(evidence, run.result)):
+    taken = list(_take_collectives(evidence, run.result, gpu, host_ranks))
+    if not (gpu and gpu.rack_gpus):  # two hosts of a rack may have met over either fabric
+        taken += _take_pairs(evidence, run.result)
+    for rates in taken:
         rates.paths += [run.path] if run.path not in rates.paths else []
         # One host need not have used all its GPUs, but a job on several has shown how it is placed.
         if len(hosts) > 1:
@@ -161,31 +182,33 @@ def _take_fabrics(evidence: Evidence, run: SavedRun) -> Iterator[object]:
         yield rates
 
 
-def _take_collectives(evidence: Evidence, result: Result, host_ranks: int) -> Iterator[Rates]:
+def _take_collectives(
+    evidence: Evidence, result: Result, gpu: Accelerator | None, host_ranks: int
+) -> Iterator[Rates]:
     times_s: dict[tuple[Op, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for each in _select(result, "bus_bandwidth", "collectives", "accept"):
         op, ranks, size_bytes = each.labels["op"], int(each.labels["ranks"]), int(each.labels["size_bytes"])
         if op in get_args(Op) and ranks > 1:
-            times_s[cast(Op, op), ranks][size_bytes].append(
-                size_bytes * bus_factor(str(op), ranks) / each.value
-            )
+            time_s = size_bytes * bus_factor(str(op), ranks) / each.value
+            times_s[cast(Op, op), ranks][size_bytes].append(time_s)
     on_gpus = result.system.device == "cuda"
-    for (op, ranks), by_size in times_s.items():
-        placement = Placement(ranks, min(ranks, host_ranks), host_ranks)
+    # Of the groups with equally many steps the smallest counts, since two stages of a pipeline are a pair.
+    for (op, ranks), by_size in sorted(times_s.items(), reverse=True):
+        linked = hardware.linked_ranks(gpu, host_ranks, ranks)
+        placement = Placement(ranks, min(ranks, linked), linked)
         crosses = placement.hosts > 1
-        # On GPUs, such a ring uses one adapter of a host. Gloo's reduce-scatter is its all-reduce.
-        if (op == "send_recv" and on_gpus and crosses) or (op == "reduce_scatter" and not on_gpus):
+        # On GPUs, a ring of sends uses only one adapter of a host.
+        if max(by_size) < _LEAST_BYTES[on_gpus] or (op == "send_recv" and on_gpus and crosses):
             continue
         points = []
         for size_bytes, own_s in sorted(by_size.items()):
-            sent_bytes, steps = placement.loads(op, size_bytes)[crosses]
-            if op == "all_reduce" and on_gpus and crosses:  # only this much must have crossed the network
-                sent_bytes = 2 * size_bytes * (placement.hosts - 1) / placement.hosts
+            sent_bytes, steps = hardware.loads(gpu, host_ranks, placement, op, size_bytes)[crosses]
+            if op == "all_reduce" and on_gpus and crosses:  # with a tree, only this much crossed the network
+                sent_bytes *= (1 - 1 / placement.hosts) / (1 - 1 / ranks)
             points.append((sent_bytes / steps, statistics.median(own_s) / steps))
         rates = evidence.network if crosses else evidence.links
-        if ranks >= rates.by_op.get(op, (0,))[0]:
-            rates.by_op[op] = ranks, Curve.through(points)
-            yield rates
+        rates.by_op.setdefault(op, {})[steps] = Curve.through(points)
+        yield rates
 
 
 def _take_pairs(evidence: Evidence, result: Result) -> Iterator[Rates]:
@@ -203,13 +226,14 @@ def _take_pairs(evidence: Evidence, result: Result) -> Iterator[Rates]:
         yield evidence.links
 
 
-def _take_storage(evidence: Evidence, run: SavedRun, benchmark: str, name: str) -> Iterator[object]:
-    for each in _select(run.result, name, benchmark):
+def _take_storage(evidence: Evidence, run: SavedRun) -> Iterator[object]:
+    cached = run.result.select("cached_fraction", phase="load")
+    for each in _select(run.result, "checkpoint_bandwidth", "io"):
         rate = Measured((each.value, max(1, len(run.result.system.hosts))), run.path)
         if each.labels == {"phase": "save"}:
             evidence.writing = rate
             yield each
-        elif each.labels == {"phase": "load"}:
+        elif each.labels == {"phase": "load"} and not any(own.value > _MOST_CACHED for own in cached):
             evidence.reading = rate
             yield each
 

@@ -74,10 +74,8 @@ def _fabrics(row: Row, evidence: Evidence) -> Iterator[Input]:
         title = "Links inside a host" if linked == on.gpus_per_host else "Links inside a rack"
         yield _input(title, on.links.usual.bytes_per_s, "bytes/s", source)
     share = f"{hardware.NETWORK_SHARE:.0%} of"
-    source = (
-        "assumed",
-        f"{share} {format_rate(hardware.line_rate(on.device, on.accelerator, on.gpus_per_host))}; set network",
-    )
+    line_rate = format_rate(hardware.line_rate(on.device, on.accelerator, on.gpus_per_host))
+    source = "assumed", f"{share} {line_rate}; set network"
     if row.options.network:
         source = "given", f"{share} network"
     elif "network" in on.measured:

@@ -63,7 +63,8 @@ def _why_impossible(step: MeasuredStep, factor: float) -> str | None:
     if (weights_bytes := _LEAST_WEIGHT_BYTES * shape.parameters(job.llm) / ways) > gpu.memory_bytes:
         return (
             f"this run is impossible, since in {layout} a rank's weights alone take "
-            f"{format_bytes(weights_bytes)}, and {gpu.name} has {format_bytes(gpu.memory_bytes)}; check strategy"
+            f"{format_bytes(weights_bytes)}, and {gpu.name} has {format_bytes(gpu.memory_bytes)}; check "
+            "strategy"
         )
     if factor > _WRONG_UNIT:
         return (

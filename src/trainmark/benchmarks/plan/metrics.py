@@ -1,4 +1,4 @@
-"""The metrics of `plan`. Every one is a forecast. `row` counts from 0: in a file's order, or the best first."""
+"""The metrics of `plan`. All are forecasts. `row` counts from 0, in a file's order or the best first."""
 
 from trainmark.core.result import MetricDef
 

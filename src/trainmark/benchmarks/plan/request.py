@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -54,7 +54,8 @@ class Reader:
     def base(self, ranks: int | None = None) -> Row:
         """The job whose layouts a search tries, on the GPUs that were asked for or on so many."""
         given = dict(self._given) | ({"ranks": ranks} if ranks else {})
-        row = self._maker.row(given)
+        sharded = {"strategy": "fsdp"} if given.get("parallel.shard_size") else {}  # the search may change it
+        row = replace(self._maker.row(sharded | given), given=given)
         if self.device != "cuda" or any(
             given.get(key) for key in ("global_batch", "accumulate", "batch_size")
         ):
@@ -91,7 +92,7 @@ class Reader:
         if others:
             self.notes.append(
                 f"{self._request.measured} has {plural(len(others), 'row')} with device="
-                f"{name_all(sorted(set(others)))}. Those were not used, as this forecasts --device {self.device}."
+                f"{name_all(sorted(set(others)))}, which do not calibrate --device {self.device}."
             )
         return steps
 

@@ -53,6 +53,11 @@ class Row:
     def changed(self, changes: nearest.Changes) -> "Row":
         return replace(self, settings=nearest.changed(self.settings, changes))
 
+    def stored_settings(self) -> dict[str, Any]:
+        """Every setting that `plan` reads, with the value that this row has."""
+        values = keys.dotted(self.settings.model_dump(mode="json") | self.options.model_dump(mode="json"))
+        return keys.nested({key: values[key] for key in own_settings.fields()})
+
     def keys(self) -> dict[str, Any]:
         """The keys that describe the job, as a file of layouts has them."""
         job, settings = self.case.job, self.settings
@@ -95,7 +100,7 @@ class RowMaker:
     def of_step(self, step: Step) -> Case:
         """The job of a saved run, on the hardware that the run had."""
         system, settings = step.run.result.system, step.settings
-        assumed = system.accelerator and Accelerator(**dict(system.accelerator))
+        assumed = Accelerator(**dict(system.accelerator)) if system.accelerator else None
         gpu = self._evidence.gpu or (self._catalogue(None).get(assumed.name, assumed) if assumed else None)
         if self._device == "cuda" and not (gpu and settings.precision in gpu.flops):
             raise UsageError(f"the catalogue lacks the GPU of {step.run.path}; add it with catalogue=FILE")

@@ -29,12 +29,12 @@ _DESCRIPTIONS = {
     "ranks": "The GPUs of the job; the same as -n",
     "model": "llm, a preset such as llama3-70b, or hf:NAME",
     "accelerator": "The GPU, such as h100; none means that of the runs given with --from",
-    "global_batch": "Sequences in a step; none means about 4M tokens, unless batch_size or accumulate is given",
+    "global_batch": "Sequences in a step; about 4M tokens, unless this, batch_size or accumulate is given",
     "step_time": "With --device emulated, the compute time of one micro-batch",
     "projection.host_mtbf": "The mean time between failures of each host",
     "projection.restart_time": "The time from a failure until the job trains again",
     "projection.checkpoint_time": "The time for which a checkpoint stops the job",
-    "projection.checkpoint_size": "The size of a checkpoint; none means the weights and the optimizer's state",
+    "projection.checkpoint_size": "The size of a checkpoint; none means the fp32 weights and moments",
 }
 _DEFAULTS = {"ranks": None, "model": "llm", "step_time": None, "optimizer": "adamw"}
 USUAL_KEYS = (
@@ -59,7 +59,7 @@ class Options(Section):
     checkpoint_bandwidth: Maybe[BandwidthFloor] = None
     """The rate at which the whole job writes and reads a checkpoint"""
     mtbf: Maybe[Annotated[float, Field(ge=0.1, le=1e12), BeforeValidator(parse_seconds)]] = None
-    """The mean time between the job's failures, in place of projection.host_mtbf; an explicit none means never"""
+    """The mean time between the job's failures, in place of projection.host_mtbf; if set to none, never"""
     projection: Projection = Projection()
 
 

@@ -14,6 +14,7 @@ from trainmark.core.blocks import (
     Headline,
     Line,
     LineChart,
+    Point,
     Setup,
     StackedBars,
     Table,
@@ -23,7 +24,6 @@ from trainmark.core.blocks import (
 from trainmark.core.result import Forecast, Input, Metric, Recipe, Result
 from trainmark.core.units import (
     capitalized,
-    format_bytes,
     format_number,
     format_rate,
     format_seconds,
@@ -34,27 +34,34 @@ from trainmark.core.units import (
 )
 from trainmark.parallel.layout import Layout
 
-_SHOWN_ROWS, _DRAWN_ROWS, _COMMAND_WIDTH = 30, 10, 74
+_COLUMNS, _SHOWN_ROWS, _DRAWN_ROWS, _COMMAND_WIDTH = 5, 30, 10, 74
+_LISTED = ("GPUs", "tp", "pp", "Step", "  95% from", "  to", "MFU", "Memory", "Time", "Cost")
+_SPANS = (("days", 86400), ("hours", 3600), ("seconds", 1))
 _LEAST_SHARE = 0.005
 
 Figures = Mapping[str, Metric]
 """A row's metrics by their names."""
+SpentS = dict[int, dict[str, float]]
+"""The parts of each row's step."""
 
 
 def view(result: Result, _: SampleReader) -> Iterator[Block]:
     if not (forecast := result.forecast) or not result.metrics:
         return
     by_row: dict[object, dict[str, Metric]] = defaultdict(dict)
+    spent_s: SpentS = defaultdict(dict)
     for each in result.metrics:
         by_row[each.labels.get("row")][each.name] = each
+        if each.name == metrics.TIME_SPENT.name:
+            spent_s[int(each.labels["row"])][str(each.labels["part"])] = each.value
     rows = [by_row[index] for index in range(len(forecast.rows))]
     is_one_job = forecast.is_search or len(rows) == 1
     yield Setup(_setup(result, forecast))
     yield Headline(_headline(forecast.rows[0], rows[0]) if is_one_job else plural(len(rows), "layout"))
     yield Heading("The best layouts" if forecast.is_search else "Layouts", "compute")
-    yield _layouts(forecast, rows)
+    yield _side_by_side(forecast, rows, spent_s) if len(rows) <= _COLUMNS else _listing(forecast, rows)
     yield from _overfull(rows)
-    yield from _parts(result, is_one_job)
+    yield _bars(spent_s)
     if is_one_job:
         yield Heading("Time and cost", "compute")
         yield from _training(result, rows[0])
@@ -63,8 +70,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Heading("What it rests on", "compute")
     yield _inputs(result, forecast)
     yield Heading("Run it")
-    for recipe in forecast.recipes:
-        yield from _recipe(recipe)
+    yield from map(_recipe, forecast.recipes)
 
 
 def scope(result: Result) -> Iterator[str]:
@@ -117,32 +123,54 @@ def _headline(row: Mapping[str, Any], figures: Figures) -> str:
     return f"{', '.join(words)}, in {str(_layout(row)).partition(' (')[0]}"
 
 
-def _layouts(forecast: Forecast, rows: list[dict[str, Metric]]) -> Table:
-    def cells(index: int) -> dict[str, str]:
-        row: dict[str, Any] = forecast.rows[index]
-        figures, remarks = rows[index], [f"batch_size {row['batch_size']}"]
-        remarks += [f"recompute {row['recompute']}"] if row["recompute"] != "none" else []
-        degrees, _, details = str(_layout(row)).removesuffix(")").partition(" (")
-        step, mfu = figures[metrics.STEP_TIME.name], figures.get(metrics.MFU.name)
-        totals = {"Time": figures.get(metrics.TRAINING_TIME.name), "Cost": figures.get(metrics.COST.name)}
-        return {
-            "Row": str(index),
-            "Layout": f"{degrees}\n{', '.join(filter(None, [details, *remarks]))}",
-            "Step": _with_range(step).replace(" (", "\n").removesuffix(")"),
-            "MFU": _show(mfu.value, mfu.unit) if mfu else "",
-            "Memory": format_bytes(figures[metrics.PEAK_MEMORY.name].value),
-        } | {title: _show(each.value, each.unit) if each else "" for title, each in totals.items()}
+def _cells(row: Mapping[str, Any], figures: Figures) -> dict[str, str]:
+    """What the tables can show of a row. A degree of 1 is left empty."""
+    layout, step = _layout(row), figures[metrics.STEP_TIME.name]
+    degrees = {"tp": layout.tp, "cp": layout.cp, "pp": layout.pp, "dp": layout.dp, "ep": layout.ep}
+    shown = {"GPUs": f"{layout.ranks:,}"} | {
+        axis: f"{size:,}" if size > 1 else "" for axis, size in degrees.items()
+    }
+    shown |= {
+        "interleave": str(layout.interleave) if layout.interleave > 1 else "",
+        "sequence": "true" if layout.sequence else "",
+        "strategy": layout.strategy,
+        "shard_size": f"{layout.shard:,}" if 1 < layout.shard < layout.copies else "",
+        "batch_size": str(row["batch_size"]),
+        "recompute": "" if row["recompute"] == "none" else row["recompute"],
+        "Step": format_seconds(step.value),
+        "  95% from": format_seconds(step.ci95[0]) if step.ci95 else "",
+        "  to": format_seconds(step.ci95[1]) if step.ci95 else "",
+    }
+    titles = {
+        "MFU": metrics.MFU,
+        "Memory": metrics.PEAK_MEMORY,
+        "Time": metrics.TRAINING_TIME,
+        "Cost": metrics.COST,
+    }
+    found = {title: figures.get(definition.name) for title, definition in titles.items()}
+    return shown | {title: _show(each.value, each.unit) if each else "" for title, each in found.items()}
 
-    shown = [cells(index) for index in range(min(len(rows), _SHOWN_ROWS))]
-    titles = [title for title in shown[0] if any(each[title] for each in shown)]
-    more = (
-        f"{len(rows) - len(shown):,} more rows are in result.json and the CSV export."
-        if rows[len(shown) :]
-        else ""
-    )
-    return Table(
-        [titles, *([each[title] for title in titles] for each in shown)], caption=more, has_prose=True
-    )
+
+def _side_by_side(forecast: Forecast, rows: list[dict[str, Metric]], spent_s: SpentS) -> Table:
+    """A few rows each get a column, with all their settings and the parts of their step."""
+    columns = [_cells(row, figures) for row, figures in zip(forecast.rows, rows, strict=True)]
+    for column, own_s in zip(columns, spent_s.values(), strict=True):
+        shares = {PARTS[part]: seconds / sum(own_s.values()) for part, seconds in own_s.items()}
+        column |= {title: f"{share:.0%}" if share >= _LEAST_SHARE else "" for title, share in shares.items()}
+    lines = [
+        [title, *(column[title] or "-" for column in columns)]
+        for title in columns[0]
+        if any(column[title] for column in columns)
+    ]
+    return Table([["Row", *map(str, range(len(rows)))], *lines[forecast.is_search :]], total="Step")
+
+
+def _listing(forecast: Forecast, rows: list[dict[str, Metric]]) -> Table:
+    shown = [_cells(row, figures) for row, figures in zip(forecast.rows[:_SHOWN_ROWS], rows, strict=False)]
+    titles = [title for title in shown[0] if title in _LISTED and any(each[title] for each in shown)]
+    lines = [[str(index), *(each[title] or "-" for title in titles)] for index, each in enumerate(shown)]
+    more = f"{len(rows) - len(shown):,} more rows are in result.json and the CSV export."
+    return Table([["Row", *map(str.strip, titles)], *lines], caption=more if rows[len(shown) :] else "")
 
 
 def _overfull(rows: list[dict[str, Metric]]) -> Iterator[Text]:
@@ -152,18 +180,11 @@ def _overfull(rows: list[dict[str, Metric]]) -> Iterator[Text]:
         yield Text(f"{which} not fit, with over {metrics.USABLE_SHARE:.0%} of the GPU's memory.")
 
 
-def _parts(result: Result, is_one_job: bool) -> Iterator[Block]:
-    spent_s: dict[int, dict[str, float]] = defaultdict(dict)
-    for each in result.select(metrics.TIME_SPENT.name):
-        spent_s[int(each.labels["row"])][str(each.labels["part"])] = each.value
+def _bars(spent_s: SpentS) -> StackedBars:
     drawn = dict(list(spent_s.items())[:_DRAWN_ROWS])
-    shares = {row: {part: s / sum(own.values()) for part, s in own.items()} for row, own in drawn.items()}
-    parts = [part for part in PARTS if any(own[part] >= _LEAST_SHARE for own in shares.values())]
-    cells = [[f"Row {row}", *(f"{own[part]:.0%}" for part in parts)] for row, own in shares.items()]
-    yield Table([["Where a step goes", *parts], *cells], only="text")
     bars = [(f"Row {row}", [own[part] for part in PARTS]) for row, own in drawn.items()]
     names = [title if any(own[part] for own in drawn.values()) else "" for part, title in PARTS.items()]
-    yield StackedBars("Where a step goes (forecast)", bars, names, "time in a step", "seconds")
+    return StackedBars("Where a step goes (forecast)", bars, names, "time in a step", "seconds")
 
 
 def _training(result: Result, figures: Figures) -> Iterator[Text]:
@@ -181,29 +202,25 @@ def _training(result: Result, figures: Figures) -> Iterator[Text]:
 def _sizes(result: Result) -> Iterator[Block]:
     titles = {metrics.TIME_BY_SIZE.name: "Training time", metrics.COST_BY_SIZE.name: "Cost"}
     found = {title: own for name, title in titles.items() if (own := result.select(name))}
-    found = found or {"Tokens/s, after failures": result.select(metrics.RATE_BY_SIZE.name)}
-    if len(first := next(iter(found.values()))) < 2:
+    found = found or {"Throughput after failures": result.select(metrics.RATE_BY_SIZE.name)}
+    if len(next(iter(found.values()))) < 2:
         return
-    rows = [
-        [title, *(_show(each.value, each.unit).removesuffix(" tokens/s") for each in own)]
-        for title, own in found.items()
+    lines = [
+        [f"{sizes[0].labels['ranks']:,}", *(_show(each.value, each.unit) for each in sizes)]
+        for sizes in zip(*found.values(), strict=True)
     ]
-    yield Table([["GPUs", *(f"{each.labels['ranks']:,}" for each in first)], *rows], only="text")
-    caption = "Each size is in its own best layout. The bars are 95% intervals."
+    yield Table([["GPUs", *found], *lines], only="text")
+    caption = "Each size is in its own best layout, with its 95% interval."
     for title, own in found.items():
-        unit, line = own[0].unit, points(own, "ranks")
-        if unit == "seconds" and own[0].value > 86400:
-            unit, line = (
-                "days",
-                [
-                    p._replace(
-                        y=p.y / 86400, interval=p.interval and (p.interval[0] / 86400, p.interval[1] / 86400)
-                    )
-                    for p in line
-                ],
-            )
+        unit, length = next((each for each in _SPANS if own[-1].value > each[1]), _SPANS[-1])
+        unit, length = (unit, length) if own[0].unit == "seconds" else (own[0].unit.replace("money", ""), 1)
+        line = [
+            Point(x, y / length, ends and (ends[0] / length, ends[1] / length))
+            for x, y, ends in points(own, "ranks")
+        ]
+        chart = f"{title} by GPUs (forecast)"
         yield LineChart(
-            f"{title} by GPUs (forecast)", [Line("", line)], "GPUs", unit, log_x=True, caption=caption
+            chart, [Line("", line)], "GPUs", unit, y_title=title.lower(), log_x=True, caption=caption
         )
 
 
@@ -233,12 +250,15 @@ def _inputs(result: Result, forecast: Forecast) -> Table:
     return Table(rows, caption=" ".join(caption), has_prose=True)
 
 
-def _recipe(recipe: Recipe) -> Iterator[Text]:
-    """A line breaks only between options, so that the command can be pasted."""
+def _recipe(recipe: Recipe) -> Text:
+    """A whole command stays on one line. Options to add to one are broken so that they can be pasted."""
+    text = " ".join([f"{recipe.title}.", *recipe.remarks])
+    if not recipe.words[0].startswith("--"):
+        return Text(text, [" ".join(recipe.words)], kind="conclusion")
     joined = " ".join(word.replace(" ", "\0") for word in recipe.words)
     lines = textwrap.wrap(joined, _COMMAND_WIDTH, break_long_words=False, break_on_hyphens=False)
     code = [
         line.replace("\0", " ") + (" \\" if index < len(lines) - 1 else "")
         for index, line in enumerate(lines)
     ]
-    yield Text(" ".join([f"{recipe.title}.", *recipe.remarks]), code, kind="conclusion")
+    return Text(text, code, kind="conclusion")

@@ -33,7 +33,7 @@ _PRIOR_RUNS = 6
 _SURPRISE = 1.7
 """A run that is more standard deviations than this from what the others forecast counts less."""
 _MEDIAN_SQUARE = 0.455  # of a standard normal variable
-_ITERATIONS, _REWEIGHTINGS, _NUDGE = 20, 3, 1e-4
+_ITERATIONS, _ROUNDS, _NUDGE = 20, 4, 1e-4
 _LENGTHS = (0.0, 0.03, 0.1, 0.3, 0.6, 1.0)
 
 
@@ -126,7 +126,8 @@ class Calibration:
         self._priors, self._measured, self._runs = priors, measured, len(steps_s)
         self._gpus = np.unique(measured.gpus) if measured else np.array([], dtype=str)
         self._offsets = np.zeros((1 + len(self._gpus), len(Parameters._fields)))
-        self._scatter = 1.0
+        self._size = self._scatter = 1.0
+        """The factors that the runs put on the variance of the misses, and then on all of a forecast's."""
         self.left_out_s: Array = np.zeros(0)
         """Each measured step, as the others alone forecast it."""
         if measured:
@@ -139,9 +140,9 @@ class Calibration:
 
     def forecast(self, jobs: Jobs) -> Forecasts:
         logs, effects, sensitivity = self._linearise(jobs)
-        variance = sensitivity + _MISSED**2 + _NOISE**2
+        variance = sensitivity + self._size * (_MISSED**2 + _NOISE**2)
         if self._measured:
-            missed = _missed(jobs, self._measured)
+            missed = self._size * _missed(jobs, self._measured)
             shared = missed + effects @ self._effects.T
             logs = logs + missed @ self._weights
             variance = variance - ((shared @ self._inverse) * shared).sum(axis=1)
@@ -171,17 +172,22 @@ class Calibration:
         return logs, effects, (by_spread**2).sum(axis=1)
 
     def _fit(self, jobs: Jobs, measured: Array) -> None:
-        missed, noise = _missed(jobs, jobs), np.full(self._runs, _NOISE**2)
-        for _ in range(_REWEIGHTINGS if self._runs > 2 else 1):
-            self._descend(jobs, measured, missed + np.diag(noise))
+        """Fit, find out how large the misses and each run's noise are, and fit again with those."""
+        missed, noise, size = _missed(jobs, jobs), np.full(self._runs, _NOISE**2), 1.0
+        for _ in range(_ROUNDS if self._runs > 2 else 1):
+            self._size, unexplained = size, size * (missed + np.diag(noise))
+            self._descend(jobs, measured, unexplained)
             logs, self._effects, _ = self._linearise(jobs)
             residuals = measured - logs + self._effects @ self._offsets.ravel()
-            self._inverse = np.linalg.inv(missed + np.diag(noise) + self._effects @ self._effects.T)
+            self._inverse = np.linalg.inv(unexplained + self._effects @ self._effects.T)
             self._weights = self._inverse @ residuals
             # These follow from the inverse, without fitting again for each run that is left out.
             surprises, variances = self._weights / np.diag(self._inverse), 1 / np.diag(self._inverse)
             usual = max(1.0, float(np.median(surprises**2 / variances)) / _MEDIAN_SQUARE)
-            noise = np.maximum(_NOISE**2, surprises**2 / usual / _SURPRISE**2 - (variances - noise))
+            excess = (surprises**2 / usual / _SURPRISE**2 - variances) / size
+            noise = np.maximum(_NOISE**2, noise + excess)
+            # Runs that scatter widely must not drag the parameters far from what they can mean.
+            size *= (_PRIOR_RUNS + self._runs * usual) / (_PRIOR_RUNS + self._runs)
         self._scatter = (_PRIOR_RUNS + float(residuals @ self._weights)) / (_PRIOR_RUNS + self._runs)
         self.left_out_s = np.exp(measured - surprises)
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainmark.benchmarks.plan.model.network import Curve, Fabric, Placement
+from trainmark.benchmarks.plan.model.network import Curve, Fabric, Load, Placement
 from trainmark.core.jobs import Device
 from trainmark.parallel.accelerators import Accelerator
-from trainmark.parallel.actions import Message
-from trainmark.parallel.layout import Layout
+from trainmark.parallel.actions import Message, Op
+from trainmark.parallel.layout import Group, Layout
 
 # The shares of a datasheet's figure that healthy hardware reaches in a benchmark of that part alone.
 GEMM_SHARE, _MEMORY_SHARE, _LINK_SHARE, NETWORK_SHARE = 0.75, 0.75, 0.78, 0.9
@@ -44,26 +44,43 @@ class Hardware:
         return self.accelerator.name if self.device == "cuda" and self.accelerator else self.device
 
     def linked_ranks(self, world_size: int) -> int:
-        """The ranks that need no network to reach each other. Jobs of several racks take a power of two."""
-        rack = self.accelerator.rack_gpus if self.device == "cuda" and self.accelerator else None
-        if rack is None:
-            return self.gpus_per_host
-        return rack if world_size <= rack else 1 << (rack.bit_length() - 1)
+        return linked_ranks(
+            self.accelerator if self.device == "cuda" else None, self.gpus_per_host, world_size
+        )
+
+    def placement(self, layout: Layout, group: Group) -> Placement:
+        return Placement.of(layout.members(group, 0), self.linked_ranks(layout.ranks), layout.ranks)
 
     def message_s(self, layout: Layout, message: Message) -> tuple[float, float]:
         """Return the time that the links add to the network's, and the network's."""
-        linked = self.linked_ranks(layout.ranks)
-        placement = Placement.of(layout.members(message.group, 0), linked, layout.ranks)
-        op = message.op
-        if op == "reduce_scatter" and self.device != "cuda":
+        op, placement = message.op, self.placement(layout, message.group)
+        fabric = self.network if placement.hosts > 1 else self.links
+        if op == "reduce_scatter" and self.device != "cuda" and op not in fabric.by_op:
             op = "all_reduce"  # Gloo reduces the whole buffer, and keeps a part
-        inside, outside = placement.loads(op, message.size_bytes)
-        if self.device == "cuda" and self.accelerator and (peers := self.accelerator.mesh_peers):
-            usable = min(1.0, max(1, placement.on_host - 1) / peers) if op != "send_recv" else 1 / peers
-            inside = inside._replace(size_bytes=inside.size_bytes / usable)
-        outside = outside._replace(size_bytes=outside.size_bytes * self.gpus_per_host / linked)
+        gpu = self.accelerator if self.device == "cuda" else None
+        inside, outside = loads(gpu, self.gpus_per_host, placement, op, message.size_bytes)
         network_s = self.network.time_s(op, outside)
         return max(0.0, self.links.time_s(op, inside) - network_s), network_s
+
+
+def linked_ranks(gpu: Accelerator | None, gpus_per_host: int, world_size: int) -> int:
+    """The ranks that need no network to reach each other. A larger job takes a power of two of a rack."""
+    if not (gpu and (rack := gpu.rack_gpus)):
+        return gpus_per_host
+    return rack if world_size <= rack else 1 << (rack.bit_length() - 1)
+
+
+def loads(
+    gpu: Accelerator | None, gpus_per_host: int, placement: Placement, op: Op, size_bytes: float
+) -> tuple[Load, Load]:
+    """The load on a GPU's links and on a host's adapters, also where links form a mesh or span a rack."""
+    inside, outside = placement.loads(op, size_bytes)
+    if gpu and op == "send_recv":  # a GPU sends through its own adapter, even while the others are idle
+        outside = Load(placement.host_ranks * size_bytes, outside.steps)
+    if gpu and gpu.mesh_peers:
+        peers = 1 if op == "send_recv" else max(1, placement.on_host - 1)
+        inside = Load(inside.size_bytes * max(1.0, gpu.mesh_peers / peers), inside.steps)
+    return inside, Load(outside.size_bytes * gpus_per_host / placement.host_ranks, outside.steps)
 
 
 def line_rate(device: Device, accelerator: Accelerator | None, gpus_per_host: int) -> float:

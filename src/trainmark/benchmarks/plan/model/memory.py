@@ -22,7 +22,7 @@ def checkpoint_bytes(case: Case) -> int:
 
 def peak_bytes(case: Case, describer: Describer) -> float:
     job, layout, stages = case.job, case.job.layout, describer.stages(case)
-    blocks = describer.weights(case).tolist()
+    blocks: list[list[float]] = describer.weights(case).tolist()
     embedding, layer, head = (_held_bytes(case, each[_OWN], each[_WHOLE]) for each in blocks)
     # A block's gradient is made whole before it is added or scattered. FSDP also holds two blocks' weights.
     layer_numel, table_numel = blocks[1][_WHOLE], max(blocks[0][_WHOLE], blocks[2][_WHOLE])

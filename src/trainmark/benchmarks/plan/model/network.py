@@ -34,8 +34,8 @@ class Curve:
         sizes, measured_s = zip(*points, strict=True)
         times_s = tuple(itertools.accumulate(reversed(measured_s), min))[::-1]
         rate = sizes[-1] / times_s[-1]
-        if sizes[0] / rate < times_s[0] / 2:
-            return cls(sizes, times_s, rate)
+        if sizes[0] / rate < times_s[0] / 2:  # the smallest shows the latency, which is paid only once
+            return cls(sizes, times_s, sizes[-1] / max(times_s[-1] - times_s[0], times_s[-1] / 2))
         return cls((0.0, *sizes), (_LEAST_LATENCY_S, *times_s), rate)  # even the smallest was a large message
 
     def time_s(self, size_bytes: float) -> float:
@@ -48,6 +48,11 @@ class Curve:
         share = (size_bytes - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return times_s[above - 1] + share * (times_s[above] - times_s[above - 1])
 
+    def halfway_to(self, other: "Curve") -> Self:
+        """The curve whose times are the means of the two."""
+        times_s = tuple((self.time_s(size) + other.time_s(size)) / 2 for size in self.sizes_bytes)
+        return replace(self, times_s=times_s, bytes_per_s=2 / (1 / self.bytes_per_s + 1 / other.bytes_per_s))
+
     def faster(self, factor: float) -> Self:
         """The curve of `factor` times the bandwidth, with the same latency."""
         sizes = tuple(factor * size for size in self.sizes_bytes)
@@ -59,16 +64,20 @@ class Fabric:
     """The links of one GPU, or all the adapters of one host."""
 
     usual: Curve
-    by_op: Mapping[Op, Curve]
-    """The operations that were measured themselves."""
+    by_op: Mapping[Op, Mapping[int, Curve]]
+    """The operations that were measured themselves, each by the steps of the groups that timed it."""
 
     def time_s(self, op: Op, load: "Load") -> float:
         if not load.steps:
             return 0.0
-        return load.steps * self.by_op.get(op, self.usual).time_s(load.size_bytes / load.steps)
+        curves = self.by_op.get(op) or {1: self.usual}
+        nearest = min(curves, key=lambda steps: abs(math.log(steps / load.steps)))
+        return load.steps * curves[nearest].time_s(load.size_bytes / load.steps)
 
     def faster(self, factor: float) -> Self:
-        by_op = {op: curve.faster(factor) for op, curve in self.by_op.items()}
+        by_op = {
+            op: {steps: each.faster(factor) for steps, each in own.items()} for op, own in self.by_op.items()
+        }
         return replace(self, usual=self.usual.faster(factor), by_op=by_op)
 
 

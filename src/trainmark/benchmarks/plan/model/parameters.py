@@ -48,6 +48,8 @@ class Parameters(NamedTuple, Generic[T]):
     """The factor of messages inside a host."""
     network: T
     """The factor of messages between hosts."""
+    peer_s: T
+    """What each further rank adds to a data-parallel message between hosts, as a network scales badly."""
     tp_exposed: T
     cp_exposed: T
     ep_exposed: T
@@ -68,7 +70,8 @@ _IS_SHARE = np.isin(Parameters._fields, _SHARES)
 def to_scale(values: Parameters[float]) -> Array:
     """The scale on which parameters are fitted: the logarithm, and for a share that of its odds."""
     plain = np.array(values)
-    return np.log(plain / np.where(_IS_SHARE, 1 - plain, 1.0))
+    point: Array = np.log(plain / np.where(_IS_SHARE, 1 - plain, 1.0))
+    return point
 
 
 def from_scale(points: Array) -> Array:
@@ -81,29 +84,30 @@ Table = Parameters[tuple[float, float]]
 
 # benchmarks/plan/fit.py fits these values to published runs, and prints this table. It keeps the spreads.
 ON_GPUS: Table = Parameters(
-    matmul=(1.05, 0.08),
-    joules_per_flop=(0.8e-12, 0.15),
-    fp8=(1.1, 0.15),
-    last_wave=(0.3, 0.7),
-    unaligned=(0.5, 1.0),
-    operands=(0.3, 0.7),
-    flash=(1.3, 0.33),
-    elementwise=(1.5, 0.45),
-    loss=(2.0, 0.45),
-    compiled=(0.6, 0.7),
-    selective=(0.2, 1.2),
-    launch_s=(40e-6, 0.35),
-    collective_launches=(3.0, 0.6),
-    step_overhead_s=(0.01, 0.8),
-    links=(1.0, 0.2),
-    network=(1.2, 0.4),
-    tp_exposed=(0.8, 0.5),
-    cp_exposed=(0.5, 0.7),
-    ep_exposed=(1.2, 0.5),
-    pp_exposed=(1.0, 0.8),
-    dp_exposed=(0.3, 1.5),
-    imbalance=(0.5, 2.0),
-    jitter=(0.004, 0.8),
+    matmul=(0.923, 0.08),
+    joules_per_flop=(9.45e-13, 0.15),
+    fp8=(0.987, 0.15),
+    last_wave=(0.339, 0.7),
+    unaligned=(0.372, 1),
+    operands=(0.301, 0.7),
+    flash=(1.42, 0.33),
+    elementwise=(1.37, 0.45),
+    loss=(3.9, 0.45),
+    compiled=(0.56, 0.7),
+    selective=(0.359, 1.2),
+    launch_s=(4.99e-05, 0.35),
+    collective_launches=(2.36, 0.6),
+    step_overhead_s=(0.0102, 0.8),
+    links=(0.97, 0.2),
+    network=(0.897, 0.6),
+    peer_s=(9.71e-07, 1.5),
+    tp_exposed=(0.899, 0.5),
+    cp_exposed=(0.521, 0.7),
+    ep_exposed=(1.6, 0.5),
+    pp_exposed=(0.745, 0.8),
+    dp_exposed=(0.589, 1.5),
+    imbalance=(0.617, 2),
+    jitter=(0.0057, 0.8),
 )
 # Only trainmark's own engine runs without GPUs. How it overlaps and splits is known, so nothing is fitted.
 _EMULATED: Table = ON_GPUS._replace(

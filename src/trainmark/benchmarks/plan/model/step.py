@@ -120,11 +120,14 @@ def _exposed_dp_s(work: Work, values: Parameters[Array], passes_s: Array) -> Arr
     Nothing hides the gathers before its first layer, or the reductions after that layer. The other messages
     run beside the other blocks' passes.
     """
-    weights, schedule, sent = work.weights, work.schedule, work.exchanges
+    weights, schedule = work.weights, work.schedule
     gather_s = _on_fabrics(values, weights.gather_links_s, weights.gather_network_s)
     scatter_s = _on_fabrics(values, weights.scatter_links_s, weights.scatter_network_s)
     reduce_s = _on_fabrics(values, weights.reduce_links_s, weights.reduce_network_s)
-    busy_s = values.network * (sent.tp_network_s + sent.cp_network_s + sent.ep_network_s)
+    gather_s = gather_s + values.peer_s * weights.gather_peers
+    scatter_s = scatter_s + values.peer_s * weights.scatter_peers
+    reduce_s = reduce_s + values.peer_s * weights.reduce_peers
+    busy_s = values.network * work.exchanges.busy_s
     has_head, regathers, in_turn = schedule.pp == 1, schedule.regathers, schedule.waits_in_turn
     # Between a rank's interleaved stages come the passes of the round's other micro-batches.
     later = np.minimum(schedule.micro_batches, schedule.pp) * (schedule.interleave - 1)
@@ -144,7 +147,8 @@ def _exposed_dp_s(work: Work, values: Parameters[Array], passes_s: Array) -> Arr
         first_s = gather_s[_EMBEDDING] + gather_s[_LAYER]
         exposed_s = first_s + outlasting_s(_at_first_place(work, gather_s) - first_s, _FORWARD)
         stalled_s = np.maximum(exposed_s - gather_s[_EMBEDDING], 0.0) / schedule.interleave
-        return exposed_s + in_turn * ((schedule.pp - 1) * stalled_s + ~has_head * gather_s[_HEAD])
+        later_s: Array = in_turn * ((schedule.pp - 1) * stalled_s + ~has_head * gather_s[_HEAD])
+        return later_s + exposed_s
 
     def backward_s(reducing_s: Array) -> Array:
         ends_s = regathers * gather_s[_HEAD] + reducing_s[_LAYER] + reducing_s[_EMBEDDING]

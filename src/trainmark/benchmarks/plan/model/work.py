@@ -35,6 +35,8 @@ class Exchanges(NamedTuple, Generic[T]):
     cp_network_s: T
     ep_links_s: T
     ep_network_s: T
+    busy_s: T
+    """The time for which they use the network, also beside compute."""
     messages: T
 
 
@@ -43,10 +45,14 @@ class Weights(NamedTuple, Generic[T]):
 
     gather_links_s: T
     gather_network_s: T
+    gather_peers: T
+    """The other ranks of each message that crosses the network, added up."""
     scatter_links_s: T
     scatter_network_s: T
+    scatter_peers: T
     reduce_links_s: T
     reduce_network_s: T
+    reduce_peers: T
     update_s: T
     own_numel: T
     whole_numel: T
@@ -183,29 +189,20 @@ def _flops(actions: Iterable[Action]) -> float:
     return sum(each.flops for each in actions if isinstance(each, Compute))
 
 
-def _exchanges(case: Case, actions: Iterable[Action], flop_s: float) -> Exchanges[float]:
+def _exchanges(case: Case, actions: Sequence[Action], flop_s: float) -> Exchanges[float]:
     """Of a collective that runs beside a product, only the time by which it outlasts the product counts."""
-    waited_s, messages = {axis: [0.0, 0.0] for axis in ("tp", "cp", "ep")}, 0
-    started: Message | None = None
-    beside_s = 0.0
-
-    def wait_for(message: Message, hidden_s: float) -> None:
+    waited_s, busy_s, messages = {axis: [0.0, 0.0] for axis in ("tp", "cp", "ep")}, 0.0, 0
+    for index, action in enumerate(actions):
+        if not isinstance(action, Message | Start):
+            continue
+        message = action if isinstance(action, Message) else action.message
+        end = index if isinstance(action, Message) else actions.index(Wait(action.key), index)
+        hidden_s = flop_s * _flops(actions[index:end])
         times_s = case.hardware.message_s(case.job.layout, message)
         for fabric, time_s in enumerate(times_s):
             waited_s[message.axis][fabric] += time_s * max(0.0, 1 - hidden_s / sum(times_s))
-
-    for action in actions:
-        if isinstance(action, Compute):
-            beside_s += action.flops * flop_s
-        elif isinstance(action, Message):
-            wait_for(action, 0.0)
-        elif isinstance(action, Start):
-            started, beside_s = action.message, 0.0
-        elif isinstance(action, Wait) and started:
-            wait_for(started, beside_s)
-            started = None
-        messages += isinstance(action, Message | Start)
-    return Exchanges(*(time_s for axis in waited_s.values() for time_s in axis), messages)  # type: ignore[call-arg]
+        busy_s, messages = busy_s + times_s[1], messages + 1
+    return Exchanges._make([*waited_s["tp"], *waited_s["cp"], *waited_s["ep"], busy_s, messages])
 
 
 def _one_of_each(job: LlmJob) -> list[Block]:
@@ -218,16 +215,16 @@ def _weights(case: Case) -> Array:
     byte_s = 0.0 if hardware.device == "emulated" else 1 / hardware.memory_bytes_per_s
     rows = []
     for block in _one_of_each(job):
-        times_s = {op: [0.0, 0.0] for op in ("all_gather", "reduce_scatter", "all_reduce")}
+        costs = {op: np.zeros(3) for op in ("all_gather", "reduce_scatter", "all_reduce")}
         for unit in block.units:
             for message in (*traffic.gathers(job, unit), *traffic.reductions(job, unit)):
-                for fabric, time_s in enumerate(hardware.message_s(layout, message)):
-                    times_s[message.op][fabric] += time_s
+                links_s, network_s = hardware.message_s(layout, message)
+                costs[message.op] += links_s, network_s, layout.size(message.group) - 1 if network_s else 0
         own = sum(unit.shard_numel(layout) for unit in block.units)
         whole = sum(unit.whole_numel(layout) for unit in block.units)
         cleared = whole if layout.keeps_weights_whole else own
         update_s = (own * _UPDATE_BYTES[case.optimizer] + cleared * _CLEARING_BYTES) * byte_s
-        rows.append([*(time_s for op in times_s.values() for time_s in op), update_s, own, whole])
+        rows.append([*np.concatenate([*costs.values()]), update_s, own, whole])
     return np.array(rows)
 
 
@@ -249,7 +246,9 @@ def _pipeline_messages(case: Case) -> tuple[float, float, float, float]:
     job, layout = case.job, case.job.layout
     if layout.pp == 1:
         return 0.0, 0.0, 0.0, 0.0
-    send_s, tie_s = case.hardware.message_s(layout, Message("pp", "send_recv", job.between_bytes)), (0.0, 0.0)
+    links_s, network_s = case.hardware.message_s(layout, Message("pp", "send_recv", job.between_bytes))
+    # Where a host has several stages, none has both of its neighbours on other hosts.
+    send_s, tie_s = (links_s, network_s / min(2, case.hardware.placement(layout, "pp").on_host)), (0.0, 0.0)
     if job.llm.tied:
         table = math.prod(shape.table(job.llm, layout.tp, "table").local_shape(layout))
         tie_s = case.hardware.message_s(layout, Message("pp", "send_recv", 4 * table // layout.shard))
