@@ -15,12 +15,13 @@ from pydantic.fields import FieldInfo
 from trainmark import all_settings, registry
 from trainmark.analysis.targets import Target
 from trainmark.benchmarks.base import Benchmark
+from trainmark.benchmarks.plan import settings as plan_settings
 from trainmark.benchmarks.scorecard import ScorecardOptions
 from trainmark.core import keys
 from trainmark.core.keys import TIME_KEYS
 from trainmark.core.result import MetricDef, Result
 from trainmark.core.settings import ALWAYS_READ
-from trainmark.core.units import format_value, parse_bytes, parse_mean_bytes, parse_seconds
+from trainmark.core.units import format_value, name_all, parse_bytes, parse_mean_bytes, parse_seconds
 from trainmark.parallel import accelerators
 from trainmark.workload.schema import Workload
 
@@ -90,6 +91,13 @@ def settings() -> Iterator[str]:
         if fields:
             yield f"## {name}"
             yield table(_KEY_HEADINGS, (key_row(key, field) for key, field in fields.items()))
+    common = all_settings.fields()
+    same = [key for key, field in plan_settings.fields().items() if field is common.get(key)]
+    yield "## plan"
+    names = dict.fromkeys(f"`{key.partition('.')[0]}{'.*' if '.' in key else ''}`" for key in same)
+    yield f"[`plan`](../guides/planning.md) takes {name_all([*names])} as above, and these keys."
+    own = ((key, field) for key, field in plan_settings.fields().items() if key not in same)
+    yield table(_KEY_HEADINGS, (key_row(key, field) for key, field in own))
 
 
 def workload() -> Iterator[str]:

@@ -122,6 +122,8 @@ def users_files(page, tmp_path, monkeypatch):
     Path("conf/workload").mkdir(parents=True)
     for name in ("my_job.yaml", "conf/workload/my_job.yaml"):
         Path(name).write_text("framework: pytorch\ndataset: {format: npz}\n")
+    for block in blocks(page, "csv"):
+        Path("runs.csv").write_text(block)
     (info := tmp_path / "site" / "my_plug_ins-1.dist-info").mkdir(parents=True)
     page = (page.parent if page in RELEASED else ROOT / "docs") / "plugins.md"
     for block in blocks(page, "python"):

@@ -4,6 +4,7 @@ import itertools
 from xml.etree import ElementTree
 
 import pytest
+from forecasts import forecast, values
 from hosts import Hosts
 from joined import joined
 from support import ROOT, Command
@@ -114,3 +115,18 @@ def test_message_bytes_are_what_the_kernel_counts(network):
     assert {each.labels["op"] for each in sent} == factors.keys()
     step_bytes = sum(each.value * factors[each.labels["op"]] for each in sent)
     assert hosts.sent_bytes(3) - before == pytest.approx(2 * step_bytes, rel=0.05)
+
+
+def test_a_plan_forecasts_a_step_from_the_collectives_of_shaped_links(network):
+    hosts, run = network
+    for number in range(4):
+        hosts.shape(number, "100mbit")
+    timed = run("collectives", ranks=4, ops="all_reduce", min_size="1MiB", max_size="1MiB", steps=5, warmup=1)
+    job = {"model": "llm", "batch_size": 1, "step_time": "200ms", "llm.layers": 2, "llm.vocab": 64}
+    step_s = run("breakdown", ranks=4, steps=2, warmup=1, **job).metric("step_time").value
+    blind, fitted = (
+        values(forecast({"ranks": 4}, device="emulated", from_runs=runs, **job))[0]
+        for runs in ([], timed.folder)
+    )
+    assert blind < step_s / 3
+    assert fitted == pytest.approx(step_s, rel=0.25)

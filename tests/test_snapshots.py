@@ -26,7 +26,7 @@ SUFFIXES = {
     "prometheus": "prom",
 }
 ONLY_FOR = {"trace": "io", "prometheus": "validate"}
-COMMANDS = ("", "validate", "run", "tune", "io", "report", "compare", "history", "doctor", "list")
+COMMANDS = ("", "validate", "run", "tune", "plan", "io", "report", "compare", "history", "doctor", "list")
 
 
 def snapshot(name, text):

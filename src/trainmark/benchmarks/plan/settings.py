@@ -27,6 +27,8 @@ MAY_BE_NONE = ("mtbf", "parallel.shard_size", "llm.kv_heads")
 _PROJECTION = ("host_mtbf", "restart_time", "checkpoint_time", "checkpoint_size")
 _DESCRIPTIONS = {
     "ranks": "The GPUs of the job; the same as -n",
+    "device": "The runs to forecast: cuda, emulated or cpu; the same as --device",
+    "sequence_length": "Tokens in a sequence; a preset has its own",
     "model": "llm, a preset such as llama3-70b, or hf:NAME",
     "accelerator": "The GPU, such as h100; none means that of the runs given with --from",
     "global_batch": "Sequences in a step; about 4M tokens, unless this, batch_size or accumulate is given",
@@ -36,7 +38,8 @@ _DESCRIPTIONS = {
     "projection.checkpoint_time": "The time for which a checkpoint stops the job",
     "projection.checkpoint_size": "The size of a checkpoint; none means the fp32 weights and moments",
 }
-_DEFAULTS = {"ranks": None, "model": "llm", "step_time": None, "optimizer": "adamw"}
+_DEFAULTS = {"ranks": None, "model": "llm", "step_time": None, "optimizer": "adamw", "device": "cuda"}
+_DEFAULTS |= {"projection.host_mtbf": "260d"} | dict.fromkeys(LAYOUT_KEYS, "searched")
 USUAL_KEYS = (
     *("model", "sequence_length", "global_batch", "accelerator", "gpus_per_host", "network", "precision"),
     *("tokens", "price", "parallel.tp", "parallel.pp", "strategy", "projection.host_mtbf"),

@@ -147,8 +147,9 @@ def _exposed_dp_s(work: Work, values: Parameters[Array], passes_s: Array) -> Arr
         first_s = gather_s[_EMBEDDING] + gather_s[_LAYER]
         exposed_s = first_s + outlasting_s(_at_first_place(work, gather_s) - first_s, _FORWARD)
         stalled_s = np.maximum(exposed_s - gather_s[_EMBEDDING], 0.0) / schedule.interleave
-        later_s: Array = in_turn * ((schedule.pp - 1) * stalled_s + ~has_head * gather_s[_HEAD])
-        return later_s + exposed_s
+        later_s = (schedule.pp - 1) * stalled_s + ~has_head * gather_s[_HEAD]
+        total_s: Array = exposed_s + in_turn * later_s
+        return total_s
 
     def backward_s(reducing_s: Array) -> Array:
         ends_s = regathers * gather_s[_HEAD] + reducing_s[_LAYER] + reducing_s[_EMBEDDING]
