@@ -20,6 +20,8 @@ from trainmark.core import keys
 from trainmark.parallel import accelerators
 from trainmark.parallel.refusals import Room, why_not
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["model=llama3-70b", "accelerator=h100", "-n", "512", "global_batch=512", "tokens=2T", "price=2"]
 LLAMA_8B = {"model": "llama3-8b", "accelerator": "h100", "ranks": 16, "global_batch": 32}
 H100_BYTES = accelerators.catalogue()["h100"].memory_bytes
@@ -212,6 +214,22 @@ def test_more_gpus_take_less_time_and_cost_more():
     assert costs[3] == result.metric("cost", row=0).value
 
 
+def test_a_size_that_divides_badly_is_set_against_a_round_one():
+    result = plan(**LLAMA_70B | {"ranks": 520}, mtbf="10h")
+    rates = {each.labels["ranks"]: each.value for each in result.select("kept_tokens_per_second")}
+    assert list(rates) == [64, 128, 256, 512, 520, 1024, 2048]
+    assert (
+        f"Using only 512 of the 520 GPUs would save {1 - rates[520] / rates[512]:.0%}" in result.warnings[0]
+    )
+    twice = plan(**LLAMA_70B | {"ranks": 1024}, mtbf=36000 * 520 / 1024)
+    assert rates[1024] == pytest.approx(twice.metric("kept_tokens_per_second", ranks=1024).value)
+
+
+def test_a_refusal_names_a_key_that_is_held_without_being_given():
+    with pytest.raises(UsageError, match=r"with batch_size=64, .*global_batch=16"):
+        plan(model="llm", device="emulated", ranks=4, global_batch=16)
+
+
 def test_every_format_says_forecast_and_none_passes(cli_here):
     done = cli_here("plan", *WORDS, "-o", "out")
     assert done.code == 0, done.err
@@ -245,7 +263,6 @@ def test_the_reports_command_repeats_the_forecast(cli_here):
     assert again["metrics"] == json.loads(Path("first/result.json").read_text())["metrics"]
 
 
-@pytest.mark.slow
 def test_it_needs_no_torch_and_takes_no_notice_of_a_launcher(start):
     code = "import sys; sys.modules['torch'] = None; from trainmark.__main__ import main; main()"
     launcher = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -253,7 +270,6 @@ def test_it_needs_no_torch_and_takes_no_notice_of_a_launcher(start):
     assert (done.code, "FORECAST" in done.out) == (0, True), done.err
 
 
-@pytest.mark.slow
 def test_a_hugging_face_config_gives_the_shape():
     shape = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
     Path("config.json").write_text(json.dumps({"model_type": "llama", "intermediate_size": 1408} | shape))

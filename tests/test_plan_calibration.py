@@ -64,6 +64,21 @@ def test_the_interval_widens_with_the_distance_from_what_was_measured():
     assert "No step was measured on b200" in " ".join(result.warnings)
 
 
+def test_repeats_of_one_job_do_not_narrow_the_interval_of_another():
+    once, often = (forecast(LARGE, measured=measured([1.0] * count, SEEN[:1] * count)) for count in (1, 100))
+    assert margin(often) - 1 > 0.7 * (margin(once) - 1)
+
+
+def test_a_note_names_the_keys_that_measured_rows_took_from_the_command():
+    result = forecast(LARGE, measured=measured([1.0]), recompute="full", strategy="fsdp", tokens="1T")
+    assert [each for each in result.warnings if "took recompute=full from the command" in each]
+
+
+def test_two_runs_that_contradict_each_other_are_named():
+    result = forecast(LARGE, measured=measured([1, 10], SEEN[:1] * 2))
+    assert [each for each in result.warnings if "line 2" in each and "line 3" in each]
+
+
 def test_a_slow_network_is_told_from_slow_compute():
     rows = [JOB | {"ranks": 8, "parallel.tp": 4}, JOB | {"ranks": 128, "parallel.tp": 2}]
     truth, blind = forecast(*rows, network="80GB"), forecast(*rows)
@@ -210,9 +225,12 @@ def test_a_forecast_and_mixed_gpus_are_refused_as_evidence():
         forecast(LARGE, from_runs=runs)
 
 
-def test_a_log_of_nccl_tests_gives_its_rate():
+def test_logs_of_nccl_tests_give_their_rates():
     if not (log := ROOT.parent / "shared" / "samples" / "nccl-tests" / "a100x8_allgather.log").exists():
         pytest.skip(f"needs {log}")
+    two_hosts = forecast(LARGE, from_runs=log.with_name("h100x16_efa_allreduce.log"))
+    assert inputs(two_hosts)["Network out of a host"].origin == "measured"
+    assert "lists no hosts" in " ".join(two_hosts.warnings)
     links = inputs(forecast(LARGE | {"accelerator": "a100-40gb"}, from_runs=log))["Links inside a host"]
     largest = trainmark.load(log).select("bus_bandwidth")[-1]
     assert (links.origin, links.value) == ("measured", pytest.approx(largest.value, rel=0.02))

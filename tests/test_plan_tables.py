@@ -55,12 +55,14 @@ def test_an_empty_cell_takes_the_commands_value_and_rows_keep_their_order():
         (CLEAN.replace("global_batch", "ranks"), "the column ranks is there twice"),
         (CLEAN.replace("16,2,", "16,two,"), "line 2: parallel.tp=two: must be a whole number"),
         (CLEAN.replace("16,2,", "16,3,"), "line 2: parallel.tp=3 does not divide"),
+        ("ranks,parallel.pp\n128,128\n", "line 2: parallel.pp=128 makes more stages than llm.layers=32"),
         (CLEAN.replace("2048", "1000"), "line 3: global_batch=1000 is not a multiple"),
         (CLEAN.replace("16,2,", ",2,"), "line 2: the number of GPUs is not given"),
         (CLEAN.replace("61.5", "61,5"), "line 2: '5' is in column 5, which has no name"),
         (CLEAN.replace("61.5", '"61,500"'), "line 2: measured_step_time=61,500 could be read in two ways"),
         (CLEAN.replace("2048", "2.000"), "line 3: global_batch=2.000 could be read in two ways"),
         (CLEAN + "16,2\n", "line 4 has 2 cells"),
+        (CLEAN.replace("16,", "#REF!,"), "line 2: ranks=#REF!"),
         (CLEAN + "Total,,,63.75\n", "line 4: ranks=Total"),
         (CLEAN.partition("\n")[0], "no row below its header"),
         (CLEAN.partition("\n")[2], "no header"),
@@ -72,6 +74,13 @@ def test_an_empty_cell_takes_the_commands_value_and_rows_keep_their_order():
 def test_a_bad_row_or_column_is_named(text, cause):
     with pytest.raises(UsageError, match=f"runs.csv.*{cause}"):
         steps(text)
+
+
+def test_what_only_other_frameworks_can_run_is_forecast():
+    Path("rows.csv").write_text("parallel.tp,parallel.pp,parallel.interleave\n16,1,1\n1,8,5\n")
+    result = plan(layouts="rows.csv", ranks=64, global_batch=64, **JOB)
+    assert len(values(result)) == 2
+    assert result.warnings == ["Some pipeline stages of row 1 have no layer."]
 
 
 def test_files_past_the_limits_are_refused():

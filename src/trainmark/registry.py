@@ -54,7 +54,7 @@ def is_plug_in(typed: str) -> bool:
         return True
     if typed.removeprefix(BUILT_IN_PREFIX) in RUNNABLE:
         return False
-    if typed in (*WITH_SETTINGS, "plan"):
+    if typed in WITH_SETTINGS or (typed in _OTHERS and built_in(typed).forecasts):
         raise UsageError(f"{typed} is a command of its own; use trainmark {typed}")
     guess = nearest(typed, [*RUNNABLE, *plug_ins()])
     hint = f"did you mean {guess}?" if guess else "trainmark list shows those that exist"

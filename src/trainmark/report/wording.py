@@ -33,7 +33,7 @@ class Caveat(NamedTuple):
 def caveat(declarations: Declarations) -> Caveat | None:
     system, gpus = declarations.result.system, "GPUs or their links"
     if declarations.is_forecast:
-        return Caveat("Forecast", "any run", "Forecast", "A model calculated these figures, and no job ran.")
+        return Caveat("Forecast", "a real run", "Forecast", "Nothing here was measured.")
     if system.shared_gpus:
         return Caveat("Shared GPU", "links", "Shared GPU", "Ranks shared a GPU, and met over sockets.")
     if declarations.is_emulated:

@@ -87,8 +87,13 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
 
 
-def gather(runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accelerator]) -> Evidence:
-    """Take from each run what holds for a forecast on this device, and note each run that gives nothing."""
+def gather(
+    runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accelerator], gpus_per_host: int
+) -> Evidence:
+    """Take from each run what holds for a forecast on this device, and note each run that gives nothing.
+
+    `gpus_per_host` is for a log of nccl-tests that does not list its hosts.
+    """
     evidence, gpus = Evidence(), dict[str, Accelerator | None]()
     for run in runs:
         result, system = run.result, run.result.system
@@ -100,13 +105,13 @@ def gather(runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accele
         found = list(_take_storage(evidence, run))
         if is_alike:
             found += _take_devices(evidence, run, device)
-            found += _take_fabrics(evidence, run, next(iter(own.values()), None))
+            found += _take_fabrics(evidence, run, next(iter(own.values()), None), gpus_per_host)
             found += [*_take_failures(evidence, run), *_take_steps(evidence, run, device)]
         gpus |= own if found else {}
         if not found:
             evidence.notes.append(f"{run.path} was not used, because {_why_unused(result, device)}.")
         elif result.status != "complete" or result.verdict == "fail":
-            state = "found faults" if result.status == "complete" else "did not finish"
+            state = "failed a check" if result.status == "complete" else "did not finish"
             evidence.notes.append(f"{run.path} {state}; the forecast takes its figures as they are.")
     if len({each.name if each else name for name, each in gpus.items()}) > 1:
         raise UsageError(f"the runs of --from had different GPUs ({name_all(sorted(gpus))}); give one kind's")
@@ -167,11 +172,16 @@ def _take_devices(evidence: Evidence, run: SavedRun, device: Device) -> Iterator
         yield found
 
 
-def _take_fabrics(evidence: Evidence, run: SavedRun, gpu: Accelerator | None) -> Iterator[object]:
+def _take_fabrics(
+    evidence: Evidence, run: SavedRun, gpu: Accelerator | None, gpus_per_host: int
+) -> Iterator[object]:
     hosts = run.result.system.hosts
-    if not (host_ranks := max((each.ranks for each in hosts), default=0)):
-        return
+    host_ranks = max((each.ranks for each in hosts), default=gpus_per_host)
     taken = list(_take_collectives(evidence, run.result, gpu, host_ranks))
+    if taken and not hosts:
+        evidence.notes.append(
+            f"{run.path} lists no hosts, so each is taken to have had {gpus_per_host} GPUs."
+        )
     if not (gpu and gpu.rack_gpus):  # two hosts of a rack may have met over either fabric
         taken += _take_pairs(evidence, run.result)
     for rates in taken:

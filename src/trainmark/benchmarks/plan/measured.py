@@ -37,7 +37,7 @@ def calibrate(steps: Sequence[MeasuredStep], device: Device) -> tuple[Calibratio
         if reason := _why_impossible(step, factor):
             raise UsageError(f"{step.where}: {reason}")
     calibration = Calibration(Priors.on(device), jobs, [each.step_s for each in steps])
-    return calibration, list(_notes(steps, calibration, statistics.median(factors)))
+    return calibration, list(_notes(steps, calibration, min(factors)))
 
 
 def mean_error(steps: Sequence[MeasuredStep], calibration: Calibration) -> float:
@@ -74,10 +74,10 @@ def _why_impossible(step: MeasuredStep, factor: float) -> str | None:
     return None
 
 
-def _notes(steps: Sequence[MeasuredStep], calibration: Calibration, usual_factor: float) -> Iterator[str]:
-    if usual_factor > _UNLIKE_ANY and steps[0].case.hardware.device == "cuda":
+def _notes(steps: Sequence[MeasuredStep], calibration: Calibration, least_factor: float) -> Iterator[str]:
+    if least_factor > _UNLIKE_ANY and steps[0].case.hardware.device == "cuda":
         yield (
-            f"The measured steps take {format_number(usual_factor)} times as long as such jobs usually do. "
+            f"The measured steps take {format_number(least_factor)} times as long as usual, or more. "
             "The forecast follows them, so check global_batch, and the cluster with trainmark accept."
         )
     odd = [
@@ -85,5 +85,6 @@ def _notes(steps: Sequence[MeasuredStep], calibration: Calibration, usual_factor
         for each, own_s in zip(steps, calibration.left_out_s, strict=True)
         if not 1 / _FAR_OFF < each.step_s / own_s < _FAR_OFF
     ]
-    if odd and len(steps) > 2:
-        yield f"These steps are far from what the others forecast, and so count less: {name_all(odd)}."
+    if odd and len(steps) > 1:
+        outcome = "and so count less" if len(steps) > 2 else "so check them"
+        yield f"These steps are far from what the others forecast, {outcome}: {name_all(odd)}."

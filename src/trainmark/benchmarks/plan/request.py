@@ -11,6 +11,7 @@ from trainmark.benchmarks.plan import evidence, settings, tables
 from trainmark.benchmarks.plan.evidence import SavedRun
 from trainmark.benchmarks.plan.measured import MeasuredStep
 from trainmark.benchmarks.plan.rows import Row, RowMaker, why_no_job
+from trainmark.benchmarks.plan.settings import Options
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.fields import Duration, Section
@@ -22,6 +23,11 @@ from trainmark.parallel import accelerators
 MOST_MEASURED, MOST_LAYOUTS = 2000, 10_000
 _STEP_TOKENS, _LEAST_RANK_TOKENS = 2**22, 1024
 _MEASURED = "measured_step_time"
+_BATCH_KEYS = ("global_batch", "accumulate")
+_NOT_OF_A_STEP = (
+    *("device", "timeout", "catalogue", "tokens", "price"),
+    *("mtbf", "checkpoint_every", "checkpoint_bandwidth"),
+)
 
 
 class _Step(Section):
@@ -35,6 +41,14 @@ class Request:
     measured: Path | None = None
     layouts: Path | None = None
 
+    @property
+    def files(self) -> dict[str, list[str]]:
+        """The paths that it names, by the options' names."""
+        named = {"measured": self.measured, "layouts": self.layouts}
+        return {"from": [each.path for each in self.runs]} | {
+            name: [str(path)] for name, path in named.items() if path
+        }
+
 
 class Reader:
     """Reads the request's runs and files."""
@@ -47,7 +61,11 @@ class Reader:
         self.device: Device = common.device if common.device != "auto" else "cuda"
         if common.device == "auto" and self._given.get("step_time") and not self._given.get("accelerator"):
             self.device = "emulated"  # only emulation has a compute time and no GPU
-        self.evidence = evidence.gather(request.runs, self.device, accelerators.catalogue(common.catalogue))
+        known, host_gpus = (
+            accelerators.catalogue(common.catalogue),
+            keys.build(Options, self._given).gpus_per_host,
+        )
+        self.evidence = evidence.gather(request.runs, self.device, known, host_gpus)
         self._maker = RowMaker(self.device, self.evidence)
         self.notes = list(self.evidence.notes)
 
@@ -89,6 +107,15 @@ class Reader:
                     others.append(device)
                 else:
                     steps.append(MeasuredStep(where, self._row(cells).case, step_s))
+        taken = [
+            key for key in self._given if key not in _NOT_OF_A_STEP and not key.startswith("projection.")
+        ]
+        if taken := [key for key in taken if any(not _states(cells, key) for _, cells in lines)]:
+            values = name_all([f"{key}={keys.show(self._given[key])}" for key in taken])
+            self.notes.append(
+                f"Rows of {self._request.measured} took {values} from the command. If those runs had other "
+                "settings, give them in columns, or the calibration is wrong."
+            )
         if others:
             self.notes.append(
                 f"{self._request.measured} has {plural(len(others), 'row')} with device="
@@ -106,16 +133,19 @@ class Reader:
         return None if device in ("auto", self.device) else device
 
     def _row(self, cells: Mapping[str, str]) -> Row:
-        """A row's way to state its batch, its model or its sharding replaces the command's."""
-        values = dict(self._given)
-        if "global_batch" in cells or "accumulate" in cells:
-            values = {key: each for key, each in values.items() if key not in ("global_batch", "accumulate")}
-        if cells.get("strategy", "").lower() == "ddp":
-            values.pop("parallel.shard_size", None)
+        """The command's keys fill in what the row leaves open."""
+        values = {key: value for key, value in self._given.items() if not _states(cells, key)}
         row = self._maker.row(values | dict(cells))
         if reason := why_no_job(row):
             raise UsageError(reason)
         return row
+
+
+def _states(cells: Mapping[str, str], key: str) -> bool:
+    """Whether a row settles this key, as its `accumulate` does a `global_batch`, and DDP a `shard_size`."""
+    if key in _BATCH_KEYS:
+        return any(each in cells for each in _BATCH_KEYS)
+    return key in cells or (key == "parallel.shard_size" and cells.get("strategy", "").lower() == "ddp")
 
 
 def _is_whole(annotation: object) -> bool:

@@ -22,7 +22,7 @@ from trainmark.parallel.accelerators import Accelerator
 from trainmark.parallel.job import LlmJob
 from trainmark.parallel.refusals import why_not
 
-_ENDS = 2  # Megatron lets the embedding and the head each have a stage without a layer
+_MOST_STAGES_A_LAYER = 2  # Megatron and Nanotron let a stage have no layer
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,8 @@ def _check_peak(on: Hardware, settings: Settings, precision: str) -> None:
 def why_no_job(row: Row) -> str | None:
     """Say why these settings describe no job. What only trainmark's own engine refuses is let through."""
     llm, own = row.settings.llm, row.settings.parallel
-    if own.pp * (own.interleave if own.pp > 1 else 1) <= llm.layers + _ENDS:
-        llm = llm.model_copy(update={"layers": llm.layers + _ENDS})
+    if own.pp * (own.interleave if own.pp > 1 else 1) <= _MOST_STAGES_A_LAYER * llm.layers:
+        llm = llm.model_copy(update={"layers": _MOST_STAGES_A_LAYER * llm.layers})
         row = row.changed({"parallel.interleave": 1})
     if own.tp % llm.kv_head_count == 0:  # frameworks repeat the key heads then
         llm = llm.model_copy(update={"kv_heads": own.tp})

@@ -1,5 +1,6 @@
 """Search the layouts that fit for the fastest ones."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -38,17 +39,23 @@ _SAME_SPEED = 0.002  # of layouts within this of each other, the one with less m
 class Search:
     """Searches one model on one kind of hardware. The layout keys that the row was given are held."""
 
-    def __init__(self, row: Row, calibration: Calibration, memory_bytes: float | None = None) -> None:
+    def __init__(self, row: Row, calibration: Calibration) -> None:
         self._row, self._calibration, self._describer = row, calibration, Describer()
         gpu = row.hardware.accelerator if row.hardware.device != "cpu" else None
-        self.usable_bytes = USABLE_SHARE * (memory_bytes or (gpu.memory_bytes if gpu else math.inf))
+        self.usable_bytes = USABLE_SHARE * (gpu.memory_bytes if gpu else math.inf)
         values = keys.dotted(row.settings.model_dump())
         held = {key for key in LAYOUT_KEYS if key in row.given}
         # Without a global batch the micro-batch sets the step's work, and step_time is that of one of them.
         held |= {"batch_size"} if row.settings.global_batch is None else set()
         is_timed = row.hardware.device == "emulated" and row.settings.step_time is not None
         held |= {"batch_size", "recompute"} if is_timed else set()
-        self._held = {key: values[key] for key in held}
+        self.held = {key: values[key] for key in LAYOUT_KEYS if key in held}
+
+    def with_more_memory(self, factor: float) -> "Search":
+        """The copy shares the descriptions that this search has made."""
+        larger = copy.copy(self)
+        larger.usable_bytes *= factor
+        return larger
 
     def best(self, ranks: int, count: int) -> list[Row]:
         """The fastest layouts at this world size, the best first. No two have the same degrees."""
@@ -87,7 +94,7 @@ class Search:
 
     def least_bytes(self, ranks: int) -> float | None:
         """The memory of the layout that needs the least, or None if none divides the job."""
-        base, recompute = self._row.case, self._held.get("recompute", "full")
+        base, recompute = self._row.case, self.held.get("recompute", "full")
         jobs = (
             _with(base.job, layout, *batch, recompute)
             for layout in self.layouts(ranks)
@@ -120,9 +127,9 @@ class Search:
 
     def _interleaves(self, pp: int) -> Sequence[int]:
         """Stages of unequal length would stall an interleaved pipeline in ways that the model leaves out."""
-        layers, given = self._row.settings.llm.layers, self._held.get("parallel.interleave", 1)
+        layers, given = self._row.settings.llm.layers, self.held.get("parallel.interleave", 1)
         if pp == 1:
-            return [1] if given == 1 or "parallel.pp" in self._held else []
+            return [1] if given == 1 or "parallel.pp" in self.held else []
         even = [each for each in range(2, _MOST_INTERLEAVE + 1) if -layers % (pp * each) <= _SHORT_STAGES]
         return self._choices("parallel.interleave", [1, *even])
 
@@ -130,7 +137,7 @@ class Search:
         """Whole shards, and those within one host or eight. In a pipeline, FSDP is the same as ZeRO-1."""
         smaller = [each for each in (on_host, 8 * on_host) if 1 < each < copies]
         usual: list[Strategy] = ["zero1", "fsdp"] if pp == 1 else ["zero1"]
-        if "parallel.shard_size" not in self._held or self._held["parallel.shard_size"] is None:
+        if "parallel.shard_size" not in self.held or self.held["parallel.shard_size"] is None:
             usual = ["ddp", *usual] if copies > 1 else ["ddp"]
         for strategy in self._choices("strategy", usual):
             sizes = [None, *smaller] if strategy == "fsdp" else [None]
@@ -145,14 +152,14 @@ class Search:
         most = _MOST_BATCH_TOKENS * layout.cp // settings.sequence_length
         for size in self._choices("batch_size", _batch_sizes(sequences, most)):
             count = sequences // size if sequences else settings.accumulate
-            is_filled = count >= layout.pp or "parallel.interleave" in self._held
+            is_filled = count >= layout.pp or "parallel.interleave" in self.held
             if layout.interleave > 1 and (not is_filled or (count or 1) % schedule.rounds(layout, count)):
                 continue
             if sequences % size == 0:
                 yield size, count
 
     def _choices(self, key: str, usual: Sequence[T]) -> Sequence[T]:
-        return [self._held[key]] if key in self._held else usual
+        return [self.held[key]] if key in self.held else usual
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -13,10 +13,11 @@ from trainmark.core.errors import UsageError, nearest
 from trainmark.core.units import format_bytes, plural
 
 MAX_BYTES = 8 * 2**20
-FREE_COLUMNS = ("notes", "note", "comment", "comments", "name")
+FREE_COLUMNS = ("name", "notes", "note", "comment", "comments", "remarks", "remark", "description")
 """Columns for the user's own text, which are not read."""
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # a spreadsheet's #REF! or #N/A is no comment
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \xa0\u202f])\d{3}(\1\d{3})*")
 _DECIMAL_COMMA = re.compile(r"\d*,\d+([eE][+-]?\d+)?\s*[^\d\s,.][^,]*|\d*,\d+")
 
@@ -118,7 +119,7 @@ def _records(path: Path, text: str, separator: str, first: int) -> Iterator[tupl
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not _COMMENT.match(cells[0]):
                 yield first + reader.line_num, cells
     except csv.Error as error:
         raise UsageError(f"{path}, line {first + reader.line_num}: {error}") from None

@@ -35,7 +35,7 @@ from trainmark.core.units import (
 from trainmark.parallel.layout import Layout
 
 _COLUMNS, _SHOWN_ROWS, _DRAWN_ROWS, _COMMAND_WIDTH = 5, 30, 10, 74
-_LISTED = ("GPUs", "tp", "pp", "Step", "  95% from", "  to", "MFU", "Memory", "Time", "Cost")
+_LISTED = ("Ranks", "tp", "pp", "Step", "  95% from", "  to", "MFU", "Memory", "Time", "Cost")
 _SPANS = (("days", 86400), ("hours", 3600), ("seconds", 1))
 _LEAST_SHARE = 0.005
 
@@ -105,7 +105,7 @@ def _layout(row: Mapping[str, Any]) -> Layout:
 
 def _show(value: float, unit: str) -> str:
     if unit == "money":
-        return format_number(value) if value < 1e6 else f"{format_number(value / 1e6)} million"
+        return format_number(value) if value < 1e6 else f"{format_number(value / 1e6)}M"
     return format_span(value) if unit == "seconds" else format_value(value, unit)
 
 
@@ -120,14 +120,20 @@ def _headline(row: Mapping[str, Any], figures: Figures) -> str:
     step = f"a step of {_with_range(figures[metrics.STEP_TIME.name])}"
     time, cost = figures.get(metrics.TRAINING_TIME.name), figures.get(metrics.COST.name)
     words = [_with_range(time) if time else step, *([f"costing {_with_range(cost)}"] if cost else [])]
-    return f"{', '.join(words)}, in {str(_layout(row)).partition(' (')[0]}"
+    unfit = ", which does not fit in memory" if _is_overfull(figures) else ""
+    return f"{', '.join(words)}, in {str(_layout(row)).partition(' (')[0]}{unfit}"
+
+
+def _is_overfull(figures: Figures) -> bool:
+    share = figures.get(metrics.MEMORY_SHARE.name)
+    return share is not None and share.value > metrics.USABLE_SHARE
 
 
 def _cells(row: Mapping[str, Any], figures: Figures) -> dict[str, str]:
     """What the tables can show of a row. A degree of 1 is left empty."""
     layout, step = _layout(row), figures[metrics.STEP_TIME.name]
     degrees = {"tp": layout.tp, "cp": layout.cp, "pp": layout.pp, "dp": layout.dp, "ep": layout.ep}
-    shown = {"GPUs": f"{layout.ranks:,}"} | {
+    shown = {"Ranks": f"{layout.ranks:,}"} | {
         axis: f"{size:,}" if size > 1 else "" for axis, size in degrees.items()
     }
     shown |= {
@@ -155,7 +161,7 @@ def _side_by_side(forecast: Forecast, rows: list[dict[str, Metric]], spent_s: Sp
     """A few rows each get a column, with all their settings and the parts of their step."""
     columns = [_cells(row, figures) for row, figures in zip(forecast.rows, rows, strict=True)]
     for column, own_s in zip(columns, spent_s.values(), strict=True):
-        shares = {PARTS[part]: seconds / sum(own_s.values()) for part, seconds in own_s.items()}
+        shares = {f"Share of {part}": seconds / sum(own_s.values()) for part, seconds in own_s.items()}
         column |= {title: f"{share:.0%}" if share >= _LEAST_SHARE else "" for title, share in shares.items()}
     lines = [
         [title, *(column[title] or "-" for column in columns)]
@@ -174,8 +180,7 @@ def _listing(forecast: Forecast, rows: list[dict[str, Metric]]) -> Table:
 
 
 def _overfull(rows: list[dict[str, Metric]]) -> Iterator[Text]:
-    shares = (figures.get(metrics.MEMORY_SHARE.name) for figures in rows)
-    if full := [index for index, each in enumerate(shares) if each and each.value > metrics.USABLE_SHARE]:
+    if full := [index for index, figures in enumerate(rows) if _is_overfull(figures)]:
         which = f"Rows {name_all(full)} do" if len(full) > 1 else f"Row {full[0]} does"
         yield Text(f"{which} not fit, with over {metrics.USABLE_SHARE:.0%} of the GPU's memory.")
 

@@ -30,6 +30,8 @@ _OTHER_GPU = 0.5
 """The share of a parameter's spread that lies between one kind of GPU and another, in one framework."""
 _PRIOR_RUNS = 6
 """The sizes above count as much as this many runs, when the runs show a larger or a smaller scatter."""
+_DEGREES = 12
+"""The degrees of freedom of the interval before any run. Real errors have heavier tails than normal ones."""
 _SURPRISE = 1.7
 """A run that is more standard deviations than this from what the others forecast counts less."""
 _MEDIAN_SQUARE = 0.455  # of a standard normal variable
@@ -149,7 +151,7 @@ class Calibration:
         deviation = np.sqrt(self._scatter * np.maximum(variance, _NOISE**2))
         step_s = np.maximum(np.exp(logs), jobs.least_s)
         parts_s = np.vstack(step.parts_s(jobs.work, self._points(jobs, self._offsets)))
-        margin = np.exp(student(0.95, _PRIOR_RUNS + self._runs) * deviation)
+        margin = np.exp(student(0.95, _DEGREES + self._runs) * deviation)
         return Forecasts(step_s, margin, Parts(*(parts_s * step_s / parts_s.sum(axis=0))))
 
     def _shares(self, jobs: Jobs) -> Array:
@@ -188,7 +190,10 @@ class Calibration:
             noise = np.maximum(_NOISE**2, noise + excess)
             # Runs that scatter widely must not drag the parameters far from what they can mean.
             size *= (_PRIOR_RUNS + self._runs * usual) / (_PRIOR_RUNS + self._runs)
-        self._scatter = (_PRIOR_RUNS + float(residuals @ self._weights)) / (_PRIOR_RUNS + self._runs)
+        # Runs that agree, as repeats of one job do, say nothing of what they did not depend on.
+        self._scatter = max(
+            1.0, (_PRIOR_RUNS + float(residuals @ self._weights)) / (_PRIOR_RUNS + self._runs)
+        )
         self.left_out_s = np.exp(measured - surprises)
 
     def _descend(self, jobs: Jobs, measured: Array, covariance: Array) -> None:
