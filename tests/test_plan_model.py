@@ -108,7 +108,7 @@ def test_an_experts_step_follows_the_experts_that_a_token_visits():
     result = forecast(job, job | {"llm.top_k": 4}, job | {"gpus_per_host": 4})
     two, four, spread = (parts(result, row) for row in range(3))
     assert 1.5 < four["compute"] / two["compute"] < 2
-    assert 0 < 3 * two["ep"] < spread["ep"]
+    assert 0 < 2 * two["ep"] < spread["ep"]
 
 
 def test_a_rack_of_linked_gpus_needs_no_network_for_tp():

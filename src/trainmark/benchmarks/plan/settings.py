@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
     "projection.checkpoint_size": "The size of a checkpoint; none means the fp32 weights and moments",
 }
 _DEFAULTS = {"ranks": None, "model": "llm", "step_time": None, "optimizer": "adamw", "device": "cuda"}
-_DEFAULTS |= {"projection.host_mtbf": "260d"} | dict.fromkeys(LAYOUT_KEYS, "searched")
+_DEFAULTS |= {"projection.host_mtbf": "260d", "mtbf": "unset"} | dict.fromkeys(LAYOUT_KEYS, "searched")
 USUAL_KEYS = (
     *("model", "sequence_length", "global_batch", "accelerator", "gpus_per_host", "network", "precision"),
     *("tokens", "price", "parallel.tp", "parallel.pp", "strategy", "projection.host_mtbf"),
@@ -62,7 +62,7 @@ class Options(Section):
     checkpoint_bandwidth: Maybe[BandwidthFloor] = None
     """The rate at which the whole job writes and reads a checkpoint"""
     mtbf: Maybe[Annotated[float, Field(ge=0.1, le=1e12), BeforeValidator(parse_seconds)]] = None
-    """The mean time between the job's failures, in place of projection.host_mtbf; if set to none, never"""
+    """The mean time between the job's failures, in place of projection.host_mtbf; none means never"""
     projection: Projection = Projection()
 
 
