@@ -1,9 +1,11 @@
 """The settings of `model=llm`: its shape, its presets, and the degrees of parallelism."""
 
+from collections.abc import Container
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from trainmark.core.errors import UsageError
 from trainmark.core.fields import Count, Flag, Index, Maybe, Section
 from trainmark.core.jobs import RankCount
 
@@ -97,3 +99,9 @@ class Parallel(Section):
     @property
     def splits_model(self) -> bool:
         return self.model_ranks * self.ep > 1
+
+
+def refuse_dp(keys: Container[str]) -> None:
+    """As an unknown key, it would get another axis for a hint, which would be another job."""
+    if "parallel.dp" in keys:
+        raise UsageError("parallel.dp is not a setting: it is the ranks / (tp x pp x cp), so set it with -n")

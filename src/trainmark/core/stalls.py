@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from trainmark.core.units import ceil_div, format_seconds
+from trainmark.core.errors import UsageError
+from trainmark.core.units import ceil_div, format_bytes, format_seconds
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -123,6 +124,18 @@ def in_threads(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iter
 def open_to_read(path: Path, *, may_be_pipe: bool = False) -> io.BufferedReader:
     """Open a file whose every read has the default deadline. A pipe is only for a path that a user names."""
     return io.BufferedReader(_Watched(path, may_be_pipe), _READ_BYTES)
+
+
+def read_within(path: Path, most_bytes: int, kind: str) -> bytes:
+    """Read a file or a pipe that a user names, and refuse one that is over the limit for its `kind`."""
+    try:
+        with open_to_read(Path(os.path.expanduser(path)), may_be_pipe=True) as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > most_bytes:
+        raise UsageError(f"{path} is over {format_bytes(most_bytes)}, the limit for {kind}")
+    return data
 
 
 def is_folder(path: Path) -> bool:

@@ -5,7 +5,6 @@ turn `4:1` into 241, `010` into 8 and leave `1e2` a string.
 """
 
 import codecs
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -14,7 +13,6 @@ import yaml
 
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError
-from trainmark.core.units import format_bytes
 
 Tree: TypeAlias = "str | list[Tree] | dict[str, Tree] | None"
 
@@ -24,13 +22,7 @@ MAX_VALUES = 20_000
 
 
 def read_yaml(path: Path) -> Tree:
-    try:
-        with stalls.open_to_read(Path(os.path.expanduser(path)), may_be_pipe=True) as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a settings file")
+    data = stalls.read_within(path, MAX_BYTES, "a settings file")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A stray byte in a comment does no harm; one in a key or a value is refused where that is read.
     return parse_yaml(data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"), str(path))

@@ -21,7 +21,7 @@ Changes = dict[str, object]
 _SHOWN = 3
 # For each world size, so that a refusal comes within seconds. An estimate's time grows with the layers.
 _MOST_TRIED, _MOST_LAYERS_TRIED = 150, 20_000
-_LARGEST_JOB = 2**17
+LARGEST_JOB = 2**17
 _DEGREES = ("parallel.tp", "parallel.pp", "parallel.cp", "parallel.ep")
 _WORK_KEYS = ("sequence_length", "global_batch", "batch_size", "accumulate")
 """A change in one of these changes the work of a step, and not only who does it."""
@@ -33,7 +33,7 @@ def advice(settings: Settings, ranks: int, room: Room) -> str:
     found += [(size, {}) for size in _other_sizes(settings, ranks, room)]
     if found:
         return f"The nearest layouts that work:{_lines(found)}"
-    larger = [ranks * factor for factor in doublings(_LARGEST_JOB)[1:] if ranks * factor <= _LARGEST_JOB]
+    larger = [ranks * factor for factor in doublings(LARGEST_JOB)[1:] if ranks * factor <= LARGEST_JOB]
     here = [size for size in larger if size <= (room.most_ranks or size)]
     if found := _at_smallest(settings, here, room):
         return f"No layout works on {plural(ranks, 'rank')}. The nearest layouts that work:{_lines(found)}"
@@ -61,10 +61,10 @@ def _lines(found: Iterable[tuple[int, Changes]]) -> str:
 
 def _other_sizes(settings: Settings, ranks: int, room: Room) -> list[int]:
     """The next smaller and the next larger world size at which the settings work as they are."""
-    unit, most = sizes.layout_ranks(settings), room.most_ranks or _LARGEST_JOB
+    unit, most = sizes.layout_ranks(settings), room.most_ranks or LARGEST_JOB
     near = range(max(1, ranks // unit - 8), ranks // unit + 9)
     tried = sorted(
-        {unit * each for each in (*near, *(2**power for power in range(_LARGEST_JOB.bit_length())))}
+        {unit * each for each in (*near, *(2**power for power in range(LARGEST_JOB.bit_length())))}
     )
     sides = [each for each in tried[::-1] if each < ranks], [each for each in tried if each > ranks]
     works = ((size for size in side if size <= most and _works(settings, size, room)) for side in sides)

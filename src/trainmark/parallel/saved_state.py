@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainmark.parallel.job import LlmJob, Unit
 from trainmark.parallel.layout import Group, Layout
 
-_PARAMETER_BYTES = {"adamw": 12, "sgd": 8}  # the weight and the optimizer's moments, all in fp32
+PARAMETER_BYTES = {"adamw": 12, "sgd": 8}  # the weight and the optimizer's moments, all in fp32
 
 
 @dataclass(frozen=True)
@@ -35,4 +35,4 @@ def saved_parts(job: LlmJob, rank: int, optimizer: str) -> list[SavedPart]:
             alike: tuple[Group, ...] = (unit.groups[0], "tp") if tensor.tp_dim is None else unit.groups[:1]
             groups = tuple(group for group in alike if job.layout.size(group) > 1)
             numels[groups] = numels.get(groups, 0) + Unit(unit.name, (tensor,)).shard_numel(job.layout)
-    return [SavedPart(groups, numel * _PARAMETER_BYTES[optimizer]) for groups, numel in numels.items()]
+    return [SavedPart(groups, numel * PARAMETER_BYTES[optimizer]) for groups, numel in numels.items()]

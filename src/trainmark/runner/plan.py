@@ -11,6 +11,7 @@ from trainmark.benchmarks.base import Benchmark, Plan
 from trainmark.benchmarks.scorecard import SCORECARD
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
+from trainmark.core.llm_settings import refuse_dp
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.core.settings import QUICK
 from trainmark.parallel import accelerators
@@ -132,8 +133,7 @@ def _sort_keys(
 
     for_plug_ins = {key: value for key, value in typed.items() if is_taken(key)}
     given = {key.removeprefix(BUILT_IN_PREFIX): value for key, value in typed.items() if not is_taken(key)}
-    if "parallel.dp" in given:  # the nearest known key is another axis, which would run another job
-        raise UsageError("parallel.dp is not a setting: it is the ranks / (tp x pp x cp), so set it with -n")
+    refuse_dp(given)
     checked = {spelled(key): value for key, value in given.items() if not _is_open(key, benchmarks)}
     keys.refuse_unknown(checked | for_plug_ins, [*map(spelled, built_in_keys), *plug_in_keys])
     return keys.without_nulls(given, all_settings.fields()), for_plug_ins

@@ -26,7 +26,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Row(metrics.CORRECT.title, check=metrics.CORRECT.name)
     yield Heading("Breakdown of a step", "compute")
     caption = "A wait for a late peer counts as what made that peer late."
-    yield _bars("Where the time went", {"Mean over ranks": spent_s}, metrics.PARTS, caption)
+    yield views.step_bars("Where the time went", {"Mean over ranks": spent_s}, metrics.PARTS, caption)
     yield _table(result, spent_s, step_s)
     yield from _stages(result)
 
@@ -77,12 +77,6 @@ def _stages(result: Result) -> Iterator[StackedBars]:
     titles = {"idle" if part == "bubble" else part: title for part, title in metrics.PARTS.items()}
     if by_stage:
         caption = "As each stage's ranks saw it: a wait for a late peer counts where the rank waited."
-        yield _bars("By pipeline stage", by_stage, titles | {"idle": "Waiting for other stages"}, caption)
-
-
-def _bars(
-    title: str, bars: Mapping[str, Mapping[str, float]], titles: Mapping[str, str], caption: str
-) -> StackedBars:
-    names = [name if any(own.get(part) for own in bars.values()) else "" for part, name in titles.items()]
-    rows = [(name, [own.get(part, 0.0) for part in titles]) for name, own in bars.items()]
-    return StackedBars(title, rows, names, "time in a step", "seconds", caption=caption)
+        yield views.step_bars(
+            "By pipeline stage", by_stage, titles | {"idle": "Waiting for other stages"}, caption
+        )

@@ -1,9 +1,9 @@
 """Blocks that the views of several benchmarks are made of."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from trainmark.core.blocks import BarChart, Line, LineChart, Point, Row, points
+from trainmark.core.blocks import BarChart, Line, LineChart, Point, Row, StackedBars, points
 from trainmark.core.result import Metric, MetricDef, Result
 from trainmark.core.units import format_number, format_value
 
@@ -65,3 +65,12 @@ def rank_chart(title: str, by_rank: Sequence[Point], unit: str, caption: str) ->
             f"the median is {format_value(median, unit)}."
         )
         yield BarChart(title, [Line("", by_rank)], "rank", unit, caption=caption)
+
+
+def step_bars(
+    title: str, bars: Mapping[str, Mapping[str, float]], titles: Mapping[str, str], caption: str = ""
+) -> StackedBars:
+    """A bar for each step in `bars`, which gives the seconds of the parts that `titles` names."""
+    names = [name if any(own.get(part) for own in bars.values()) else "" for part, name in titles.items()]
+    rows = [(name, [own.get(part, 0.0) for part in titles]) for name, own in bars.items()]
+    return StackedBars(title, rows, names, "time in a step", "seconds", caption=caption)

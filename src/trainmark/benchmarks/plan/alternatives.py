@@ -13,10 +13,10 @@ from trainmark.benchmarks.plan.search import Search
 from trainmark.core import keys
 from trainmark.core.result import Metric
 from trainmark.core.units import ceil_div, format_bytes, name_all, plural
+from trainmark.parallel.nearest import LARGEST_JOB
 from trainmark.parallel.refusals import why_not
 
 _SIZE_FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
-_LARGEST_JOB = 2**17
 
 
 def other_sizes(first: Outcome, search: Search, reader: Reader, forecaster: Forecaster) -> list[Outcome]:
@@ -59,6 +59,8 @@ def faster_on_fewer(first: Outcome, sizes: Sequence[Outcome]) -> Iterator[str]:
 
 def changes(first: Outcome, base: Row, search: Search, forecaster: Forecaster) -> Iterator[Metric]:
     """The time that each improvement of the cluster would save."""
+    if first.goodput.value < LEAST_GOODPUT:
+        return
     on, calibration = base.hardware, forecaster.calibration
     faster = replace(on, network=on.network.faster(2))
     searches = {"network": Search(replace(base, hardware=faster), calibration)}
@@ -70,7 +72,7 @@ def changes(first: Outcome, base: Row, search: Search, forecaster: Forecaster) -
         "failures": first.failures.rarer(2),
     }
     changed |= {name: replace(first, failures=each) for name, each in failures.items()}
-    for name, each in changed.items() if first.goodput.value >= LEAST_GOODPUT else ():
+    for name, each in changed.items():
         saved = 1 - first.kept_tokens_per_s.value / each.kept_tokens_per_s.value
         yield metrics.TIME_SAVED.metric(max(0.0, saved), {"change": name})
 
@@ -104,13 +106,11 @@ def why_none(base: Row, search: Search, reader: Reader, forecaster: Forecaster) 
     )
     if sizes := [size for each in works for size in itertools.islice(each, 1)]:
         return f"{problem}. It fits on {' or '.join(f'{size:,}' for size in sizes)} GPUs: give -n {sizes[-1]}"
-    return f"{problem}. No job of up to {_LARGEST_JOB:,} GPUs works either, so change those settings"
+    return f"{problem}. No job of up to {LARGEST_JOB:,} GPUs works either, so change those settings"
 
 
 def _usual_sizes(host: int) -> list[int]:
     """Part of a host, each number of hosts up to 8, and then four sizes for each doubling."""
-    powers = [2**power for power in range(_LARGEST_JOB.bit_length())]
+    powers = [2**power for power in range(LARGEST_JOB.bit_length())]
     sizes = {host * ceil_div(quarters * power, 4) for power in powers for quarters in range(4, 8)}
-    return sorted(
-        size for size in {*sizes, *(each for each in powers if each < host)} if size <= _LARGEST_JOB
-    )
+    return sorted(size for size in {*sizes, *(each for each in powers if each < host)} if size <= LARGEST_JOB)

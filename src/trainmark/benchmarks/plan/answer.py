@@ -86,8 +86,8 @@ def _notes(rows: Sequence[Row], reader: Reader, steps: Sequence[measured.Measure
         index for index, each in enumerate(rows) if each.case.job.layout.stages > each.settings.llm.layers
     ]:
         yield f"Some pipeline stages of row {name_all(empty)} have no layer."
-    gpu, is_measured = first.hardware.accelerator, "links" in first.hardware.measured
-    if reader.device == "cuda" and gpu and not (gpu.link_bytes_per_s or is_measured):
+    gpu, is_measured = first.hardware.gpu, "links" in first.hardware.measured
+    if gpu and not (gpu.link_bytes_per_s or is_measured):
         yield (
             f"The catalogue has no link_bandwidth for {gpu.name}, so PCIe is assumed, and the interval "
             "leaves out that doubt. Run collectives on one host, and give that run to --from."

@@ -7,7 +7,7 @@ from typing import Any
 from trainmark.benchmarks.base import Benchmark, Command, Lazy, Needs, Plan, metrics_in
 from trainmark.benchmarks.plan import metrics, settings, view
 from trainmark.core import keys
-from trainmark.core.errors import UsageError
+from trainmark.core.llm_settings import refuse_dp
 from trainmark.core.result import Result
 from trainmark.core.settings import Settings
 
@@ -54,8 +54,7 @@ def plan_forecast(
     from trainmark.benchmarks.plan.request import Request
 
     typed, known = keys.overlay(keys.read_config(config) if config else {}, values), settings.fields()
-    if "parallel.dp" in typed:
-        raise UsageError("parallel.dp is not a setting: it is the ranks / (tp x pp x cp), so set it with -n")
+    refuse_dp(typed)
     # A config file that `run` reads too may have keys that say how to measure, and not what.
     unread = [key for key in typed if key not in known and key in settings.OF_MEASURING]
     keys.refuse_unknown({key: value for key, value in typed.items() if key not in unread}, known)

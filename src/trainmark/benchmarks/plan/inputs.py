@@ -53,7 +53,7 @@ def _compute(row: Row, evidence: Evidence) -> Iterator[Input]:
     gemm, copies = evidence.gemm_flops, evidence.memory_bytes_per_s
     source = ("measured", gemm.path) if gemm and "matmul" in on.measured else usual
     yield _input("Matrix products", on.gemm_flops[case.precision], "FLOP/s", source)
-    if on.device == "cuda" and on.accelerator and not on.accelerator.memory_bytes_per_s:
+    if on.gpu and not on.gpu.memory_bytes_per_s:
         usual = "assumed", "a guess, as the catalogue has no memory_bandwidth"
     source = ("measured", copies.path) if copies and copies.value == on.memory_bytes_per_s else usual
     yield _input("Memory bandwidth", on.memory_bytes_per_s, "bytes/s", source)
@@ -70,7 +70,7 @@ def _fabrics(row: Row, evidence: Evidence) -> Iterator[Input]:
         "GPUs in a host" if on.device == "cuda" else "Ranks on a host", on.gpus_per_host, "count", source
     )
     source = "assumed", f"the catalogue's {on.name}" if on.device == "cuda" else "a usual loopback"
-    if on.device == "cuda" and on.accelerator and not on.accelerator.link_bytes_per_s:
+    if on.gpu and not on.gpu.link_bytes_per_s:
         source = "assumed", "PCIe, as the catalogue has no link_bandwidth"
     if "links" in on.measured:
         source = "measured", name_all(evidence.links.paths)

@@ -47,7 +47,7 @@ def mean_error(steps: Sequence[MeasuredStep], calibration: Calibration) -> float
 
 def _why_impossible(step: MeasuredStep, factor: float) -> str | None:
     case, seconds = step.case, format_seconds(step.step_s)
-    job, gpu = case.job, case.hardware.accelerator
+    job, gpu = case.job, case.hardware.gpu
     if step.step_s < case.least_step_s:
         rate = (
             "the emulated rate" if case.hardware.device == "emulated" else f"the peak of {case.hardware.name}"
@@ -56,7 +56,7 @@ def _why_impossible(step: MeasuredStep, factor: float) -> str | None:
             f"a step of {seconds} is impossible, since its {job.tokens_per_step:,} tokens take "
             f"{format_seconds(case.least_step_s)} at {rate}; check ranks, global_batch and precision"
         )
-    if case.hardware.device != "cuda" or gpu is None:
+    if gpu is None:
         return None
     layout = job.layout
     ways = layout.tp * layout.pp * max(layout.ep, layout.shard if layout.strategy == "fsdp" else 1)

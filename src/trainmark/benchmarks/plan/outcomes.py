@@ -1,5 +1,6 @@
 """From the forecast of a step to a row's metrics."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Outcome:
     def tokens_per_s(self) -> Figure:
         return self.step_s.under(self.row.case.job.tokens_per_step)
 
-    @property
+    @functools.cached_property
     def goodput(self) -> Figure:
         step_s = self.step_s.value
         values = self.failures.goodput(step_s), *self.failures.goodput_interval(step_s)

@@ -19,7 +19,6 @@ from trainmark.core.settings import Settings
 from trainmark.core.units import name_all
 from trainmark.parallel import accelerators, hf_shape, nearest
 from trainmark.parallel.accelerators import Accelerator
-from trainmark.parallel.job import LlmJob
 from trainmark.parallel.refusals import why_not
 
 _MOST_STAGES_A_LAYER = 2  # Megatron and Nanotron let a stage have no layer
@@ -40,15 +39,7 @@ class Row:
 
     @functools.cached_property
     def case(self) -> Case:
-        settings = self.settings
-        return Case(
-            LlmJob.of(settings, self.ranks),
-            self.hardware,
-            self.options.precision,
-            settings.compile,
-            settings.optimizer,
-            settings.step_time,
-        )
+        return Case.of(self.settings, self.ranks, self.hardware, self.options.precision)
 
     def changed(self, changes: nearest.Changes) -> "Row":
         return replace(self, settings=nearest.changed(self.settings, changes))
@@ -106,8 +97,7 @@ class RowMaker:
             raise UsageError(f"the catalogue lacks the GPU of {step.run.path}; add it with catalogue=FILE")
         host_ranks = max(each.ranks for each in system.hosts)
         on = self._with_evidence(assumed if self._device == "emulated" else gpu, host_ranks, None)
-        job = LlmJob.of(settings, step.ranks)
-        return Case(job, on, settings.precision, settings.compile, settings.optimizer, settings.step_time)
+        return Case.of(settings, step.ranks, on, settings.precision)
 
     def _with_shape(self, values: dict[str, object]) -> dict[str, object]:
         is_shaped = any(key.startswith("llm.") for key in values)
@@ -115,7 +105,9 @@ class RowMaker:
             raise UsageError(
                 f"name a model: {', '.join(LLM_MODELS[1:])}, hf:NAME, or llm with llm.layers and so on"
             )
-        plain = own_settings.build({key: values[key] for key in ("model", "timeout") if key in values})[0]
+        plain = keys.build(
+            Settings, {"model": "llm"} | {key: values[key] for key in ("model", "timeout") if key in values}
+        )
         if plain.model.startswith("hf:"):
             return hf_shape.shape_of(plain.model, self._hf_config(plain.model, plain.timeout)) | values
         if plain.model not in LLM_MODELS:

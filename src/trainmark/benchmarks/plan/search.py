@@ -31,6 +31,7 @@ _FINALISTS = 40
 """The layouts that get a whole forecast, which may order them otherwise than the parameters alone."""
 _LEAST_CP_POSITIONS = 1024
 _MOST_BATCH_TOKENS = 2**16  # a larger micro-batch gains nothing more
+_BATCH_SIZES = sorted({factor * power for power in doublings(2**16) for factor in (1, 3)})
 _MOST_INTERLEAVE = 16
 _SHORT_STAGES = 2  # the two ends may lack a layer, as they have the embedding and the head
 _SAME_SPEED = 0.002  # of layouts within this of each other, the one with less memory is the better
@@ -150,7 +151,8 @@ class Search:
         settings = self._row.settings
         sequences = (settings.global_batch or 0) // layout.dp
         most = _MOST_BATCH_TOKENS * layout.cp // settings.sequence_length
-        for size in self._choices("batch_size", _batch_sizes(sequences, most)):
+        usual = [each for each in _BATCH_SIZES if sequences % each == 0 and each <= max(1, most)]
+        for size in self._choices("batch_size", usual):
             count = sequences // size if sequences else settings.accumulate
             is_filled = count >= layout.pp or "parallel.interleave" in self.held
             if layout.interleave > 1 and (not is_filled or (count or 1) % schedule.rounds(layout, count)):
@@ -164,12 +166,6 @@ class Search:
 
 def _divisors(number: int, most: int) -> list[int]:
     return [each for each in range(1, max(1, min(number, most)) + 1) if number % each == 0]
-
-
-def _batch_sizes(sequences: int, most: int) -> list[int]:
-    """The powers of two, and three times those."""
-    sizes = sorted({factor * power for power in doublings(2**16) for factor in (1, 3)})
-    return [each for each in sizes if sequences % each == 0 and each <= max(1, most)]
 
 
 def _with(job: LlmJob, layout: Layout, batch_size: int, micro_batches: int, recompute: Recompute) -> LlmJob:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError, nearest
-from trainmark.core.units import format_bytes, plural
+from trainmark.core.units import plural
 
 MAX_BYTES = 8 * 2**20
 FREE_COLUMNS = ("name", "notes", "note", "comment", "comments", "remarks", "remark", "description")
@@ -74,13 +73,7 @@ def read(path: Path, keys: Collection[str], whole_numbers: Collection[str], most
 
 
 def _text(path: Path) -> str:
-    try:
-        with stalls.open_to_read(Path(os.path.expanduser(path)), may_be_pipe=True) as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a CSV file")
+    data = stalls.read_within(path, MAX_BYTES, "a CSV file")
     if b"\0" in data:
         raise UsageError(f"{path} is a workbook, UTF-16 or no text at all; save it as CSV in UTF-8")
     return data.decode("utf-8-sig", errors="replace")

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.breakdown.metrics import PARTS
+from trainmark.benchmarks.common.views import step_bars
 from trainmark.benchmarks.plan import metrics
 from trainmark.core.blocks import (
     Block,
@@ -16,7 +17,6 @@ from trainmark.core.blocks import (
     LineChart,
     Point,
     Setup,
-    StackedBars,
     Table,
     Text,
     points,
@@ -61,7 +61,8 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Heading("The best layouts" if forecast.is_search else "Layouts", "compute")
     yield _side_by_side(forecast, rows, spent_s) if len(rows) <= _COLUMNS else _listing(forecast, rows)
     yield from _overfull(rows)
-    yield _bars(spent_s)
+    drawn = {f"Row {row}": own_s for row, own_s in spent_s.items() if row < _DRAWN_ROWS}
+    yield step_bars("Where a step goes (forecast)", drawn, PARTS)
     if is_one_job:
         yield Heading("Time and cost", "compute")
         yield from _training(result, rows[0])
@@ -183,13 +184,6 @@ def _overfull(rows: list[dict[str, Metric]]) -> Iterator[Text]:
     if full := [index for index, figures in enumerate(rows) if _is_overfull(figures)]:
         which = f"Rows {name_all(full)} do" if len(full) > 1 else f"Row {full[0]} does"
         yield Text(f"{which} not fit, with over {metrics.USABLE_SHARE:.0%} of the GPU's memory.")
-
-
-def _bars(spent_s: SpentS) -> StackedBars:
-    drawn = dict(list(spent_s.items())[:_DRAWN_ROWS])
-    bars = [(f"Row {row}", [own[part] for part in PARTS]) for row, own in drawn.items()]
-    names = [title if any(own[part] for own in drawn.values()) else "" for part, title in PARTS.items()]
-    return StackedBars("Where a step goes (forecast)", bars, names, "time in a step", "seconds")
 
 
 def _training(result: Result, figures: Figures) -> Iterator[Text]:

@@ -1,8 +1,10 @@
 """What one forecast is about."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from trainmark.benchmarks.plan.model.hardware import Hardware
+from trainmark.core.settings import Settings
 from trainmark.parallel import shape
 from trainmark.parallel.job import LlmJob
 from trainmark.parallel.memory import Optimizer
@@ -20,6 +22,11 @@ class Case:
     optimizer: Optimizer = "adamw"
     step_time: float | None = None
     """The setting of that name, which only emulation reads."""
+
+    @classmethod
+    def of(cls, settings: Settings, ranks: int, hardware: Hardware, precision: str) -> Self:
+        job = LlmJob.of(settings, ranks)
+        return cls(job, hardware, precision, settings.compile, settings.optimizer, settings.step_time)
 
     @property
     def peak_flops(self) -> float | None:

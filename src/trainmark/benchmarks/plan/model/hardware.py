@@ -40,13 +40,16 @@ class Hardware:
     """Which of the parameters `matmul`, `links` and `network` multiply a rate that was measured."""
 
     @property
+    def gpu(self) -> Accelerator | None:
+        """The accelerator, if the job really runs on it."""
+        return self.accelerator if self.device == "cuda" else None
+
+    @property
     def name(self) -> str:
-        return self.accelerator.name if self.device == "cuda" and self.accelerator else self.device
+        return self.gpu.name if self.gpu else self.device
 
     def linked_ranks(self, world_size: int) -> int:
-        return linked_ranks(
-            self.accelerator if self.device == "cuda" else None, self.gpus_per_host, world_size
-        )
+        return linked_ranks(self.gpu, self.gpus_per_host, world_size)
 
     def placement(self, layout: Layout, group: Group) -> Placement:
         return Placement.of(layout.members(group, 0), self.linked_ranks(layout.ranks), layout.ranks)
@@ -57,8 +60,7 @@ class Hardware:
         fabric = self.network if placement.hosts > 1 else self.links
         if op == "reduce_scatter" and self.device != "cuda" and op not in fabric.by_op:
             op = "all_reduce"  # Gloo reduces the whole buffer, and keeps a part
-        gpu = self.accelerator if self.device == "cuda" else None
-        inside, outside = loads(gpu, self.gpus_per_host, placement, op, message.size_bytes)
+        inside, outside = loads(self.gpu, self.gpus_per_host, placement, op, message.size_bytes)
         network_s = self.network.time_s(op, outside)
         return max(0.0, self.links.time_s(op, inside) - network_s), network_s
 

@@ -8,16 +8,16 @@ from trainmark.benchmarks.plan.model.case import Case
 from trainmark.benchmarks.plan.model.work import Describer, Weights
 from trainmark.parallel import schedule, shape
 from trainmark.parallel.job import LlmJob
+from trainmark.parallel.saved_state import PARAMETER_BYTES
 
 MARGIN = 1.1
 """The forecast's 95% interval is from peak / MARGIN to peak x MARGIN."""
 _FP32_BYTES = 4
-_STATE_BYTES = {"adamw": 12, "sgd": 8}  # the fp32 weight and the optimizer's moments
 _OWN, _WHOLE = (Weights._fields.index(name) for name in ("own_numel", "whole_numel"))
 
 
 def checkpoint_bytes(case: Case) -> int:
-    return shape.parameters(case.job.llm) * _STATE_BYTES[case.optimizer]
+    return shape.parameters(case.job.llm) * PARAMETER_BYTES[case.optimizer]
 
 
 def peak_bytes(case: Case, describer: Describer) -> float:
@@ -48,7 +48,7 @@ def peak_bytes(case: Case, describer: Describer) -> float:
 
 def _held_bytes(case: Case, own_numel: float, whole_numel: float) -> float:
     """What a block holds throughout a step."""
-    job, state = case.job, own_numel * _STATE_BYTES[case.optimizer]
+    job, state = case.job, own_numel * PARAMETER_BYTES[case.optimizer]
     if not job.layout.keeps_weights_whole:
         return state + own_numel * _FP32_BYTES
     is_own_copy = job.element_bytes < _FP32_BYTES or whole_numel > own_numel

@@ -138,7 +138,7 @@ class Describer:
     def describe(self, case: Case) -> Description:
         job, layout = case.job, case.job.layout
         # A job within one host, or one rack, may be placed otherwise than the same groups of a larger job.
-        linked = min(case.hardware.linked_ranks(layout.ranks), layout.ranks), layout.ranks == 1
+        linked = min(case.hardware.linked_ranks(layout.ranks), layout.ranks)
         block = layout.tp, layout.cp, layout.ep, layout.sequence, job.batch_size, job.recompute, linked
         sends = layout.ranks, layout.pp, job.between_bytes, layout.tp, layout.shard
         return Description(
