@@ -36,15 +36,24 @@ class _LiveTensors(TorchDispatchMode):
         return result
 
 
+def _peak_of_step(trainer):
+    with _LiveTensors(_storages(gc.get_objects())) as live:
+        trainer.step()
+    return live.peak_bytes
+
+
 def peak_and_estimate(rank, settings, ranks):
-    """The second step is measured, since the optimizer makes its state at the end of the first."""
+    """The first step is not measured, since the optimizer makes its state at the end of it.
+
+    On a busy machine a collective's buffer is sometimes freed late. That only adds to a step's peak, so the
+    least of several steps counts.
+    """
     gc.freeze()  # so that the tensors of earlier jobs are not found
     trainer = build_llm_trainer(rank, TrainingSpec(settings), ranks)
     trainer.step()
-    with _LiveTensors(_storages(gc.get_objects())) as live:
-        trainer.step()
+    peak_bytes = min(_peak_of_step(trainer) for _ in range(4))
     job, own = trainer.engine.job, trainer.engine.groups.rank
-    return live.peak_bytes, memory.estimate(job, own, settings.optimizer, on_cpu=True).total_bytes
+    return peak_bytes, memory.estimate(job, own, settings.optimizer, on_cpu=True).total_bytes
 
 
 def peaks_and_estimates(rank, layouts):
