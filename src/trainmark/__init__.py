@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from trainmark.core.version import VERSION
 
 if TYPE_CHECKING:
-    from trainmark.api import accept, history, io, plan, run, validate
+    from trainmark.api import accept, history, io, plan, profile, run, validate
     from trainmark.cluster.launch import launch
     from trainmark.comparison.history.record import History
     from trainmark.compat.loading import load
@@ -49,6 +49,7 @@ __all__ = [
     "launch",
     "load",
     "plan",
+    "profile",
     "run",
     "validate",
 ]

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -146,11 +146,34 @@ def plan(
     The other arguments are those of `validate`. The result's `forecast` has the settings of each row.
     """
     from trainmark.benchmarks.plan.declaration import plan_forecast
-    from trainmark.compat.loading import load
 
-    paths = [from_runs] if isinstance(from_runs, str | os.PathLike) else from_runs
-    runs = [(os.fspath(each), load(each)) for each in paths]
+    runs = _loaded(from_runs)
     asked = plan_forecast(keys.flatten(settings), _path(config), runs, _path(measured), _path(layouts))
+    return _execute(asked, out, overwrite, report, verbose)
+
+
+@_public()
+def profile(
+    *command: PathLike | Sequence[PathLike],
+    traces: PathLike | Sequence[PathLike] = (),
+    from_runs: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    config: PathLike | None = None,
+    report: bool = True,
+    verbose: bool = False,
+    **settings: Any,
+) -> Result:
+    """Run a command, or read `traces`, as `trainmark profile` does. `from_runs` is its `--from`.
+
+    The command is given word by word, or as one list. Its exit code is the result's metric `exit_code`.
+    """
+    from trainmark.benchmarks.profile.declaration import plan_profile
+
+    words = [os.fspath(word) for each in command for word in _listed(each)]
+    paths = [Path(os.path.expanduser(each)) for each in _listed(traces)]
+    say = logging.getLogger("trainmark").warning
+    asked, _ = plan_profile(words, paths, keys.flatten(settings), _path(config), _loaded(from_runs), say)
     return _execute(asked, out, overwrite, report, verbose)
 
 
@@ -169,6 +192,19 @@ def history(*runs: PathLike, threshold: float | str = 0.05, out: PathLike | None
     if out is not None:
         save_page(found, Path(os.path.expanduser(out)))
     return found
+
+
+def _listed(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if wrong := [each for each in listed if not isinstance(each, str | os.PathLike)]:
+        raise UsageError(f"{wrong[0]!r} must be a string or a path")
+    return listed
+
+
+def _loaded(runs: PathLike | Sequence[PathLike]) -> list[tuple[str, Result]]:
+    from trainmark.compat.loading import load
+
+    return [(os.fspath(each), load(each)) for each in _listed(runs)]
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -28,8 +28,10 @@ _OTHERS = {
     "io": "storage:benchmark",
     "io-plan": "storage:requirements",
     "plan": "plan:benchmark",
+    "profile": "profile:benchmark",
     "hosts": "hosts:benchmark",
 }
+_OWN_COMMANDS = ("plan", "profile")
 WITH_SETTINGS = ("accept", *RUNNABLE)
 """The built-ins that share the top-level keys. If two have the same key, the later one's is stored."""
 BUILT_IN = (*WITH_SETTINGS, *_OTHERS)
@@ -54,7 +56,7 @@ def is_plug_in(typed: str) -> bool:
         return True
     if typed.removeprefix(BUILT_IN_PREFIX) in RUNNABLE:
         return False
-    if typed in WITH_SETTINGS or (typed in _OTHERS and built_in(typed).forecasts):
+    if typed in WITH_SETTINGS or typed in _OWN_COMMANDS:
         raise UsageError(f"{typed} is a command of its own; use trainmark {typed}")
     guess = nearest(typed, [*RUNNABLE, *plug_ins()])
     hint = f"did you mean {guess}?" if guess else "trainmark list shows those that exist"

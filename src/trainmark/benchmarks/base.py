@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 Observation = Metric | Samples | Check | Finding | Unknown
-Summary = Metric | Check | Finding | Rule | Unknown | str
-"""What `Benchmark.summarize` yields. A string is a warning."""
+Summary = Metric | Samples | Check | Finding | Rule | Unknown | str
+"""What `Benchmark.summarize` yields. A string is a warning. Samples replace all that were saved before."""
 SampleReader = Callable[[str], Iterable[Samples]]
 """Gives a benchmark's raw samples of one name. There are none in the terminal, or if the file is lost."""
 Progress = Callable[[str, str, float | None], None]
@@ -94,6 +94,8 @@ class Track(NamedTuple):
     total_steps: float
     """The steps that the rank took, of which only the first may have been saved."""
     waits_s: Sequence[float] = ()
+    parts_s: Mapping[str, Sequence[float]] = {}
+    """What each step spent on each part. Where in the step that was is not known."""
 
 
 @dataclass

@@ -78,7 +78,7 @@ def _trace(run: Path, result: Result) -> Iterator[str]:
     if damage:
         _say(f"Note: {damage}. The trace ends there.")
     if is_empty:
-        _say("Note: the trace is empty. Only scaling, sustained, and io without --find-max save steps.")
+        _say("Note: the trace is empty. Only scaling, sustained, profile and a plain io save steps.")
     return trace.render(result, itertools.islice(samples_of(run), whole))
 
 

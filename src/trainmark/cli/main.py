@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from typer.core import TyperGroup
 
-from trainmark.cli import exit_codes, helptext
+from trainmark.cli import exit_codes, helptext, profiling
 from trainmark.cli.measuring_commands import accept, run_benchmarks, run_workload
 from trainmark.cli.options import ExitZero, Json, parse_out, parse_path
 from trainmark.cli.planning import plan
@@ -77,6 +77,9 @@ app.command(
     options_metavar="[OPTIONS] [KEY=VALUE]...",
     context_settings={"allow_extra_args": True},
 )(plan)
+app.command(
+    cls=profiling.ProfileCommand, epilog=profiling.EPILOG, context_settings={"allow_extra_args": True}
+)(profiling.profile)
 app.command(
     "io", cls=helptext.command_with_settings(helptext.describe_workload), options_metavar="[OPTIONS]"
 )(run_workload)

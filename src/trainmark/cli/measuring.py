@@ -54,7 +54,7 @@ def measure(
     else:
         show(result, as_json)
     if result and report:
-        _report(result, errors, as_json)
+        save_page(result, on_stderr=as_json)
     if received or result is None:
         return 128 + received[0]
     if is_prolog and len(result.system.hosts) == 1 and not (cluster and cluster.join_error):
@@ -66,11 +66,11 @@ def measure(
     return MISSED if result.verdict == "fail" else UNDECIDED
 
 
-def show(result: Result, as_json: bool) -> None:
+def show(result: Result, as_json: bool, *, on_stderr: bool = False) -> None:
     errors = Console(stderr=True, highlight=False)
     for line in terminal.render_errors(result):
         errors.print(line, soft_wrap=True)
-    console = errors if as_json else Console(highlight=False)
+    console = errors if as_json or on_stderr else Console(highlight=False)
     console.print(terminal.render(result, console.width), crop=False)
     if result.folder:
         _say_saved(console, result.folder / RESULT)
@@ -78,10 +78,11 @@ def show(result: Result, as_json: bool) -> None:
         Console().out(to_json(result), end="", highlight=False)
 
 
-def _report(result: Result, errors: Console, as_json: bool) -> None:
+def save_page(result: Result, *, on_stderr: bool) -> None:
     """Write the page after the result is shown, so that nobody waits for the charts."""
+    errors = Console(stderr=True, highlight=False)
     if path := save_report(result, lambda text: errors.print(plain(text), soft_wrap=True)):
-        _say_saved(errors if as_json else Console(highlight=False), path)
+        _say_saved(errors if on_stderr else Console(highlight=False), path)
 
 
 def _say_saved(console: Console, path: Path) -> None:

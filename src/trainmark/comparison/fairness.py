@@ -23,6 +23,9 @@ _HARMLESS = (
     "tolerance.",
     "accelerator.",
     "catalogue.",
+    "from.",
+    "kill_on_hang.",
+    "profiler_steps.",
 )
 
 

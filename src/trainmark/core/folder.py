@@ -5,7 +5,7 @@ import errno
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -133,14 +133,19 @@ class RunFolder:
         return self.__dict__ | {"_lock": None}
 
     def add(self, samples: Samples, secrets: list[str]) -> None:
-        line = samples.model_copy(update={"labels": redact(dict(samples.labels), secrets)}).model_dump_json()
+        line = _line(samples, secrets)
 
         def append() -> None:
             with owned.reopen(self.path / SAMPLES) as file:
-                file.write(f"{line}\n".encode())
+                file.write(line.encode())
                 self._samples_bytes = file.tell()
 
         self._change(append)
+
+    def replace_samples(self, samples: Iterable[Samples], secrets: list[str]) -> None:
+        """Replace `samples.jsonl` atomically, for a run that keeps its samples to a fixed amount."""
+        text = "".join(_line(each, secrets) for each in samples)
+        self._change(lambda: owned.write_text(self.path / SAMPLES, text, IS_OURS[SAMPLES]))
 
     def close(self) -> None:
         """Let other runs have the folder."""
@@ -187,6 +192,12 @@ class RunFolder:
 
         with without_os_errors(f"save to {self.path}", RunError):
             self._deadline.run(checked)
+
+
+def _line(samples: Samples, secrets: list[str]) -> str:
+    return (
+        samples.model_copy(update={"labels": redact(dict(samples.labels), secrets)}).model_dump_json() + "\n"
+    )
 
 
 def _refuse_occupied(path: Path, overwrite: bool) -> None:

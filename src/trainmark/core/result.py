@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from trainmark.core.jobs import Device
 
 SCHEMA = 1
+UNKNOWN_HOST = "unknown"
+"""The name of the host of ranks that did not tell theirs."""
 
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 Status = Literal["running", "complete", "failed", "interrupted"]

@@ -38,7 +38,7 @@ def secret_values(*sources: Mapping[str, object]) -> list[str]:
 
 def _command_secrets(name: str, text: str) -> list[re.Match[str]]:
     """If the key `name` holds a command, find its options and variables that have a secret's name."""
-    found = _IN_COMMAND.finditer(text) if name.endswith("flush_command") else ()
+    found = _IN_COMMAND.finditer(text) if name.endswith("command") else ()
     return [each for each in found if is_secret((each[1] or each[2]).replace("-", "_"))]
 
 

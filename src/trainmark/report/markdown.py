@@ -85,7 +85,8 @@ def _facts(declarations: Declarations) -> Iterator[str]:
     if declarations.is_forecast:
         return
     ranks = sum(each.ranks for each in system.hosts)
-    sizes = [plural(len(system.hosts), "host"), plural(ranks, "rank")] if ranks else ["unknown hosts"]
+    count = wording.count_hosts(system.hosts)
+    sizes = [plural(count, "host") if count else "unknown hosts", *([plural(ranks, "rank")] if ranks else ())]
     if memory_bytes := sum(each.memory_bytes or 0 for each in system.hosts):
         sizes.append(f"{format_bytes(memory_bytes)} of memory")
     versions = (f"{name} {version}" for name, version in system.versions.items())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainmark.analysis.verdicts import PEERS
+from trainmark.core.blocks import Text
 from trainmark.core.result import Check, Result
 from trainmark.core.units import name_all
 from trainmark.report import wording
@@ -44,6 +45,8 @@ class Summary:
             taken_out = {host for each in missed for host in each.hosts}
             own = (each for each in result.findings if len(each.hosts) == 1 and each.hosts[0] in taken_out)
             explained |= {each.message for each in own}
+        shown = (each for each in views.text_blocks(leading=True) if isinstance(each, Text))
+        explained |= {"\n".join([each.text, *each.code]) for each in shown}
         self.found = [
             each.message
             for each in result.findings

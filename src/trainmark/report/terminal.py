@@ -31,7 +31,7 @@ def render(result: Result, width: int) -> RenderableType:
         *_hosts(result),
         *_leading_blocks(views),
         *_scorecard(views, width),
-        *_blocks(views, leading=False),
+        *_later_blocks(views),
         *_listed_metrics(views),
         *_verdict(views, summary, width),
         *_rules(result),
@@ -66,12 +66,10 @@ def _heading(views: Views) -> Text:
 
 def _hosts(result: Result) -> Iterator[Text]:
     hosts, facts = result.system.hosts, []
-    if len(hosts) > 1:
-        facts += [
-            plural(len(hosts), "host"),
-            plural(sum(each.ranks for each in hosts), "rank"),
-            f"{format_bytes(sum(each.memory_bytes or 0 for each in hosts))} of memory",
-        ]
+    if (count := wording.count_hosts(hosts)) > 1:
+        facts += [plural(count, "host"), plural(sum(each.ranks for each in hosts), "rank")]
+        if memory_bytes := sum(each.memory_bytes or 0 for each in hosts):
+            facts.append(f"{format_bytes(memory_bytes)} of memory")
         interfaces = sorted({each.interface for each in hosts if each.interface})
         if interfaces and result.system.backend == "gloo":
             facts.append(f"over {name_all(interfaces)}")
@@ -120,6 +118,12 @@ def _width(columns: list[list[str]], gap: int) -> int:
 def _leading_blocks(views: Views) -> list[RenderableType]:
     shown = list(_blocks(views, leading=True))
     return [*shown, Text()] if shown else []
+
+
+def _later_blocks(views: Views) -> list[RenderableType]:
+    shown = list(_blocks(views, leading=False))
+    follows_blank_line = not views.rows and any(views.text_blocks(leading=True))
+    return shown[1:] if follows_blank_line and shown[:1] == [Text()] else shown
 
 
 def _blocks(views: Views, *, leading: bool) -> Iterator[RenderableType]:

@@ -66,13 +66,16 @@ def _steps(place: dict[str, int], track: Track) -> Iterator[Event]:
     for step, (start_s, time_s) in enumerate(zip(track.starts_s, track.times_s, strict=False)):
         start = max(reached, round(start_s * 1e6))
         reached = max(start, round((start_s + time_s) * 1e6))
+        parts = {
+            f"{part}_ms": round(own[step] * 1e3, 3) for part, own in track.parts_s.items() if step < len(own)
+        }
         yield {
             "ph": "X",
             "name": "step",
             **place,
             "ts": start,
             "dur": reached - start,
-            "args": {"step": step + 1},
+            "args": {"step": step + 1, **parts},
         }
         if step < len(track.waits_s):
             wait = min(round(track.waits_s[step] * 1e6), reached - start)

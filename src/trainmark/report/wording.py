@@ -1,10 +1,10 @@
 """The wording that the terminal, the page and the exports share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainmark.core.result import Check, Failure, Host, Interval, Labels, Metric
+from trainmark.core.result import UNKNOWN_HOST, Check, Failure, Host, Interval, Labels, Metric
 from trainmark.core.units import format_parameters, format_value, name_all
 from trainmark.declarations import Declarations
 from trainmark.parallel import shape
@@ -59,6 +59,13 @@ def compute(declarations: Declarations) -> str:
         label = "EMULATED compute" if declarations.is_emulated else found.label
         return f"{label}: no claim about {found.no_claim}"
     return f"Compute on {device(declarations)}"
+
+
+def count_hosts(hosts: Sequence[Host]) -> int:
+    """A profile lists a host for each run of its ranks, and an unknown one for the ranks that it lacks."""
+    if all(each.memory_bytes for each in hosts):  # containers of one machine may share a name
+        return len(hosts)
+    return len({each.name for each in hosts} - {UNKNOWN_HOST})
 
 
 def transports(hosts: Iterable[Host]) -> str:

@@ -65,6 +65,7 @@ class Recorder:
         """The latest result. After an interrupt, it is the one that was saved last."""
         self.summarizers: dict[str, Callable[[Status], Iterable[Summary]]] = {}
         self.has_unsaved = False
+        self._summary_samples: list[Samples] = []
         self._watch: SuspensionWatch | None = None
         self._out, self._overwrite, self._log = out, overwrite, log
 
@@ -135,6 +136,8 @@ class Recorder:
         result = self.make_result(status)
         if folder := self.state.folder:
             result = result.model_copy(update={"folder": folder.path})
+            if self._summary_samples:
+                folder.replace_samples(self._summary_samples, self._secrets)
             folder.save(result)
             _LOG.debug("Saved the result as %s, with %d metrics", status, len(result.metrics))
         self.result, self.has_unsaved = result, False
@@ -143,6 +146,9 @@ class Recorder:
     def make_result(self, status: Status) -> Result:
         state, plan = self.state, self.state.plan
         totals = [(name, each) for name, summarize in self.summarizers.items() for each in summarize(status)]
+        self._summary_samples = [
+            self._owned(name, each) for name, each in totals if isinstance(each, Samples)
+        ]
         metrics = [
             *state.metrics,
             *(self._metric(name, each) for name, each in totals if isinstance(each, Metric)),

@@ -68,9 +68,13 @@ def rank_chart(title: str, by_rank: Sequence[Point], unit: str, caption: str) ->
 
 
 def step_bars(
-    title: str, bars: Mapping[str, Mapping[str, float]], titles: Mapping[str, str], caption: str = ""
+    title: str,
+    bars: Mapping[str, Mapping[str, float]],
+    titles: Mapping[str, str],
+    caption: str = "",
+    x_title: str = "time in a step",
 ) -> StackedBars:
     """A bar for each step in `bars`, which gives the seconds of the parts that `titles` names."""
     names = [name if any(own.get(part) for own in bars.values()) else "" for part, name in titles.items()]
     rows = [(name, [own.get(part, 0.0) for part in titles]) for name, own in bars.items()]
-    return StackedBars(title, rows, names, "time in a step", "seconds", caption=caption)
+    return StackedBars(title, rows, names, x_title, "seconds", caption=caption)

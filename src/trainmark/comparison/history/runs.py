@@ -120,8 +120,12 @@ def _is_timed_otherwise(earlier: Result, latest: Result) -> bool:
 
 
 def _is_noted(difference: Difference) -> bool:
-    """New software is what a history is meant to test, and an injected fault is meant to be found."""
-    return difference.kind == "software" or difference.name.startswith("inject.")
+    """New software is what a history is meant to test, and an injected fault is meant to be found.
+
+    A profiled command names other ports and folders from night to night.
+    """
+    name = difference.name
+    return difference.kind == "software" or name.startswith("inject.") or name in ("command", "traces")
 
 
 def _is_unfair(difference: Difference) -> bool:

@@ -17,7 +17,8 @@ def banner(views: Views, summary: Summary) -> Html:
     result, declarations = views.result, views.declarations
     setup = [] if declarations.standalone else [wording.device(declarations)]
     setup += [*wording.training_facts(declarations), *views.setup]
-    facts = [plural(len(result.system.hosts), "host") if result.system.hosts else "unknown hosts"]
+    count = wording.count_hosts(result.system.hosts)
+    facts = [plural(count, "host") if count else "unknown hosts"]
     facts = [] if declarations.is_forecast else facts
     if transports := wording.transports(result.system.hosts):
         facts.append(transports)

@@ -1,0 +1,1 @@
+"""`trainmark profile`: where the time of a user's own job goes."""

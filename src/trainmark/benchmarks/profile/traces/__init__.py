@@ -1,0 +1,1 @@
+"""The same account from traces of the PyTorch profiler."""
