@@ -69,9 +69,14 @@ def both(path, hta_python, folder):
     share = {part: 100 * each / sum(seconds.values()) for part, each in seconds.items()}
     ours = [share["compute"], share["exposed_communication"] + share["memory"], share["idle"]]
     output, theirs_s, theirs_mib = timed_run([hta_python, "-c", HTA, Path(path).absolute()])
-    print(f"{Path(path).name}, {Path(path).stat().st_size:,} bytes: % compute, communication and memory, idle")
+    print(
+        f"{Path(path).name}, {Path(path).stat().st_size:,} bytes: % compute, communication and memory, idle"
+    )
     theirs = json.loads(output.splitlines()[-1])
-    for name, shares, time_s, mib in (("trainmark", ours, ours_s, ours_mib), ("HTA", theirs, theirs_s, theirs_mib)):
+    for name, shares, time_s, mib in (
+        ("trainmark", ours, ours_s, ours_mib),
+        ("HTA", theirs, theirs_s, theirs_mib),
+    ):
         print(f"  {name:10}{''.join(f'{each:8.2f}' for each in shares)}{time_s:8.1f} s{mib:8,.0f} MiB")
     print(f"  trainmark is {theirs_s / ours_s:.1f} times as fast")
 
@@ -85,7 +90,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         large = Path(folder, "large.json")
         # A child's peak of memory begins at its parent's, so this process must stay small.
-        subprocess.run([sys.executable, __file__, REPEAT, args.traces[0], large, str(int(args.bytes))], check=True)
+        subprocess.run(
+            [sys.executable, __file__, REPEAT, args.traces[0], large, str(int(args.bytes))], check=True
+        )
         for path in (*args.traces, large):
             both(path, args.hta_python, folder)
 

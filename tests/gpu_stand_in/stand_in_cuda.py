@@ -201,6 +201,7 @@ def install():
     cuda._lazy_init, cuda._exchange_device = lambda: None, lambda index: index
     cuda._maybe_exchange_device, torch._C._cuda_synchronize = lambda index: index, _wait_for_device
     cuda.Event, cuda.current_stream = _Event, lambda device=None: _Event()
+    cuda.is_current_stream_capturing = lambda: False
     cuda.mem_get_info = lambda device=None: (MEMORY_BYTES - _used_bytes(), MEMORY_BYTES)
     cuda.max_memory_allocated = _allocator_peak_bytes
     cuda.empty_cache = cuda.reset_peak_memory_stats = lambda device=None: None

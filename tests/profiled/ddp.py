@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ for name, default in (("steps", 20), ("every", 5), ("accumulate", 1), ("width", 
     parser.add_argument(f"--{name}", type=int, default=default)
 parser.add_argument("--compute", type=float, default=0.05)
 parser.add_argument("--fault", choices=("skip", "sleep", "stop", "pause"))
-for name in ("fsdp", "no-sync", "two-optimizers", "barrier"):
+for name in ("fsdp", "no-sync", "two-optimizers", "barrier", "fork"):
     parser.add_argument(f"--{name}", action="store_true")
 args = parser.parse_args()
 measured = collections.Counter()
@@ -83,6 +84,13 @@ def misbehave():
     time.sleep(5 if args.fault == "pause" else 10**6)
 
 
+meeting, child = None, 0
+if args.fork:  # two ranks for the price of one import of torch
+    import torch._dynamo
+
+    meeting = Path(f"store-{os.getpid()}").absolute().as_uri()
+    child = os.fork()
+    os.environ.update(RANK="0" if child else "1", WORLD_SIZE="2")
 if "RANK" not in os.environ:
     for names in (
         ("PMI_RANK", "PMI_SIZE"),
@@ -96,7 +104,7 @@ torch.manual_seed(0)
 torch.set_num_threads(1)
 model = module = Model()
 if size > 1:
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=size)
     if args.fsdp:
         from torch.distributed.fsdp import fully_shard
 
@@ -151,3 +159,6 @@ times = {"after_first_step": time.time() - first_step, "began": training}
 os.write(1, (json.dumps({"rank": rank, "losses": losses, **times, **measured}) + "\n").encode())
 if size > 1:
     dist.destroy_process_group()
+if child:
+    os.waitpid(child, 0)
+gc.freeze()  # spares the exit a second

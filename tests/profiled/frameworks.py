@@ -1,5 +1,6 @@
 """The same training with a slow data set, as users write it for each framework."""
 
+import gc
 import json
 import os
 import sys
@@ -7,7 +8,7 @@ import time
 
 import torch
 
-STEPS, SAMPLE_S, COMPUTE_S = 12, 0.05, 0.05
+STEPS, SAMPLE_S, COMPUTE_S = 6, 0.2, 0.05
 
 
 class Samples(torch.utils.data.Dataset):
@@ -94,3 +95,4 @@ globals()[f"with_{sys.argv[1]}"](Samples(2 * STEPS * ranks, SAMPLE_S), Samples(2
 os.write(
     1, (json.dumps({"rank": int(os.environ.get("LOCAL_RANK", 0)), "data": Samples.slept_s}) + "\n").encode()
 )
+gc.freeze()  # spares the exit a second

@@ -126,8 +126,11 @@ class Account:
     def tail(self) -> Totals:
         totals, ranks = Totals.zeros(self.size), list(self.tails)
         if ranks:
-            totals.own[ranks] = [np.sum(rows, axis=0) for rows in self.tails.values()]
-            totals.waits[ranks] = waits_for_the_last(totals.own[ranks] + self._carried[ranks])
+            met = min(map(len, self.tails.values())) - 1  # the meetings that all have reported
+            rows = np.stack([[*own[:met], np.sum(own[met:], axis=0)] for own in self.tails.values()], axis=1)
+            totals.own[ranks] = rows.sum(axis=0)
+            rows[0] += self._carried[ranks]
+            totals.waits[ranks] = np.sum([waits_for_the_last(each) for each in rows], axis=0)
         return totals
 
     @property

@@ -35,8 +35,8 @@ _STALLED_IN = {
     protocol.OTHER: "other code",
 }
 HOST_BOUND = (
-    "Use torch.compile, CUDA graphs or larger batches, and avoid calls that wait for the GPU, such as item(). "
-    "The profiler itself adds to this time."
+    "Use torch.compile, CUDA graphs or larger batches, and avoid calls that wait for the GPU, such as "
+    "item(). The profiler itself adds to this time."
 )
 _COLLECT_LESS = (
     "Call gc.freeze() once the model and the data are built, or gc.disable() and then gc.collect() on all "

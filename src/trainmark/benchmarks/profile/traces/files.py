@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 _SUFFIXES = (".json", ".gz", ".zip")
 _KEPT_KEYS = ("distributedInfo", "deviceProperties", "host_name", "baseTimeNanoseconds")
-_PIECE_CHARS = 2**20
+_PIECE_CHARS, _CUT_WITHIN_CHARS = 2**20, 2**14
 _MAX_VALUE_CHARS = 32 * 2**20
 _BETWEEN_EVENTS = re.compile(r"\}\s*,\s*\{")
 _NOT_SPACE = re.compile(r"\S")
@@ -138,7 +138,7 @@ class Reader:
         while self._peek() != "]":
             if len(self._text) < _PIECE_CHARS:
                 self._fill()
-            cuts = list(_BETWEEN_EVENTS.finditer(self._text, max(0, len(self._text) - _PIECE_CHARS // 64)))
+            cuts = list(_BETWEEN_EVENTS.finditer(self._text, max(0, len(self._text) - _CUT_WITHIN_CHARS)))
             try:
                 cut = cuts[-1].start() + 1
                 events, end = _DECODER.raw_decode(f"[{self._text[:cut]}]")

@@ -132,7 +132,7 @@ def _job_of(found: list[_Found]) -> Job:
         for name, row in (step for own in traces for step in own.steps):
             seen[name] += 1
             job.account.add_step(rank, (name, seen[name]), [row.tolist()], is_first=False)
-        job.account.tails[rank] = [own.outside_steps.tolist() for own in traces]
+        job.account.tails[rank] = [np.sum([own.outside_steps for own in traces], axis=0).tolist()]
         job.ranks[rank].window = _sum([own.window for own in traces])
     job.account.settle(everything=True)
     return job
