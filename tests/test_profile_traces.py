@@ -131,9 +131,12 @@ json_values = st.recursive(
 def test_any_json_is_read_as_a_whole_parser_reads_it(monkeypatch, events, indent, piece):
     monkeypatch.setattr(files, "_PIECE_CHARS", piece)
     monkeypatch.setattr(files, "_CUT_WITHIN_CHARS", 40)
-    text = json.dumps({"a": 12345, "traceEvents": events, "b": [{}, {}], "host_name": "x"}, indent=indent)
+    text = json.dumps(
+        {"a": 12345, "traceEvents": [{"name": each} for each in events], "b": [{}, {}], "host_name": "x"},
+        indent=indent,
+    )
     reader = files.Reader(io.StringIO(text))
-    assert [each for batch in reader.batches() for each in batch] == events and reader.header == {
+    assert [each.name for batch in reader.batches() for each in batch] == events and reader.header == {
         "host_name": "x"
     }
 

@@ -63,6 +63,7 @@ def run(ranks, *words, is_profiled):
 
 
 def main(pairs=6):
+    is_met = True
     for ranks in (1, 2):
         sleep_s = 0.1 - run(ranks, 40, 25, 0.05, is_profiled=False)["step_s"]
         ratios, plain = [], []
@@ -71,19 +72,24 @@ def main(pairs=6):
             step_s = {each: run(ranks, STEPS, 25, sleep_s, is_profiled=each)["step_s"] for each in order}
             ratios.append(step_s[True] / step_s[False] - 1)
             plain.append(step_s[False])
+        is_met &= statistics.median(ratios) < 0.01
         print(
             f"{ranks} rank(s), steps of {1e3 * statistics.median(plain):.1f} ms: profile adds a median of "
             f"{statistics.median(ratios):.2%} (pairs: {', '.join(f'{each:+.2%}' for each in sorted(ratios))})"
         )
-    for step, sizes in run(2, LONG_STEPS, 1, 0, is_profiled=True)["memory"].items():
+    memory = run(2, LONG_STEPS, 1, 0, is_profiled=True)["memory"]
+    for step, sizes in memory.items():
         rank, command, files = (each / 2**20 for each in sizes)
         print(
-            f"after {int(step):,} steps: a rank {rank:.1f} MiB, the command {command:.1f} MiB, files {files:.2f} MiB"
+            f"after {int(step):,} steps: a rank {rank:.1f} MiB, the command {command:.1f} MiB, "
+            f"files {files:.2f} MiB"
         )
+    first, _, last = memory.values()
+    return is_met and all(after < before + 5 * 2**20 for before, after in zip(first, last, strict=True))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == [JOB]:
         train(int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
     else:
-        main(*map(int, sys.argv[1:]))
+        sys.exit(not main(*map(int, sys.argv[1:])))

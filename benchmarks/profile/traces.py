@@ -79,6 +79,8 @@ def both(path, hta_python, folder):
     ):
         print(f"  {name:10}{''.join(f'{each:8.2f}' for each in shares)}{time_s:8.1f} s{mib:8,.0f} MiB")
     print(f"  trainmark is {theirs_s / ours_s:.1f} times as fast")
+    agrees = all(abs(own - other) <= 1 for own, other in zip(ours, theirs, strict=True))
+    return agrees, theirs_s / ours_s >= 5 and ours_mib < 500
 
 
 def main():
@@ -93,8 +95,8 @@ def main():
         subprocess.run(
             [sys.executable, __file__, REPEAT, args.traces[0], large, str(int(args.bytes))], check=True
         )
-        for path in (*args.traces, large):
-            both(path, args.hta_python, folder)
+        outcomes = [both(path, args.hta_python, folder) for path in (*args.traces, large)]
+    sys.exit(not (all(agrees for agrees, _ in outcomes) and outcomes[-1][1]))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
+import msgspec
+
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, natural_order
 
-Event = dict[str, Any]
 
 _SUFFIXES = (".json", ".gz", ".zip")
 _KEPT_KEYS = ("distributedInfo", "deviceProperties", "host_name", "baseTimeNanoseconds")
@@ -24,6 +25,20 @@ _MAX_VALUE_CHARS = 32 * 2**20
 _BETWEEN_EVENTS = re.compile(r"\}\s*,\s*\{")
 _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False)  # Kineto does not escape control characters in names
+
+
+class Event(msgspec.Struct, gc=False):
+    """Decoding only these fields is several times as fast as `json` is."""
+
+    cat: str | None = None
+    name: Any = None
+    ts: float | None = None
+    dur: float | None = None
+    pid: Any = None
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_EVENTS = msgspec.json.Decoder(list[Event], strict=False)
 
 
 class DamagedError(Exception):
@@ -95,6 +110,15 @@ def _may_be_trace(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
 
 
+def _as_events(values: list[Any]) -> list[Event]:
+    try:
+        return _EVENTS.decode(msgspec.json.encode(values))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise NoTraceError(
+            f"is no trace: {str(error).partition(' - at')[0].lower()} among its events"
+        ) from None
+
+
 class Reader:
     """Parses a file of the Trace Event Format: an object with the list `traceEvents`, or that list alone."""
 
@@ -141,17 +165,15 @@ class Reader:
             cuts = list(_BETWEEN_EVENTS.finditer(self._text, max(0, len(self._text) - _CUT_WITHIN_CHARS)))
             try:
                 cut = cuts[-1].start() + 1
-                events, end = _DECODER.raw_decode(f"[{self._text[:cut]}]")
-            except (IndexError, ValueError, RecursionError):
-                yield self._one_by_one()
+                events = _EVENTS.decode(f"[{self._text[:cut]}]")
+            except (IndexError, msgspec.DecodeError, RecursionError):
+                yield _as_events(self._one_by_one())
             else:
-                self._text = self._text[end - 2 :]  # that is at the list's own ], if it came before the cut
-                if self._peek() != "]":
-                    self._take(",")
+                self._text = self._text[cuts[-1].end() - 1 :]
                 yield events
         self._take("]")
 
-    def _one_by_one(self) -> list[Event]:
+    def _one_by_one(self) -> list[Any]:
         """Decode what has been read, and at least one event. This is the slow way, which finds any damage."""
         events, text, at = [], self._text, 0
         with contextlib.suppress(ValueError, RecursionError):

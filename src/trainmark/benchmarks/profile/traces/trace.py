@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +21,7 @@ KERNEL, NCCL, COPY, GPU_OPTIMIZER, OPERATOR, GLOO, FETCH, OPTIMIZER, GC = range(
 _STEP, _LAUNCH, _IGNORED = 9, 10, 11
 _ON_GPU = (KERNEL, NCCL, COPY)
 _KERNELS = {"compute": KERNEL, "communication": NCCL, "memory": COPY}
-_CATEGORIES = {
+_CATEGORIES: dict[str | None, str] = {
     **dict.fromkeys(("kernel", "Kernel"), "kernel"),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), "copy"),
     **dict.fromkeys(("cpu_op", "Operator"), "operator"),
@@ -81,26 +82,26 @@ class _Scan:
     def add(self, events: list[Event]) -> None:
         times: list[list[float]] = [[] for _ in range(_IGNORED + 1)]
         for event in events:
-            if (category := _CATEGORIES.get(event.get("cat", ""))) and "dur" in event:
-                kind = _kind_of(category, event["name"])
-                times[kind] += event["ts"], event["dur"]
-                if kind in (GLOO, _STEP, _LAUNCH):
-                    self._add_annotation(kind, event)
+            if (category := _CATEGORIES.get(event.cat)) and event.dur is not None:
+                if event.ts is None:
+                    raise ValueError("an event has no start")
+                kind = _kind_of(category, event.name)
+                times[kind] += event.ts, event.dur
+                if kind == _STEP:
+                    self.steps[event.ts] = (event.ts + event.dur, event.name)
+                elif kind in (GLOO, _LAUNCH):
+                    self._add_message(event)
                 elif kind == KERNEL:
-                    self.device = event.get("pid")
+                    self.device = event.pid
                 elif kind == OPERATOR:
-                    self.pid = event.get("pid")
+                    self.pid = event.pid
         for kind in range(_STEP):
             self.spans.add(kind, times[kind])
 
-    def _add_annotation(self, kind: int, event: Event) -> None:
-        if kind == _STEP:
-            start = float(event["ts"])
-            self.steps[start] = (start + float(event["dur"]), event["name"])
-            return
-        details = event.get("args", {})
+    def _add_message(self, event: Event) -> None:
+        details = msgspec.json.decode(event.args)
         shapes = [each for each in details.get("Input Dims", ()) if all(isinstance(n, int) for n in each)]
-        found = kernels.message(event["name"], shapes, details.get("Input type", []))
+        found = kernels.message(event.name, shapes, details.get("Input type", []))
         if found and (found in self.messages or len(self.messages) < _MAX_MESSAGES):
             self.messages[found] += 1
 
