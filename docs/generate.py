@@ -16,6 +16,7 @@ from trainmark import all_settings, registry
 from trainmark.analysis.targets import Target
 from trainmark.benchmarks.base import Benchmark
 from trainmark.benchmarks.plan import settings as plan_settings
+from trainmark.benchmarks.profile.settings import Options as ProfileOptions
 from trainmark.benchmarks.scorecard import ScorecardOptions
 from trainmark.core import keys
 from trainmark.core.keys import TIME_KEYS
@@ -98,6 +99,9 @@ def settings() -> Iterator[str]:
     yield f"[`plan`](../guides/planning.md) takes {name_all([*names])} as above, and these keys."
     own = ((key, field) for key, field in plan_settings.fields().items() if key not in same)
     yield table(_KEY_HEADINGS, (key_row(key, field) for key, field in own))
+    yield "## profile"
+    yield "[`profile`](../guides/profiling.md) takes only these keys. Each has an option too."
+    yield table(_KEY_HEADINGS, (key_row(key, field) for key, field in keys.fields(ProfileOptions)))
 
 
 def workload() -> Iterator[str]:

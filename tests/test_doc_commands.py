@@ -31,6 +31,7 @@ DLIO = {
     "dlio_postprocessor": dlio.postprocessor,
 }
 START = re.compile(r"(?:^| )(trainmark|dlio_\w+|examples/torchrun.sh \S+ \S+|examples/slurm.sbatch) (.*)")
+EXAMPLE = "examples/slow_training.py"
 TRAINING = {
     "ranks": 2,
     "device": "emulated",
@@ -94,10 +95,27 @@ def llm_made_small(words):
     return assignments(LLM | ({"accumulate": 1} if "accumulate" in given else {}))
 
 
+def profile_made_small(words):
+    """The example runs as a single rank. A command that stands for the reader's own does nothing."""
+    if "--traces" in words:
+        Path("traces").mkdir()
+        Path("traces/0.json").write_text('[{"cat": "kernel", "name": "gemm", "ts": 0, "dur": 1}]')
+        return words
+    if "--from" in words:
+        words[words.index("--from") + 1] = str(ROOT / "tests" / "data" / "reports" / "network")
+    own, job = words[: words.index("--") + 1], words[words.index("--") + 1 :]
+    if EXAMPLE not in job:
+        return [*own, "true"]
+    alone = ["env", "RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0", sys.executable]
+    return [*own, *alone, ROOT / EXAMPLE, *job[job.index(EXAMPLE) + 1 :], "--steps=2"]
+
+
 def made_small(words):
     """A count that -n gives would win over a key."""
     if words[0] in ("compare", "history"):
         return [*words, "--exit-zero"]
+    if words[0] == "profile":
+        return profile_made_small(words)
     if words[0] == "accept":
         return [*words, "duration=50ms", "-n2", "--exit-zero"]
     if "--help" in words or "--plan" in words or words[0] not in ("validate", "run", "tune", "io"):

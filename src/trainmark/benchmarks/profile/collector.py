@@ -61,6 +61,8 @@ class Collector:
     def _take(self, connection: Connection, report: Report) -> None:
         now, rank = time.monotonic(), self.connected.get(connection)
         if report.identity:
+            if rank is None:
+                facts.allow_open_files(report.identity.size)
             rank = self.connected[connection] = rank or Rank(report.identity, progress_s=now)
             if report.state.progress != rank.state.progress:
                 rank.progress_s = now
@@ -82,7 +84,6 @@ class Collector:
     def _join(self, connection: Connection, rank: Rank) -> Job | None:
         who = rank.identity
         if who.size not in self.jobs:
-            facts.allow_open_files(who.size)
             self.jobs[who.size] = Job(Account(who.size))
         job = self.jobs[who.size]
         if earlier := job.ranks.get(who.rank):

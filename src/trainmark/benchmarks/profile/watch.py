@@ -223,7 +223,7 @@ class Watch:
         ]:
             yield f"The command also trained with a world size of {name_all(others)}, which is left out."
         if state.steps and not state.has_optimizer:
-            yield "The job has no optimizer of torch's, so each backward pass counts as a step."
+            yield "The job has no optimizer of torch's, so each backward pass from the third is a step."
         if job.account.size > 1 and not job.first.identity.backend:
             yield "The ranks have no process group of torch's, so their communication is not seen."
         if state.device not in ("", "cpu", "cuda"):

@@ -90,10 +90,12 @@ class Hooks:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if _is_traced():
                 return original(*args, **kwargs)
-            arguments, after = list(args), None
-            if not (skips_nested and self.rank.is_in_module):
-                after = self.guarded(before, self.rank, *details, arguments, kwargs)
+            after = None
             try:
+                if skips_nested and self.rank.is_in_module:  # the commonest call by far
+                    return original(*args, **kwargs)
+                arguments = list(args)
+                after = self.guarded(before, self.rank, *details, arguments, kwargs)
                 return original(*arguments, **kwargs)
             except BaseException as error:
                 if (
@@ -152,12 +154,14 @@ def install(invitation: str, imports: AfterImport) -> None:
         hooks.guarded(hooks.rank.on_collection, phase, info)
 
     def after_fork() -> None:
+        has_optimizer = hooks.rank.has_optimizer
         hooks.reporter.leave_to_parent()
         hooks.begin_anew()
+        hooks.rank.has_optimizer = has_optimizer
 
     def at_exit() -> None:
-        hooks.guarded(hooks.reporter.finish)
         hooks.is_on = False
+        hooks.reporter.finish()
         gc.callbacks.remove(on_collection)
 
     gc.callbacks.append(on_collection)

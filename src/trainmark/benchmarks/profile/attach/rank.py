@@ -24,7 +24,9 @@ After = Optional[Callable[[], None]]
 _MEET_ALL = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 """No rank leaves these before the last one has entered."""
 _GRADIENTS = "all_reduce of gradients"
-_MAX_MODELS, _MAX_LOADERS, _MAX_COUNTS = 64, 64, 256
+_MAX_MODELS, _MAX_LOADERS, _MAX_COUNTS = 256, 64, 256
+_TRIAL_BACKWARDS = 2
+"""A script may try its model before it makes the optimizer."""
 
 
 class Rank:
@@ -51,7 +53,8 @@ class Rank:
         """A forward pass has begun, and its backward pass has not ended."""
         self._on_training, self._ledger, self._mark = on_training, self.timeline.ledger, self.timeline.mark
         self._model_ids: set[int] = set()
-        self._models = self._backwards = 0
+        self._inspected: set[int] = set()
+        self._backwards = 0
         self._is_in_optimizer = self._is_collecting = self._has_new_gradients = False
         self._ddp_will_sync = self._has_communicated = self._has_reduced = False
         self._last_collective = (WORLD, "a collective")
@@ -208,8 +211,8 @@ class Rank:
                 if module.training
                 else ledger.EVALUATES
             )
-        if not is_known and self._models < _MAX_MODELS:
-            self._models += 1
+        if not is_known and id(module) not in self._inspected and len(self._inspected) < _MAX_MODELS:
+            self._inspected.add(id(module))
             parts = list(torch.nn.Module.modules(module))
             weights = itertools.chain.from_iterable(each._parameters.values() for each in parts)
             if any(each is not None and each.requires_grad for each in weights):
@@ -246,7 +249,7 @@ class Rank:
             self._has_new_gradients = True
             self.counts["synced_backwards"] += bool(waits) or self._has_reduced
             self._ddp_will_sync = self.is_computing = False
-            if not self.has_optimizer:
+            if not self.has_optimizer and self.counts["backwards"] > _TRIAL_BACKWARDS:
                 self._step()
 
     def _enter(self, group: str, op: str) -> After:
@@ -288,10 +291,10 @@ class Rank:
     def _step(self) -> None:
         self.counts["steps"] += 1
         self._mark(self._ledger.step)
-        self.timeline.read()
-        on_gpu = self.timeline.stream is not None
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            return
+        if on_gpu := self.timeline.stream is not None:  # the reporter's thread reads the host's marks
+            if torch.cuda.is_current_stream_capturing():
+                return
+            self.timeline.read()
         if (
             (on_gpu or self.world_size > 1)
             and not self._backwards

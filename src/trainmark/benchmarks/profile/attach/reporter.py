@@ -90,9 +90,10 @@ class Reporter:
             self._start(self._identity or identity.describe(*identity.from_launcher(), ""))
 
     def finish(self) -> None:
-        if self._thread and not self._is_ending and os.getpid() == self._pid:
-            self._rank.window.stop()
-            self._rank.timeline.read_all(_LAST_WORDS_S / 5)
+        if self._thread and os.getpid() == self._pid:
+            with contextlib.suppress(Exception):  # as after a CUDA error, which the job reports itself
+                self._rank.timeline.read_all(_LAST_WORDS_S / 5)
+                self._rank.window.stop()
             self._is_ending = True
             self._wake.set()
             self._thread.join(_LAST_WORDS_S)
@@ -118,7 +119,8 @@ class Reporter:
         except Exception as error:
             with contextlib.suppress(OSError):
                 if self._connection:
-                    send(self._connection, {"problems": [f"its reports failed ({describe(error)})"]})
+                    problems = self._problems or [f"its reports failed ({describe(error)})"]
+                    send(self._connection, {"problems": problems})
         if self._connection:
             self._connection.close()
 
@@ -208,13 +210,12 @@ class Reporter:
         }
         if time.monotonic() - self._progress_s > self._invitation["timeout_s"] / 4:
             state["stack"] = stacks.stack(rank.thread)
-        problems, self._problems = self._problems, []
         message = {
             "identity": who,
             "state": state,
             "has_joined": has_joined,
             "has_ended": is_last,
-            "problems": problems,
+            "problems": list(self._problems),
         }
         if has_joined:
             message["steps"], message["unfinished"] = rank.timeline.take()

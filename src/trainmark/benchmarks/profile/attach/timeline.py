@@ -16,7 +16,7 @@ import torch
 from .ledger import Ledger
 from .protocol import OTHER
 
-_READ_EVERY = 128
+_READ_EVERY = 512
 
 
 class Timeline:

@@ -17,7 +17,6 @@ from trainmark.core import stalls
 from trainmark.core.errors import UsageError
 from trainmark.core.units import format_bytes, natural_order
 
-
 _SUFFIXES = (".json", ".gz", ".zip")
 _KEPT_KEYS = ("distributedInfo", "deviceProperties", "host_name", "baseTimeNanoseconds")
 _PIECE_CHARS, _CUT_WITHIN_CHARS = 2**20, 2**14
