@@ -111,6 +111,7 @@ def test_source_paths_exist(page):
     folders = tuple(f"{each.name}/" for base in (ROOT, SOURCE) for each in base.iterdir() if each.is_dir())
     folders = tuple(set(folders) - {"runs/", ".venv/"})  # these are made by the commands in the docs
     paths = [word for word in words if word.startswith(folders) or word.endswith((".py", ".sh", ".sbatch"))]
+    paths = [each for each in paths if each != "train.py"]  # it stands for the reader's own script
     bases = (ROOT, SOURCE, SOURCE / "benchmarks" / "scaling")  # the last has the files of any benchmark
     assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
 

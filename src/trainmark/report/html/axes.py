@@ -97,7 +97,7 @@ def _marked(axis: Axis, values: Sequence[float], show: Callable[[float], str]) -
 
 
 def _multiple(value: float, unit: str) -> tuple[float, str]:
-    choices = _MULTIPLES.get(unit, [(1.0, unit)])
+    choices = _MULTIPLES.get(unit, [(1.0, "" if unit == "count" else unit)])
     return max((each for each in choices if each[0] <= value), default=choices[0])
 
 

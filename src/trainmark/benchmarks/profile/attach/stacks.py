@@ -47,6 +47,7 @@ def is_from_signal_handler(trace: TracebackType | None) -> bool:
     for frame, _ in traceback.walk_tb(trace):
         file = frame.f_code.co_filename
         is_standard = file.startswith((_STANDARD, "<frozen")) and "-packages" + os.sep not in file
-        if not (is_standard or file.startswith((_OURS, torch_folder))):
+        is_handler = frame.f_code.co_name.endswith("handler")  # as the DataLoader's, for a worker that died
+        if is_handler or not (is_standard or file.startswith((_OURS, torch_folder))):
             return True
     return False
