@@ -215,7 +215,7 @@ def test_on_a_gpu_the_time_is_charged_to_the_part_that_queued_it(cli, mode, data
     """Host timers would see no compute in either case, and a slow loader in both."""
     stand_in = {"PYTHONPATH": str(ROOT / "tests" / "gpu_stand_in")}
     script = SCRIPTS / "queued_gpu.py"
-    result = profiled(cli, sys.executable, script, mode, options=["--profiler-steps", 0], env=stand_in).result
+    result = profiled(cli, sys.executable, script, mode, env=stand_in).result
     step_s = result.metric("step_time").value
     parts_s = {each.labels["part"]: each.value * step_s for each in result.select("time_share")}
     assert result.system.device == "cuda" and result.system.hosts[0].gpus[0].name == "Stand-in GPU"

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,6 +87,25 @@ def test_the_marks_of_a_loop_give_its_parts(words, data, compute, others):
 def test_no_time_is_lost_whatever_the_script_does(words):
     parts = second_step(" ".join([*words, "optimizer"]))
     assert sum(parts.values()) == len(words) + 1 and min(parts.values()) > 0
+
+
+def test_a_pass_in_eval_mode_on_every_training_batch_is_compute():
+    words = "fetch forward_in_eval_mode forward backward"
+    assert second_step(" ".join([words] * 5)) == {"data": 5, "compute": 14, "evaluation": 1}
+
+
+@pytest.mark.parametrize("returns_work", [True, False])
+def test_a_blocking_collective_cuts_the_step_once_whether_or_not_it_returns_work(returns_work):
+    """Gloo returns work to wait for, and NCCL does not."""
+    from trainmark.benchmarks.profile.attach import rank, window
+
+    own = rank.Rank(window.Window(0, 0), lambda: None)
+    own.world_size, own.has_returned_none = 2, not returns_work
+    own.timeline.mark(own.timeline.ledger.step)
+    own.before_collective("all_reduce", [SimpleNamespace(group_name="", size=lambda: 2)], {})()
+    if returns_work:
+        own.before_wait()()
+    assert len(own.timeline.take()[1]) == 2
 
 
 def row(**seconds):

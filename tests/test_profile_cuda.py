@@ -28,7 +28,7 @@ for batch in torch.utils.data.DataLoader(Samples(), batch_size=None):
 @pytest.mark.cuda
 def test_a_slow_loader_is_found_and_the_kernels_are_seen(cli, start):
     plain = start("-c", JOB).finish()
-    done = profiled(cli, sys.executable, "-c", JOB)
+    done = profiled(cli, sys.executable, "-c", JOB, options=["--profiler-steps", 3])
     result = done.result
     assert done.out == plain.out and (result.system.device, result.unknown) == ("cuda", [])
     assert kinds(result)[0] == "loss_to_data"

@@ -63,5 +63,10 @@ print(b"trainmark" in saved.getvalue(), pickle.dumps(torch.save), Work.wait.__do
 with torch.profiler.profile() as profiler:
     train(whole, whole)
 print(sorted({each.name for each in profiler.events()}))
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    torch.nn.utils.clip_grad_norm_((each for each in ()), 1.0)
+print([(each.filename, each.lineno) for each in caught])
+gc.callbacks.clear()
 gc.freeze()
 whole(torch.ones(5))  # its traceback is part of the output

@@ -69,7 +69,10 @@ def profile(
     ] = None,
     kill_on_hang: Annotated[bool, typer.Option("--kill-on-hang", help="End a job that hangs.")] = False,
     profiler_steps: Annotated[
-        str | None, typer.Option(metavar="N", help="The steps that the torch profiler sees. Default: 3.")
+        str | None,
+        typer.Option(
+            metavar="N", help="Run the torch profiler for N steps. Default: 3; on GPUs only with --from."
+        ),
     ] = None,
     out: Out = None,
     overwrite: Overwrite = False,

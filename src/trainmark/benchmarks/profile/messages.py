@@ -69,9 +69,9 @@ class State(_Message):
     has_optimizer: bool = True
     has_subgroups: bool = False
     loader: Loader | None = None
-    places: dict[str, int] = {}
-    """The lines of the script that were sampled most often during `other`, of `samples` in all."""
-    samples: int = 0
+    places: dict[str, dict[str, int]] = {}
+    """For each part, the lines of the script's own code that were sampled most often, of `samples` in all."""
+    samples: dict[str, int] = {}
     stack: list[Frame] = []
     """It is sent only while the rank makes no progress."""
 

@@ -18,8 +18,9 @@ class Options(Section):
     """How long all ranks may stand still before that is reported as a hang"""
     kill_on_hang: bool = False
     """End a job that hangs, once the hang has been reported"""
-    profiler_steps: Annotated[int, Field(ge=0, le=20)] = 3
-    """The steps for which the torch profiler runs, to see messages and kernels. With 0 it never starts"""
+    profiler_steps: Annotated[int, Field(ge=0, le=20)] | None = None
+    """The steps for which the torch profiler runs, to see messages and kernels. Unset, it is 3 on CPUs or
+    with `--from`, and otherwise 0, since the profiler can slow a GPU job down for good"""
 
 
 @dataclass

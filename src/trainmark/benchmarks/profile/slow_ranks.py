@@ -42,7 +42,7 @@ class Slow(NamedTuple):
     """What the others' wait for them takes of the time."""
 
     def finding(self, job: Job) -> Finding:
-        place = job.ranks[self.ranks[0]].state.places if self.column == protocol.OTHER else {}
+        place = job.ranks[self.ranks[0]].state.places.get("other") if self.column == protocol.OTHER else None
         where = f", mostly at {next(iter(place))}" if place else ""
         is_one = len(self.ranks) == 1
         message = (

@@ -10,7 +10,8 @@ from trainmark.benchmarks.profile import metrics, transfers
 from trainmark.benchmarks.profile.account import WORK
 from trainmark.benchmarks.profile.attach import protocol
 from trainmark.benchmarks.profile.job import Job, Rank
-from trainmark.benchmarks.profile.losses import HOST_BOUND, Losses, to_parts
+from trainmark.benchmarks.profile.losses import Losses, to_parts
+from trainmark.benchmarks.profile.remedies import HOST_BOUND
 from trainmark.benchmarks.profile.series import Floats
 from trainmark.core.result import UNKNOWN_HOST, Host, Labels, Metric, Samples, System, Unknown
 from trainmark.core.version import VERSION

@@ -123,7 +123,9 @@ def _table(result: Result, spent: _ByRank, shares: Mapping[str, float]) -> Table
     rows.append(row("Total", whole_s, 1.0 if shares else None))
     waits_s = statistics.fmean(each.value for each in result.select(metrics.STRAGGLER_TIME.name))
     caption = (
-        f"Of that, {format_span(waits_s)} is waiting for late ranks." if waits_s >= 0.01 * whole_s else ""
+        f"The parts include {format_span(waits_s)} of waiting for late ranks."
+        if waits_s >= 0.01 * whole_s
+        else ""
     )
     is_one_column = "traces" in result.settings or not shares
     return Table([each[:3] for each in rows] if is_one_column else rows, total="Total", caption=caption)

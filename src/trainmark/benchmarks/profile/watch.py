@@ -27,6 +27,7 @@ _POLL_S = 0.05
 _SAVE_EVERY_S, _SAVING_SHARE = 2.0, 0.01
 _LAST_REPORTS_S = 10.0
 """How long the ranks of other hosts may go on after this host's command has ended."""
+_PROFILER_STEPS = 3
 _SUSPENDED_S = 1.5
 _HOW_TO_ATTACH = (
     f"A rank must inherit PYTHONPATH and {protocol.VARIABLE}, find trainmark's folder at the same path, "
@@ -50,7 +51,7 @@ class Watch:
             stalls.Deadline("it").run(_refuse_unwritable, context.out)
         self._listener = Listener()
         invitation = self._listener.invitation
-        invitation |= {"timeout_s": self._options.timeout, "profiler_steps": self._options.profiler_steps}
+        invitation |= {"timeout_s": self._options.timeout, "profiler_steps": self._profiler_steps}
         try:
             self._process = Process(self._request.command, json.dumps(invitation), self._request.job_stdout)
         except BaseException:
@@ -98,6 +99,13 @@ class Watch:
             if self._ended_s:
                 after_s = (max(0.0, end_s - each.heard_s) * each.has_ended for each in job.ranks.values())
                 yield metrics.SHUTDOWN_TIME.metric(statistics.fmean(after_s))
+
+    @property
+    def _profiler_steps(self) -> tuple[int, int]:
+        """On CPUs and on GPUs. CUPTI can stay attached after the profiler stops, and slow the job down."""
+        if (steps := self._options.profiler_steps) is not None:
+            return steps, steps
+        return _PROFILER_STEPS, _PROFILER_STEPS if self._request.runs else 0
 
     @property
     def _leads(self) -> bool:
@@ -195,7 +203,7 @@ class Watch:
                 name_with_hosts(sorted(ranks, key=lambda each: each.identity.rank)) if ranks else "a process"
             )
             messages.append(f"Not all of {who} was measured: {problem}.")
-        if job is None and not messages:
+        if job is None and not (messages or self._hang):
             messages.append(
                 f"Nothing was measured, because no process was seen to train with torch. {_HOW_TO_ATTACH}"
             )
@@ -226,6 +234,8 @@ class Watch:
             yield "The job has no optimizer of torch's, so each backward pass from the third is a step."
         if job.account.size > 1 and not job.first.identity.backend:
             yield "The ranks have no process group of torch's, so their communication is not seen."
+        if job.on_gpus and self._options.profiler_steps is None and not self._request.runs:
+            yield "The GPU's idle time within compute is not known. --profiler-steps 3 traces its kernels."
         if state.device not in ("", "cpu", "cuda"):
             yield f"The times are the host's, and the {state.device} device may do the work of a part later."
 

@@ -21,9 +21,11 @@ import torch
 from . import stacks
 from .connection import describe
 from .imports import AfterImport
+from .like_importlib_bootstrap import wrapped
 from .protocol import CHECKPOINT, COMMUNICATION, DDP, EVALUATION, OPTIMIZER, WORLD
 from .rank import Rank
 from .reporter import Reporter
+from .window import Window
 
 _C10D = "torch.distributed.distributed_c10d"
 _DCP = "torch.distributed.checkpoint"
@@ -56,10 +58,6 @@ _OF_LIBRARIES = (
 )
 """Names that a version of its library may lack."""
 
-_is_traced = (
-    getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or torch._utils.is_compiling
-)
-
 
 class Hooks:
     def __init__(self, invitation: dict[str, Any]) -> None:
@@ -68,7 +66,7 @@ class Hooks:
 
     def begin_anew(self) -> None:
         """A forked process is a rank of its own if it ever trains, and otherwise stays silent."""
-        self.rank = Rank(self._invitation["profiler_steps"], lambda: self.reporter.train())
+        self.rank = Rank(Window(*self._invitation["profiler_steps"]), lambda: self.reporter.train())
         self.reporter: Reporter = Reporter(self._invitation, self.rank)
         self.is_on = True
 
@@ -82,44 +80,17 @@ class Hooks:
             self.reporter.give_up(f"its timers failed ({describe(error)})")
             return None
 
-    def wrapped(self, original: Callable[..., Any], before: Callable[..., Any], *details: object) -> Any:
-        """`before` is a method of Rank. It gets `details`, then the arguments, which it may replace."""
-        skips_nested = before in (Rank.before_forward, Rank.before_mode)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if _is_traced():
-                return original(*args, **kwargs)
-            after = None
-            try:
-                if skips_nested and self.rank.is_in_module:  # the commonest call by far
-                    return original(*args, **kwargs)
-                arguments = list(args)
-                after = self.guarded(before, self.rank, *details, arguments, kwargs)
-                return original(*arguments, **kwargs)
-            except BaseException as error:
-                if (
-                    sys.version_info >= (3, 11) and error.__traceback__
-                ):  # the job's traceback omits this frame
-                    error.__traceback__ = error.__traceback__.tb_next
-                raise
-            finally:
-                if after:
-                    self.guarded(after)
-
-        return wrapper
-
     def patch(self, owners: list[Any], name: str, before: Callable[..., Any], *details: object) -> None:
         """Replace a function under every one of its names, since pickle insists that they agree."""
         original = getattr(owners[0], name)
-        wrapper = self.wrapped(original, before, *details)
+        wrapper = wrapped(self, original, before, *details)
         for owner in owners:
             if getattr(owner, name, None) is original:
                 setattr(owner, name, wrapper)
 
     def patch_native(self, owner: type, name: str, before: Callable[..., Any], *details: object) -> None:
         if name in vars(owner):
-            setattr(owner, name, _Native(owner, name, self.wrapped(getattr(owner, name), before, *details)))
+            setattr(owner, name, _Native(owner, name, wrapped(self, getattr(owner, name), before, *details)))
 
     def patch_library(self, names: str, part: int, module: types.ModuleType) -> None:
         for dotted in names.split():
@@ -162,7 +133,8 @@ def install(invitation: str, imports: AfterImport) -> None:
     def at_exit() -> None:
         hooks.is_on = False
         hooks.reporter.finish()
-        gc.callbacks.remove(on_collection)
+        if on_collection in gc.callbacks:
+            gc.callbacks.remove(on_collection)
 
     gc.callbacks.append(on_collection)
     os.register_at_fork(after_in_child=after_fork)
@@ -186,7 +158,7 @@ def _hook_training(hooks: Hooks) -> None:
     def profile_hook_step(step: Callable[..., Any]) -> Any:
         """torch calls this for each class of optimizer, when the first one is made."""
         hooks.rank.has_optimizer = True
-        wrapper = hooks.wrapped(add_torch_hooks(step), Rank.before_optimizer)
+        wrapper = wrapped(hooks, add_torch_hooks(step), Rank.before_optimizer)
         wrapper.__wrapped__ = step
         return wrapper
 

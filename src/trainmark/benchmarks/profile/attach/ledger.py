@@ -48,6 +48,8 @@ class Ledger:
         self._between = OTHER
         """The part of the time outside all spans."""
         self._has_stepped = self._has_trained = self._has_new_batch = False
+        self._looks_ahead = self._looked_ahead = False
+        """Whether the model ran in eval mode on this training batch, and on the last one."""
         self._unexplained_s = 0.0
         """The time outside spans since the last batch, backward pass or step."""
         self._loader, self._loader_s, self._evaluation_loader = 0, 0.0, 0
@@ -112,7 +114,7 @@ class Ledger:
         if look == TRAINS:
             self._decide(COMPUTE)
             self._between = COMPUTE
-        elif look == EVALUATES or (look == MAY_EVALUATE and not self._has_new_batch):
+        elif self._is_evaluation(look):
             self._evaluate()
         elif self._between != COMPUTE and not self._is_on_evaluation_batch:
             self._between = _UNDECIDED
@@ -123,6 +125,7 @@ class Ledger:
             if self._between == OTHER:  # no forward pass was seen, as inside a compiled function
                 self._move(self._unexplained_s, OTHER, COMPUTE)
             self._decide(COMPUTE)
+            self._looked_ahead, self._looks_ahead = self._looks_ahead, False
             if self._has_new_batch:
                 self.training_loader = self._loader
             self._between, self._unexplained_s, self._loader_s = OTHER, 0.0, 0.0
@@ -153,6 +156,13 @@ class Ledger:
     @property
     def _is_on_evaluation_batch(self) -> bool:
         return self._between == EVALUATION and bool(self._evaluation_loader)
+
+    def _is_evaluation(self, look: int) -> bool:
+        """A pass in eval mode on batch after batch is part of the training, as for pseudo-labels."""
+        if look == EVALUATES and self._has_new_batch and self._loader == self.training_loader:
+            self._looks_ahead = self._looks_ahead or not self._evaluation_loader
+            return not self._looked_ahead
+        return look == EVALUATES or (look == MAY_EVALUATE and not self._has_new_batch)
 
     def _evaluate(self) -> None:
         """The wait for its batches belongs to an evaluation too."""

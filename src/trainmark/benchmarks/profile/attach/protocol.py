@@ -4,6 +4,8 @@ VARIABLE = "TRAINMARK_PROFILE"
 """It holds the invitation: JSON that says where the command listens, with its key and its options."""
 END_YOURSELF = b"end\n"
 """The command sends this to the ranks of a job that hangs, if the user has asked for that."""
+SAMPLE_S = 0.1
+"""The mean time between two samples of the script's line."""
 GRACE_S = 10.0
 """How long a process may take to end after SIGTERM."""
 

@@ -30,10 +30,12 @@ _TRIAL_BACKWARDS = 2
 
 
 class Rank:
-    def __init__(self, profiler_steps: int, on_training: Callable[[], None]) -> None:
-        self.timeline, self.window = Timeline(), Window(profiler_steps)
+    def __init__(self, window: Window, on_training: Callable[[], None]) -> None:
+        self.timeline, self.window = Timeline(), window
         self.thread = threading.get_ident()
         self.is_in_module = False
+        self.has_returned_none = False
+        """What the hooked call that has just ended did."""
         self.progress = 0
         """It grows with every call that the job makes into a hook."""
         self.position = [0, 0]
@@ -54,6 +56,9 @@ class Rank:
         self._on_training, self._ledger, self._mark = on_training, self.timeline.ledger, self.timeline.mark
         self._model_ids: set[int] = set()
         self._inspected: set[int] = set()
+        self._module = 0
+        self._loops: set[int] = set()
+        """The modules whose call holds a backward pass. They are training loops, and no models."""
         self._backwards = 0
         self._is_in_optimizer = self._is_collecting = self._has_new_gradients = False
         self._ddp_will_sync = self._has_communicated = self._has_reduced = False
@@ -75,29 +80,30 @@ class Rank:
         loader = arguments[0]
         if len(self.loaders) >= _MAX_LOADERS:
             del self.loaders[next(key for key in self.loaders if key != self._ledger.training_loader)]
-        self.loaders[id(loader.dataset)] = {
+        self.loaders[id(loader._index_sampler)] = {
             "workers": loader.num_workers,
             "persistent": loader.persistent_workers,
         }
-        return self._begin(self._ledger.begin_fetch, id(loader.dataset))
+        return self._begin(self._ledger.begin_fetch, id(loader._index_sampler))  # its iterators have that too
 
     def before_fetch(self, arguments: list[Any], _: object) -> After:
         if not self._is_training_thread():
             return None
         self.position[0] += 1
-        return self._begin(self._ledger.begin_fetch, id(getattr(arguments[0], "_dataset", None)))
+        return self._begin(self._ledger.begin_fetch, id(getattr(arguments[0], "_index_sampler", None)))
 
     def before_forward(self, arguments: list[Any], _: object) -> After:
-        if not self._is_training_thread():
+        if id(arguments[0]) in self._loops or not self._is_training_thread():
             return None
-        look = self._look_of(arguments[0])
+        look, self._module = self._look_of(arguments[0]), id(arguments[0])
         self.position[1] += 1
-        self.is_in_module, self.is_computing = True, self.is_computing or look != ledger.STATELESS
+        self.is_in_module, self.is_computing = True, self.is_computing or look == ledger.TRAINS
         self._begin(self._ledger.begin_forward, look)
-        return self._after_forward
+        return functools.partial(self._after_forward, self._module)
 
     def before_mode(self, arguments: list[Any], keywords: dict[str, Any]) -> After:
-        if id(arguments[0]) not in self._model_ids or self.depth or not self._is_training_thread():
+        is_model = id(arguments[0]) in self._model_ids if self._model_ids else self.counts["steps"] > 0
+        if not is_model or self.depth or not self._is_training_thread():
             return None
         self._mark(self._ledger.set_mode, bool(arguments[1] if arguments[1:] else keywords.get("mode", True)))
         self.is_in_module = True  # it calls itself for each submodule
@@ -111,6 +117,12 @@ class Rank:
             self._on_training()
         if not self._is_training_thread():
             return None
+        if getattr(self.device, "type", "") == "cpu" and isinstance(root, torch.Tensor) and root.is_cuda:
+            self.device = root.device  # the earlier passes were only a trial
+            self._on_training()
+        if self.is_in_module and self.depth == 1 and len(self._loops) < _MAX_MODELS:
+            self._after_forward(self._module)
+            self._loops.add(self._module)
         if not self._backwards:
             self._has_communicated = self._has_reduced = False
             self._follow_stream()
@@ -144,7 +156,9 @@ class Rank:
         self.has_subgroups |= size != self.world_size
         self._has_reduced |= op == "reduce_scatter"
         self._last_meets_all = op in _MEET_ALL and size == self.world_size
-        return self._enter(WORLD if name == self.world_name else name, op)
+        outer = self.waiting
+        self._enter(WORLD if name == self.world_name else name, op)
+        return functools.partial(self._after_collective, outer)
 
     def before_blocking(self, group: str, op: str, *_: object) -> After:
         """For a call that communicates inside torch's C++ code, where its collectives cannot be hooked."""
@@ -153,9 +167,7 @@ class Rank:
     def before_wait(self, *_: object) -> After:
         if self.world_size == 1 or self.waiting or not self._is_training_thread():
             return None
-        meets_all = self._last_meets_all and not (self.is_in_module or self._backwards)
-        self._last_meets_all = False
-        return self._wait(self._last_collective, meets_all)
+        return self._wait(self._last_collective, self._take_meeting())
 
     def before_stream_wait(self, *_: object) -> After:
         """FSDP communicates on streams of its own, and makes the training stream wait for them."""
@@ -221,9 +233,10 @@ class Rank:
                 self.strategy = "fsdp"
         return ledger.TRAINS if module.training else ledger.UNCLEAR
 
-    def _after_forward(self) -> None:
-        self.is_in_module = False
-        self._end()
+    def _after_forward(self, module: int) -> None:
+        if module not in self._loops:
+            self.is_in_module = False
+            self._end()
 
     def _follow_stream(self) -> None:
         if self.device and self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
@@ -263,6 +276,15 @@ class Rank:
         self._begin(self._ledger.begin, COMMUNICATION)
         return functools.partial(self._after_wait, outer, meets_all)
 
+    def _take_meeting(self) -> bool:
+        """Whether the wait for the last collective cuts the step. Those within a pass are too many."""
+        meets_all, self._last_meets_all = self._last_meets_all, False
+        return meets_all and not (self.is_in_module or self._backwards)
+
+    def _after_collective(self, outer: tuple[str, str] | None) -> None:
+        """NCCL queues a blocking collective on the caller's stream, and returns no work to wait for."""
+        self._after_wait(outer, self.has_returned_none and self._take_meeting())
+
     def _after_wait(self, outer: tuple[str, str] | None, meets_all: bool) -> None:
         self.waiting = outer
         self._end(meets_all)
@@ -298,11 +320,11 @@ class Rank:
         if (
             (on_gpu or self.world_size > 1)
             and not self._backwards
-            and self.window.is_due(self.counts["steps"])
+            and self.window.is_due(self.counts["steps"], on_gpu)
         ):
             self._begin(self._ledger.begin, PROFILER)
             try:
-                self.window.turn(on_gpu)
+                self.window.turn(self.timeline.stream)
             finally:
                 self._end()
 

@@ -20,11 +20,11 @@ import torch
 
 from . import identity, stacks
 from .connection import connect, describe, send
-from .protocol import END_YOURSELF, GRACE_S
+from .protocol import COLUMNS, COMPUTE, END_YOURSELF, GRACE_S, OTHER, SAMPLE_S
 from .rank import Rank
 
 _STORE_KEY = "trainmark/profile"
-_SAMPLE_S, _REPORT_S = 0.1, 0.5
+_REPORT_S = 0.5
 _RANKS_AT_FULL_RATE = 256
 _GOLDEN_RATIO = 0.618034
 _LAST_WORDS_S = 5.0
@@ -37,6 +37,7 @@ class Reporter:
         self._rank, self._pid = rank, os.getpid()
         self._identity: dict[str, Any] | None = None
         self._device: dict[str, Any] = {}
+        self._described: object = None
         self._store: Any = None
         """The job's store, for as long as rank 0's invitation is looked for in it."""
         self._leader: dict[str, Any] | None = None
@@ -48,7 +49,7 @@ class Reporter:
         self._wake, self._store_lock = threading.Event(), threading.Lock()
         self._is_ending = self._has_window = False
         self._problems: list[str] = []
-        self._places: collections.Counter[str] = collections.Counter()
+        self._places: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self._progress, self._progress_s = -1, 0.0
 
     def begin_joining(self, rank: int, size: int) -> None:
@@ -73,8 +74,8 @@ class Reporter:
         self._look_for_leader(is_last_try=True)
 
     def train(self) -> None:
-        if not self._device:
-            self._device = identity.describe_device(self._rank.device)
+        if not self._device or self._described is not self._rank.device:
+            self._device, self._described = identity.describe_device(self._rank.device), self._rank.device
             if self._store is None and self._leader is None:
                 self._leader = self._own
             self._start(self._identity or identity.describe(*identity.from_launcher(), ""))
@@ -128,7 +129,7 @@ class Reporter:
         next_report_s = phase = 0.0
         while True:
             phase = (phase + _GOLDEN_RATIO) % 1  # even samples could keep time with the steps
-            is_woken = self._wake.wait(_SAMPLE_S * (0.5 + phase))
+            is_woken = self._wake.wait(SAMPLE_S * (0.5 + phase))
             self._wake.clear()
             self._sample()
             is_last, now = self._is_ending, time.monotonic()
@@ -139,12 +140,15 @@ class Reporter:
                 return
 
     def _sample(self) -> None:
-        """Note the line of the script if it is in none of the parts that have a name."""
+        """Note the line of the script if it is in its own code, outside all hooked calls."""
         rank = self._rank
-        if rank.counts["steps"] and not (rank.depth or rank.is_computing or self._is_ending):
-            place = stacks.place(rank.thread)
-            if place and (place in self._places or len(self._places) < _MAX_PLACES):
-                self._places[place] += 1
+        if rank.counts["steps"] and not (rank.depth or self._is_ending):
+            place, column = stacks.place(rank.thread), rank.timeline.column()
+            if column is None:
+                column = COMPUTE if rank.is_computing else OTHER
+            places = self._places[COLUMNS[column if column < len(COLUMNS) else COMPUTE]]
+            if place and (place in places or len(places) < _MAX_PLACES):
+                places[place] += 1
         if rank.progress != self._progress:
             self._progress, self._progress_s = rank.progress, time.monotonic()
 
@@ -205,8 +209,8 @@ class Reporter:
             "has_optimizer": rank.has_optimizer,
             "has_subgroups": rank.has_subgroups,
             "loader": rank.loaders.get(rank.timeline.ledger.training_loader),
-            "places": dict(self._places.most_common(3)),
-            "samples": sum(self._places.values()),
+            "places": {part: dict(own.most_common(3)) for part, own in self._places.items()},
+            "samples": {part: sum(own.values()) for part, own in self._places.items()},
         }
         if time.monotonic() - self._progress_s > self._invitation["timeout_s"] / 4:
             state["stack"] = stacks.stack(rank.thread)

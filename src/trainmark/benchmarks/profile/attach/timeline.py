@@ -58,6 +58,12 @@ class Timeline:
             time.sleep(0.005)
             self.read()
 
+    def column(self) -> int | None:
+        """Where the time goes now, unless that depends on events that are still to be read."""
+        with self._lock:
+            self._read(may_query=False)
+            return None if self._marks else self.ledger.column
+
     def take(self) -> tuple[list[list[list[float]]], list[list[float]]]:
         """Remove and return the finished steps, and return the rows from there until now."""
         with self._lock:

@@ -30,23 +30,25 @@ _OTHER_PROFILERS = (
 
 
 class Window:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, cpu_steps: int, gpu_steps: int) -> None:
         self.summary: dict[str, Any] | None = None
-        self._steps, self._done, self._started_s = steps, 0, 0.0
-        self._is_over = steps == 0 or any(name in os.environ for name in _OTHER_PROFILERS)
+        self._steps, self._done, self._started_s = (cpu_steps, gpu_steps), 0, 0.0
+        self._is_over = any(name in os.environ for name in _OTHER_PROFILERS)
         self._on_gpu = False
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, on_gpu: bool) -> bool:
         """Whether `turn` has to be called now. This is asked once at the end of each step."""
-        if self._is_over or step < _AFTER_STEPS:
+        if self._is_over or step < _AFTER_STEPS or not self._steps[on_gpu]:
             return False
         if not self._started_s:
             return True
         self._done += 1
-        return self._done >= self._steps or time.perf_counter() - self._started_s > _LONGEST_S
+        return self._done >= self._steps[on_gpu] or time.perf_counter() - self._started_s > _LONGEST_S
 
-    def turn(self, on_gpu: bool) -> None:
-        """Start the profiler, or stop it and sum up."""
+    def turn(self, stream: Any) -> None:
+        """Start the profiler, or stop it and sum up. `stream` is None on a CPU."""
+        if on_gpu := stream is not None:
+            torch.cuda.synchronize(stream.device)  # so that it sees the kernels of whole steps
         if self._started_s:
             self.summary = _summary(self.stop(), self._done, self._on_gpu)
         elif torch.autograd._profiler_enabled():

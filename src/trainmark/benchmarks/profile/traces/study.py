@@ -32,7 +32,9 @@ class Study:
         found = list(self._read(context))
         if not found:
             raise UsageError(_listed(self._damaged or self._notes))
-        self._job = _job_of(self._numbered(found))
+        self._job = _job_of(found := self._numbered(found))
+        processes = {(who.rank, str(own.pid)) for who, _, own in found}
+        self._has_several_processes = len(processes) > len(self._job.ranks)
         context.stored.system = summary.system(self._job, context.stored.system)
 
     def run(self) -> None:
@@ -48,6 +50,8 @@ class Study:
                 f"so a wait for {'it' if len(job.missing) == 1 else 'them'} counts as communication."
             )
             yield Unknown(name=metrics.TIME_SPENT.name, message=message)
+        if self._has_several_processes:
+            yield "A rank's traces come from several processes. They are added up, as after a restart."
         if not job.on_gpus:
             yield Unknown(name=metrics.GPU_TIME.name, message="The traces have no kernel of a GPU.")
         if not job.account.steps.any():

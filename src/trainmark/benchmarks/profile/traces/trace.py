@@ -16,9 +16,9 @@ from trainmark.benchmarks.profile.series import Floats
 from trainmark.benchmarks.profile.traces.files import DamagedError, Event, NoTraceError, Reader, Source
 from trainmark.benchmarks.profile.traces.spans import Spans
 
-KERNEL, NCCL, COPY, GPU_OPTIMIZER, OPERATOR, GLOO, FETCH, OPTIMIZER, GC = range(9)
+KERNEL, NCCL, COPY, GPU_OPTIMIZER, OPERATOR, GLOO, FETCH, OPTIMIZER, GC, PASS = range(10)
 """The kinds of spans. The first four are on the GPU."""
-_STEP, _LAUNCH, _IGNORED = 9, 10, 11
+_STEP, _LAUNCH, _IGNORED = 10, 11, 12
 _ON_GPU = (KERNEL, NCCL, COPY)
 _KERNELS = {"compute": KERNEL, "communication": NCCL, "memory": COPY}
 _CATEGORIES: dict[str | None, str] = {
@@ -56,15 +56,19 @@ def _kind_of(category: str, name: str) -> int:
     if category == "gpu_user_annotation":
         return GPU_OPTIMIZER if is_optimizer else _IGNORED
     if category == "python_function":
-        return GC if name == "Python GC" else _IGNORED
+        return GC if name == "Python GC" else PASS if name.startswith("nn.Module:") else _IGNORED
+    if name.startswith(
+        ("DistributedDataParallel.forward", "FullyShardedDataParallel.forward", "autograd::engine::")
+    ):
+        return PASS
     if name.startswith(kernels.BACKENDS):
         return _LAUNCH if name.startswith("nccl:") else GLOO
     if name.startswith(("ProfilerStep#", "enumerate(DataLoader)#")):
         return _STEP if name.startswith("P") else FETCH
     if is_optimizer:
         return OPTIMIZER
-    # These enclose the wait for a collective, or for the operators that they call.
-    is_wrapper = name.startswith(("c10d::", "_c10d_functional::", "record_param_comms", "autograd::engine::"))
+    # These enclose the wait for a collective.
+    is_wrapper = name.startswith(("c10d::", "_c10d_functional::", "record_param_comms"))
     return OPERATOR if category == "operator" and not is_wrapper else _IGNORED
 
 
@@ -172,5 +176,6 @@ def _columns(bits: NDArray[np.int64], *, is_on_gpu: bool) -> NDArray[np.int64]:
         (_has(bits, OPTIMIZER), protocol.OPTIMIZER),
         (_has(bits, COPY) | (_has(bits, OPERATOR) & (not is_on_gpu)), protocol.COMPUTE),
         (_has(bits, GLOO), protocol.COMMUNICATION),
+        (_has(bits, PASS) & (not is_on_gpu), protocol.COMPUTE),
     ]
     return np.select([holds for holds, _ in rules], [column for _, column in rules], protocol.OTHER)
