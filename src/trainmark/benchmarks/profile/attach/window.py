@@ -15,7 +15,8 @@ import torch
 
 from . import kernels
 
-_AFTER_STEPS = 4
+_AFTER_STEPS = 3
+_END = "trainmark: end of the steps"
 _LONGEST_S = 10.0
 _MAX_MESSAGES = 256
 _KINETO_LINE = re.compile(
@@ -34,23 +35,34 @@ class Window:
         self.summary: dict[str, Any] | None = None
         self._steps, self._done, self._started_s = (cpu_steps, gpu_steps), 0, 0.0
         self._is_over = any(name in os.environ for name in _OTHER_PROFILERS)
-        self._on_gpu = False
+        self._on_gpu = self._has_marked_end = False
 
     def is_due(self, step: int, on_gpu: bool) -> bool:
         """Whether `turn` has to be called now. This is asked once at the end of each step."""
         if self._is_over or step < _AFTER_STEPS or not self._steps[on_gpu]:
             return False
-        if not self._started_s:
+        if not self._started_s or self._has_marked_end:
             return True
         self._done += 1
         return self._done >= self._steps[on_gpu] or time.perf_counter() - self._started_s > _LONGEST_S
 
     def turn(self, stream: Any) -> None:
-        """Start the profiler, or stop it and sum up. `stream` is None on a CPU."""
+        """Start the profiler, mark the end of its steps, or stop it. `stream` is None on a CPU.
+
+        It stops a step after the mark, because a thread of Gloo may record a collective only after the
+        job has gone on.
+        """
         if on_gpu := stream is not None:
             torch.cuda.synchronize(stream.device)  # so that it sees the kernels of whole steps
-        if self._started_s:
-            self.summary = _summary(self.stop(), self._done, self._on_gpu)
+        if self._has_marked_end:
+            events = self.stop()
+            end_s = min((_span(each)[0] for each in events if each.name() == _END), default=0.0)
+            self.summary = _summary(
+                [each for each in events if _span(each)[0] < end_s], self._done, self._on_gpu
+            )
+        elif self._started_s:
+            with torch.autograd.profiler.record_function(_END):
+                self._has_marked_end = True
         elif torch.autograd._profiler_enabled():
             self._is_over = True
         else:
