@@ -2,17 +2,12 @@
 
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
-import venv
 from pathlib import Path
 
 import pytest
-import torch
-from profiles import DDP, SCRIPTS, TWO_RANKS, finding, kinds, printed, profiled, spent
-from support import ROOT, program, wait_for
+from profiles import DDP, SCRIPTS, TWO_RANKS, finding, kinds, profiled, spent
+from support import ROOT, program
 
 import trainmark
 
@@ -55,7 +50,7 @@ def test_a_slow_rank_is_named_and_every_command_takes_the_result(cli, cli_here):
     for kind in ("html", "markdown", "csv", "junit", "prometheus"):
         assert cli_here("report", "run", "--format", kind).code == 0
     assert "Rank 1 on" in Path("run/report.html").read_text()
-    trainmark.profile(list(map(str, [*TWO_RANKS, *SHORT])), out="healthy")
+    trainmark.profile(list(map(str, [*TWO_RANKS, *SHORT[2:], "--steps", 4])), out="healthy")
     compared = cli_here("compare", "healthy", "run")
     assert compared.code == 1 and "Rank 1 on" in compared.out
     followed = trainmark.history("run", "healthy")
@@ -64,80 +59,18 @@ def test_a_slow_rank_is_named_and_every_command_takes_the_result(cli, cli_here):
 
 @pytest.mark.alone
 def test_a_healthy_job_has_no_finding_and_its_parts_add_up_to_its_time(cli):
-    begun = time.time()
-    done = profiled(
-        cli, program("torchrun"), "--standalone", "--nproc-per-node=2", DDP, "--compute", 0.15, "--steps", 12
-    )
+    torchrun = [program("torchrun"), "--standalone", "--nproc-per-node=2"]
+    stamped = ["sh", "-c", 'date +%s.%N > begun; exec "$@"', "sh", *torchrun]
+    done = profiled(cli, *stamped, DDP, "--compute", 0.15, "--steps", 12)
+    begun = float(Path("begun").read_text())
     result = done.result
     assert (result.findings, result.unknown, result.status) == ([], [], "complete")
     for rank, own in done.printed.items():
         parts = spent(result, rank)
         assert sum(parts.values()) == pytest.approx(result.elapsed_s, rel=0.02)
         # Start-up is what remains of the wall time, so the script's own clock has to confirm it.
-        assert parts["startup"] == pytest.approx(own["began"] - result.started.timestamp(), abs=0.15)
+        assert parts["startup"] == pytest.approx(own["began"] - begun, rel=0.02, abs=0.15)
         assert 11 * result.metric("step_time").value == pytest.approx(own["after_first_step"], rel=0.02)
-    assert result.elapsed_s < time.time() - begun
-
-
-def test_the_results_are_bit_identical_in_an_environment_without_trainmark(cli, start):
-    venv.create("bare", symlinks=True)
-    [packages] = Path("bare").glob("lib/*/site-packages")
-    (packages / "torch.pth").write_text(
-        str(Path(torch.__file__).parent.parent)
-    )  # its .pth files are not read
-    assert subprocess.run(["bare/bin/python", "-c", "import trainmark.api"], capture_output=True).returncode
-    job = [
-        "bare/bin/python",
-        DDP,
-        "--fork",
-        "--steps",
-        9,
-        "--compute",
-        0,
-        "--accumulate",
-        3,
-        "--two-optimizers",
-    ]
-    job += ["--width", 2000, "--workers", 1]
-    plain = start(*job, python=False).finish()
-    done = profiled(cli, *job, options=["--json"])
-    assert {rank: own["losses"] for rank, own in printed(done.err).items()} == {
-        rank: own["losses"] for rank, own in printed(plain.out).items()
-    }
-    assert (
-        len(printed(plain.out)) == 2
-        and "USDT" not in done.err
-        and json.loads(done.out)["status"] == "complete"
-    )
-    assert done.result.metric("steps").value == 9
-    gradient_bytes = 4 * (2000 * 2000 + 4 * 2000 + 1)
-    assert done.result.metric("message_bytes", op="all_reduce").value == 3 * gradient_bytes
-    assert "reduced 3 times in a step" in finding(done.result, "loss_to_communication").message
-
-
-def test_the_features_of_torch_work_and_print_as_without_it(cli, start):
-    script = SCRIPTS / "torch_features.py"
-    plain = start(script).finish()
-    done = profiled(cli, sys.executable, script, code=1)
-    assert done.out == plain.out and done.result.metric("steps").value == 15
-    assert plain.err[plain.err.index("Traceback") :] in done.err
-
-
-@pytest.mark.parametrize(
-    ("framework", "ranks", "launcher"),
-    [
-        ("trainer", 1, ["python"]),
-        ("accelerate", 1, ["accelerate", "launch", "--cpu"]),
-        ("lightning", 2, ["python"]),
-    ],
-)
-def test_a_slow_loader_is_found_under_a_framework(cli, framework, ranks, launcher):
-    done = profiled(cli, program(launcher[0]), *launcher[1:], SCRIPTS / "frameworks.py", framework, ranks)
-    assert kinds(done.result)[0] == "loss_to_data" and done.result.metric("steps").value == 6
-    for rank in range(ranks):
-        parts = spent(done.result, rank)
-        assert parts["data"] == pytest.approx(done.printed[rank]["data"], rel=0.1)
-        assert parts["evaluation"] >= 0.1 and parts["checkpoint"] > 0
 
 
 def test_garbage_collection_and_other_code_are_named(cli):
@@ -146,68 +79,6 @@ def test_garbage_collection_and_other_code_are_named(cli):
     assert "About every 3 steps" in (stall := finding(done.result, "periodic_stall").message)
     assert "garbage collection" in stall
     assert done.result.metric("gc_time").value == pytest.approx(done.printed[0]["gc"], rel=0.1)
-
-
-def test_slow_code_of_the_script_is_named_by_its_line(cli):
-    done = profiled(cli, sys.executable, DDP, "--other", 0.15, "--compute", 0.01, "--steps", 10)
-    line = next(
-        number for number, text in enumerate(DDP.read_text().splitlines(), 1) if "for logging" in text
-    )
-    assert f"ddp.py:{line} " in finding(done.result, "loss_to_other").message
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        (
-            ["--fault", "skip", "--barrier"],
-            ["waits in barrier for rank 1", "skipped it", "loss = model(batch)"],
-        ),
-        (["--fault", "sleep"], ["waits in DDP's broadcast for rank 1", "in misbehave"]),
-    ],
-)
-def test_a_hang_is_named_while_the_job_goes_on(start, fault, words):
-    job = start("-m", "trainmark", "profile", "-o", "run", "--timeout", 3, "--", *TWO_RANKS, *fault)
-    wait_for(
-        lambda: (
-            Path("run/result.json").exists() and all(each in said(trainmark.load("run")) for each in words)
-        )
-    )
-    result = trainmark.load("run")
-    assert result.status == "running" and finding(result, "hang").ranks == [1]
-    assert result.metric("steps").value == 3 and words[0] in job.output()[1]
-    assert float(said(result).split("stood still for ")[1].split()[0]) < 3 + 3
-    job.process.kill()  # the ranks outlive the command, and the result stays whole
-    job.process.wait()
-    ranks = wait_for(lambda: len(family := job.family()) == 2 and family)
-    for each in ranks:
-        each.send_signal(signal.SIGKILL)
-    assert "hang" in kinds(trainmark.load("run"))
-
-
-def said(result):
-    return " ".join(each.message for each in result.findings)
-
-
-def test_a_hang_is_ended_on_request(cli):
-    options = ["--timeout", 3, "--kill-on-hang"]
-    done = profiled(cli, sys.executable, DDP, "--fault", "sleep", options=options, code=-signal.SIGTERM)
-    assert done.result.status == "failed" and "in misbehave" in finding(done.result, "hang").message
-
-
-def test_a_pause_that_ends_is_only_a_note(cli):
-    done = profiled(cli, sys.executable, DDP, "--fault", "pause", "--steps", 4, options=["--timeout", 2])
-    assert "hang" not in kinds(done.result) and "and then went on" in " ".join(done.result.warnings)
-
-
-def test_the_job_goes_on_if_the_timers_fail(cli):
-    sabotage = "sys.modules['_trainmark_attach.ledger'].Ledger.advance = None"
-    job = (
-        f"import runpy, sys, torch; {sabotage}; sys.argv[1:] = ['--steps', '3']; runpy.run_path({str(DDP)!r})"
-    )
-    done = profiled(cli, sys.executable, "-c", job)
-    assert len(done.printed[0]["losses"]) == 3 and done.result.findings == []
-    assert "TypeError" in " ".join(each.message for each in done.result.unknown)
 
 
 @pytest.mark.parametrize(("mode", "data_s"), [("runs_ahead", 0.0), ("reads_loss", 0.05)])

@@ -13,6 +13,8 @@ import signal
 import time
 from pathlib import Path
 
+gc.set_threshold(100_000)  # or importing torch is much slower
+
 import torch
 import torch.distributed as dist
 

@@ -6,6 +6,8 @@ import os
 import sys
 import time
 
+gc.set_threshold(100_000)  # or importing torch is much slower
+
 import torch
 
 STEPS, SAMPLE_S, COMPUTE_S = 6, 0.2, 0.05

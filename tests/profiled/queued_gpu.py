@@ -7,6 +7,8 @@ import gc
 import sys
 import time
 
+gc.set_threshold(100_000)  # or importing torch is much slower
+
 import torch
 
 busy_until = 0.0

@@ -6,6 +6,8 @@ import io
 import pickle
 import warnings
 
+gc.set_threshold(100_000)  # or importing torch is much slower
+
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint

@@ -1,5 +1,6 @@
 """The declaration of `profile`, and the plan of a run of it."""
 
+import importlib
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,6 +77,7 @@ def plan_profile(
     typed = keys.overlay(keys.read_config(config) if config else {}, values)
     keys.refuse_unknown(typed, Options.model_fields)
     options = keys.build(Options, typed)
+    importlib.import_module(f"{__package__}.watch")  # now, so that the run's clock starts with the job
     request = Request(options, command, traces, runs, say)
     stored: dict[str, object] = {"traces": [_text(str(each)) for each in traces]}
     if command:
