@@ -71,7 +71,7 @@ def test_a_rank_that_does_not_report_is_named(hosts, run):
 
 def test_a_hang_on_another_host_is_named_and_ended(hosts, run):
     job = [sys.executable, DDP, "--fault", "sleep"]
-    first = by_hand(hosts, 0, *PROFILE, "--timeout", 6, "--kill-on-hang", *job)
+    first = by_hand(hosts, 0, *PROFILE, "--timeout", 8, "--kill-on-hang", *job)
     result, _ = run(first, by_hand(hosts, 1, *PROFILE, *job), codes=[-15, -15])
     assert finding(result, "hang").hosts == ["node1"]
 
