@@ -202,9 +202,9 @@ def _listed(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
 
 
 def _loaded(runs: PathLike | Sequence[PathLike]) -> list[tuple[str, Result]]:
-    from trainmark.compat.loading import load
+    from trainmark.compat.loading import load_each
 
-    return [(os.fspath(each), load(each)) for each in _listed(runs)]
+    return load_each(_listed(runs))
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,10 @@ def parse_path(text: str) -> Path:
 def parse_out(text: str) -> Path:
     """Typer keeps the = of `-o=DIR`."""
     return parse_path(text.removeprefix("="))
+
+
+def from_option(help_text: str) -> Any:
+    return typer.Option("--from", metavar="RUN", parser=parse_path, help=help_text)
 
 
 Ranks = Annotated[

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from trainmark.cli.options import Config, ExitZero, Json, NoReport, Out, Overwrite, Verbose, parse_path
+from trainmark.cli.options import (
+    Config,
+    ExitZero,
+    Json,
+    NoReport,
+    Out,
+    Overwrite,
+    Verbose,
+    from_option,
+    parse_path,
+)
 from trainmark.core import keys
 
 
@@ -15,13 +25,7 @@ def plan(
         str | None, typer.Option("-n", "--ranks", metavar="N", help="The GPUs of the job.")
     ] = None,
     runs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--from",
-            metavar="RUN",
-            parser=parse_path,
-            help="A run of this cluster to calibrate on; may be repeated.",
-        ),
+        list[Path] | None, from_option("A run of this cluster to calibrate on; may be repeated.")
     ] = None,
     measured: Annotated[
         Path | None,
@@ -53,14 +57,12 @@ def plan(
     """Forecast a language model's best layout, its days and its cost."""
     from trainmark.benchmarks.plan.declaration import plan_forecast
     from trainmark.cli.measuring import measure
-    from trainmark.compat.loading import load
+    from trainmark.compat.loading import load_each
     from trainmark.runner.debug_log import debug_log
     from trainmark.runner.recorder import Recorder
 
     values = keys.parse_assignments(context.args, ranks=ranks, device=device, timeout=timeout)
     with debug_log(verbose) as log:
-        asked = plan_forecast(
-            values, config, [(str(each), load(each)) for each in runs or ()], measured, layouts
-        )
+        asked = plan_forecast(values, config, load_each(runs or ()), measured, layouts)
         output = {"as_json": as_json, "exit_zero": exit_zero, "report": not no_report}
         raise typer.Exit(measure(asked, None, Recorder(out, overwrite, log), **output))

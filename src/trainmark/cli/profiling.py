@@ -13,7 +13,7 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 from trainmark.cli.exit_codes import FAILED
-from trainmark.cli.options import Config, Json, NoReport, Out, Overwrite, Verbose, parse_path
+from trainmark.cli.options import Config, Json, NoReport, Out, Overwrite, Verbose, from_option, parse_path
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, one_line
 from trainmark.report.console import error_line, plain
@@ -57,12 +57,7 @@ def profile(
     ] = False,
     runs: Annotated[
         list[Path] | None,
-        typer.Option(
-            "--from",
-            metavar="RUN",
-            parser=parse_path,
-            help="A run of accept or collectives to hold the job's communication against.",
-        ),
+        from_option("A run of accept or collectives to hold the job's communication against."),
     ] = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="How long the job may stand still. Default: 2min.")
@@ -85,7 +80,7 @@ def profile(
     """Find out why your own job is slow, without changing its script."""
     from trainmark.benchmarks.profile.declaration import plan_profile
     from trainmark.cli.measuring import measure
-    from trainmark.compat.loading import load
+    from trainmark.compat.loading import load_each
     from trainmark.runner.debug_log import debug_log
     from trainmark.runner.recorder import Recorder
 
@@ -93,7 +88,7 @@ def profile(
     kill = "true" if kill_on_hang else None
     values = keys.parse_assignments(words, timeout=timeout, kill_on_hang=kill, profiler_steps=profiler_steps)
     with debug_log(verbose) as log:
-        saved = [(str(each), load(each)) for each in runs or ()]
+        saved = load_each(runs or ())
         plan, request = plan_profile(context.meta.get(_COMMAND, []), paths, values, config, saved, _say)
         recorder = Recorder(out, overwrite, log)
         if traces:

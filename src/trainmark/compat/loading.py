@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainmark.core import folder
@@ -33,6 +34,11 @@ def load(path: str | os.PathLike[str]) -> Result:
         except UsageError as error:
             raise UsageError(f"{error}. Nor is it a log of nccl-tests in UTF-8") from None
     return _from_log(data.decode("utf-8-sig", errors="replace"), file, is_json=is_json)
+
+
+def load_each(paths: Iterable[str | os.PathLike[str]]) -> list[tuple[str, Result]]:
+    """The runs of `--from`, each after its path."""
+    return [(os.fspath(each), load(each)) for each in paths]
 
 
 def _from_log(text: str, file: Path, *, is_json: bool) -> Result:

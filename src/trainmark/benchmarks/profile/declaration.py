@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainmark.benchmarks.base import Benchmark, Command, Context, Lazy, Needs, Observation, Plan, metrics_in
+from trainmark.benchmarks.base import Benchmark, Command, Context, Needs, Observation, Plan, metrics_in
 from trainmark.benchmarks.profile import metrics, view
 from trainmark.benchmarks.profile.settings import Options, Request
 from trainmark.core import keys
@@ -20,12 +20,16 @@ NAME = "profile"
 
 def _prepare(context: Context) -> object:
     """Read the traces or start the job. Either can still be refused here, before a folder is made."""
+    from trainmark.benchmarks.profile import transfers, watch  # these import NumPy, which reports do not need
+
     request: Request = context.options
     context.stored.warnings.clear()  # they are about ranks of trainmark's own
-    Lazy(f"{__package__}.transfers", "refuse_useless")(request.runs)
+    transfers.refuse_useless(request.runs)
     if request.traces:
-        return Lazy(f"{__package__}.traces.study", "Study")(context)
-    return Lazy(f"{__package__}.watch", "Watch")(context)
+        from trainmark.benchmarks.profile.traces.study import Study
+
+        return Study(context)
+    return watch.Watch(context)
 
 
 def _run(context: Context) -> Iterator[Observation]:

@@ -41,6 +41,11 @@ class Job:
         return [rank for rank in range(self.account.size) if rank not in self.ranks]
 
     @property
+    def cost_of_missing(self) -> str:
+        """The end of a sentence that has named the missing ranks."""
+        return f"so a wait for {'it' if len(self.missing) == 1 else 'them'} counts as communication."
+
+    @property
     def on_gpus(self) -> bool:
         return any(each.state.device == "cuda" for each in self.ranks.values())
 

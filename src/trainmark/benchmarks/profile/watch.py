@@ -210,8 +210,7 @@ class Watch:
         if job and job.missing:
             messages.append(
                 f"Of {plural(job.account.size, 'rank')}, {name_ranks(job.missing)} did not report, "
-                f"so a wait for {'it' if len(job.missing) == 1 else 'them'} counts as communication. "
-                + _HOW_TO_ATTACH
+                f"{job.cost_of_missing} {_HOW_TO_ATTACH}"
             )
         cut_off = [each for _, each in sorted(job.ranks.items()) if not each.has_ended] if job else []
         if cut_off := [each for each in cut_off if is_over or not each.is_connected]:

@@ -47,7 +47,7 @@ class Study:
         if job.missing:
             message = (
                 f"Of {plural(job.account.size, 'rank')}, there is no trace of {name_ranks(job.missing)}, "
-                f"so a wait for {'it' if len(job.missing) == 1 else 'them'} counts as communication."
+                f"{job.cost_of_missing}"
             )
             yield Unknown(name=metrics.TIME_SPENT.name, message=message)
         if self._has_several_processes:
