@@ -46,7 +46,7 @@ def from_text(text):
 
 @needs_dlio
 def test_every_published_file_loads_plans_and_equals_its_preset():
-    assert {path.stem for path in PUBLISHED} == set(presets())
+    assert {path.stem for path in PUBLISHED} == set(presets()) - {"llm_tokens", "image_text"}
     for path in PUBLISHED:
         stated = keys.flatten(read_yaml(path))
         assert stated.keys() == presets()[path.stem].keys(), path

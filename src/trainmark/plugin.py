@@ -11,7 +11,8 @@ from trainmark.data.content import Content
 from trainmark.data.feed import Batch, Feed
 from trainmark.data.formats.base import Format
 from trainmark.data.loaders.base import Loader
-from trainmark.data.stores.base import Source, Store
+from trainmark.data.stores.base import Store
+from trainmark.data.stores.queues import Source
 
 if TYPE_CHECKING:
     from trainmark.cluster.worker.rank import Rank

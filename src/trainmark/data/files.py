@@ -2,7 +2,7 @@
 
 import io
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -170,6 +170,13 @@ class File:
         self._count(offset, got, perf_counter() - start)
         return got
 
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
+        """Like `read` for each offset and length in turn. A reader with a queue reads them side by side."""
+        return (self.read(offset, length) for offset, length in ranges)
+
+    def scan(self, start: int, likely_end: int) -> "Scan":
+        return Scan(self, start, likely_end)
+
     def read_mapped(self, offset: int, length: int) -> memoryview:
         """Like `read`, but copy the bytes out of a memory mapping, which pages them in."""
         if (folder := self.reader.store.folder) is None or not length or offset + length > self.size:
@@ -249,6 +256,21 @@ class Scan:
 
     def _aligned(self, size: int) -> int:
         return size + -size % self._alignment
+
+
+class HeaderReader:
+    """Reads small pieces at growing offsets. An object is fetched in large ranges, to save round trips."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._start, self._window = file, 0, b""
+        store = file.reader.store
+        self._least_bytes = 0 if store.folder else store.scan_bytes
+
+    def read(self, offset: int, length: int) -> memoryview:
+        if not self._start <= offset <= self._start + len(self._window) - length:
+            size = max(length, min(self._least_bytes, self._file.size - offset))
+            self._start, self._window = offset, bytes(self._file.read(offset, size))
+        return memoryview(self._window)[offset - self._start : offset - self._start + length]
 
 
 class FileObject(io.RawIOBase):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.workload.built_ins import BUILT_IN, bare_name
-from trainmark.workload.phases import Split
+from trainmark.workload.listings import Split
 from trainmark.workload.schema import Workload
 from trainmark.workload.values import ITEM_BYTES, ElementType, Total
 

@@ -246,3 +246,31 @@ llama_1t:
   workflow.generate_data: true
   workflow.train: true
   checkpoint.checkpoint_folder: checkpoints/llama_1t
+
+# trainmark's own presets follow. docs/reference/workloads.md says where their values come from.
+_own: &own {<<: *pytorch, reader.file_shuffle: seed, reader.sample_shuffle: seed, train.epochs: 1, metric.au: 90%}
+llm_tokens:
+  <<: *own
+  model.name: llm_tokens
+  dataset.data_folder: data/llm_tokens
+  dataset.format: megatron
+  dataset.num_files_train: 16
+  dataset.num_samples_per_file: 65536
+  dataset.record_dims: [8192]
+  dataset.record_element_type: int32
+  reader.batch_size: 1
+  reader.read_threads: 2
+  train.computation_time: 1.0
+  train.total_training_steps: 500
+image_text:
+  <<: *own
+  model.name: image_text
+  dataset.data_folder: data/image_text
+  dataset.format: webdataset
+  dataset.num_files_train: 512
+  dataset.num_samples_per_file: 10000
+  dataset.record_length_bytes: 25600
+  reader.batch_size: 256
+  reader.read_threads: 4
+  reader.shuffle_size: 5000
+  train.computation_time: 0.25

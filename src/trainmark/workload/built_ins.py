@@ -34,6 +34,8 @@ BUILT_IN = {
         "indexed_binary": Entry("indexed:IndexedBinary", "Samples back to back, with an index"),
         "mmap_indexed_binary": Entry("indexed:MappedIndexedBinary", "The same, read through a mapping"),
         "parquet": Entry("parquet:Parquet", "A row for each sample", "pyarrow", "parquet"),
+        "webdataset": Entry("webdataset:WebDataset", "A tar file whose neighbouring members form samples"),
+        "megatron": Entry("megatron:Megatron", "Megatron's tokens in a .bin file, with their .idx"),
         "synthetic": Entry("synthetic:Synthetic", "Tiny files that are never read"),
     },
     "store": {

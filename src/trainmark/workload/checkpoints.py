@@ -35,6 +35,8 @@ class Checkpoint(Section):
     """subset: these ranks are the first of a larger job"""
     fsync: Flag = False
     """Sync each file and its folder, as part of a checkpoint's time"""
+    odirect: Flag = False
+    """Write and read the files with O_DIRECT, past the page cache"""
     recovery_rank_shift: Flag = False
     """Read the files of the next host's rank"""
     randomize_tensor: Flag = True

@@ -5,10 +5,9 @@ from typing import Literal
 
 from trainmark.core.errors import UsageError
 from trainmark.core.units import ceil_div, plural
+from trainmark.workload.listings import Split
 from trainmark.workload.schema import Workload
 from trainmark.workload.times import Time
-
-Split = Literal["train", "valid"]
 
 FILES_KEYS = {"train": "dataset.num_files_train", "valid": "dataset.num_files_eval"}
 MEMORY_FACTOR = 5

@@ -29,6 +29,11 @@ _PRESETS = Path(__file__).parents[1] / "presets" / "workloads.yaml"
 REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _MAX_REFERENCE_LEVELS = 8
 _MAX_LENGTH = 4096
+_FOUND_BY = {
+    "dataset.num_files_train": "dataset.train_files",
+    "dataset.num_samples_per_file": "dataset.train_files",
+    "dataset.num_files_eval": "dataset.eval_files",
+}
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,12 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
-    """Whether a later layer resets this part of a time. A number or a type does; one parameter does not."""
+    """Whether a later layer resets this key.
+
+    Patterns reset the counts that described other files. A number or a type resets the parts of a time.
+    """
+    if key in _FOUND_BY:
+        return not keys.is_null(later.get(_FOUND_BY[key]))
     if key.removesuffix("_stdev") in TIME_KEYS and key.endswith("_stdev"):
         whole = key.removesuffix("_stdev")
         return any(keys.is_null(later[each]) for each in (whole, f"{whole}.stdev") if each in later)

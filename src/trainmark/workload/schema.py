@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +11,8 @@ from trainmark.core.fields import Bytes, Choice, Count, Flag, Fraction, Index, M
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Timeout
 from trainmark.workload.built_ins import PLUG_IN_PREFIX, bare_name
 from trainmark.workload.checkpoints import Checkpoint, Model
+from trainmark.workload.listings import Listing, Split
+from trainmark.workload.storage_options import StorageOptions
 from trainmark.workload.times import Time, no_time
 from trainmark.workload.values import (
     ITEM_BYTES,
@@ -18,6 +21,7 @@ from trainmark.workload.values import (
     MeanBytes,
     OptionalCount,
     PathText,
+    Patterns,
     Shuffle,
     Total,
     Word,
@@ -38,21 +42,6 @@ class Workflow(Section):
     """Write checkpoints; without training, write and read them alone"""
     profiling: Flag = False
     """Sample disk and CPU counters each second"""
-
-
-class StorageOptions(Section):
-    endpoint_url: Maybe[str] = None
-    """The S3 endpoint; by default AWS_ENDPOINT_URL, or else AWS itself"""
-    access_key_id: Maybe[str] = None
-    """By default AWS_ACCESS_KEY_ID"""
-    secret_access_key: Maybe[str] = None
-    """By default AWS_SECRET_ACCESS_KEY"""
-    region: Maybe[str] = None
-    """By default AWS_REGION, or else us-east-1"""
-    s3_force_path_style: Flag = False
-    """On AWS, keep the bucket out of the host name"""
-    s3_max_attempts: Annotated[Count, Field(le=100)] = 5
-    """Attempts for each request"""
 
 
 class Storage(Section):
@@ -84,6 +73,10 @@ class Hdf5(Section):
 class Dataset(Section):
     data_folder: PathText = "./data/"
     """Holds train/ and valid/; a folder, or s3://BUCKET/PATH"""
+    train_files: Patterns = ()
+    """Glob patterns of your own files to train on, in place of train/"""
+    eval_files: Patterns = ()
+    """Glob patterns of your own files to evaluate on, in place of valid/"""
     format: Word = "tfrecord"
     """The file format; trainmark list shows them"""
     file_prefix: PathText = "img"
@@ -145,6 +138,8 @@ class Reader(Section):
     """Samples in an evaluation batch, per rank"""
     read_threads: Readers = 1
     """Readers of each rank; with 0 the rank reads between its steps"""
+    queue_depth: Annotated[Count, Field(le=1024)] = 1
+    """Requests that each reader keeps in flight"""
     computation_threads: Readers = 1
     """Parsing threads of tf.data or DALI"""
     prefetch_size: Index = 2
@@ -269,6 +264,17 @@ class Workload(Section):
     inject: Inject = Field(default_factory=Inject)
     _shadowed: frozenset[tuple[str, str]] = frozenset()
     """The result of `find_shadowed` on the supervisor. Copies and pickles keep it, and dumps do not."""
+    _listings: Mapping[Split, Listing] = {}
+
+    @property
+    def listings(self) -> Mapping[Split, Listing]:
+        """What a survey found of a user's own data. Copies and pickles keep it, and dumps do not."""
+        return self._listings
+
+    def with_listings(self, listings: Mapping[Split, Listing]) -> "Workload":
+        copy = self.model_copy()
+        copy._listings = listings
+        return copy
 
     def key_of(self, kind: str, stored: str) -> str:
         """Return the catalog's key for the stored name of a format, store or loader."""

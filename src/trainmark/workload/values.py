@@ -33,6 +33,10 @@ def _usable_in_a_path(text: str) -> str:
     return text
 
 
+def _one_pattern(value: object) -> list[object]:
+    return [] if value is None or str(value).lower() == "none" else [value]
+
+
 Word = Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())]
 PathText = Annotated[
     str,
@@ -40,6 +44,11 @@ PathText = Annotated[
     BeforeValidator(lambda value: value.__fspath__() if hasattr(value, "__fspath__") else value),
     AfterValidator(_usable_in_a_path),
 ]
+Patterns = Annotated[
+    tuple[PathText, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else _one_pattern(value)),
+]
+"""A glob pattern, or a list of them. A comma does not separate them, since braces may hold one."""
 Total = Annotated[int, Field(ge=0, le=MAX_TOTAL), BeforeValidator(parse_count)]
 OptionalCount = Annotated[int, Field(ge=-1, le=LARGEST_COUNT), BeforeValidator(parse_count)]
 """A count, or -1 for none."""

@@ -1,15 +1,14 @@
 """Running a workload once, and its totals."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Protocol
 
 from trainmark.benchmarks.base import Context, Observation, Summary
 from trainmark.benchmarks.storage import metrics, mlperf
 from trainmark.benchmarks.storage.driver import Driver, Record
-from trainmark.core.result import Check, Metric, Rule, Status
+from trainmark.core.result import Check, Status
 from trainmark.core.units import name_all
-from trainmark.workload.reading import WorkloadRequest, read_workload
+from trainmark.workload.reading import WorkloadRequest
 
 
 class Observer(Protocol):
@@ -65,16 +64,4 @@ def summarize(context: Context, status: Status) -> Iterator[Summary]:
         )
     if status == "complete":
         yield from driver.collector.comparison()
-        yield from _mlperf_rules(driver, context.options.source, totals)
-
-
-def _mlperf_rules(driver: Driver, source: str, totals: list[Metric]) -> Iterator[Rule]:
-    """A file is taken for MLPerf's workload by its name, and is compared with the published values."""
-    if (name := Path(source).stem.lower()) in mlperf.WORKLOADS:
-        workload, cluster, published = driver.workload, driver.cluster, read_workload(name).workload
-        memory_bytes, fewest = cluster.memory_bytes(workload.ranks), min(cluster.layout(workload.ranks))
-        sample_bytes = driver.dataset.ruled_bytes if driver.dataset else 0.0
-        hidden = driver.checkpoints.collector.least_cached if driver.checkpoints else None
-        yield from mlperf.rules(
-            mlperf.Submission(name, published, workload, totals, memory_bytes, sample_bytes, fewest, hidden)
-        )
+        yield from mlperf.rules_of(context, totals)

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from trainmark.benchmarks.base import Context
+from trainmark.benchmarks.storage.driver import Driver
 from trainmark.core import keys
 from trainmark.core.result import Metric, Rule
 from trainmark.core.units import format_bytes, plural
 from trainmark.workload.phases import MEMORY_FACTOR, least_files
+from trainmark.workload.reading import read_workload
 from trainmark.workload.schema import Workload
 
 CLOSED_RANKS = {"llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512, "llama3_1t": 1024}
@@ -134,3 +138,16 @@ def _of_checkpointing(run: Submission) -> Iterator[Rule]:
     elif least is not None:
         message = "How much of what was read came from memory cannot be measured here."
         yield Rule(name="mlperf_caches_cleared", verdict="unknown", message=message)
+
+
+def rules_of(context: Context, totals: list[Metric]) -> Iterator[Rule]:
+    """A file is taken for MLPerf's workload by its name, and is compared with the published values."""
+    driver: Driver = context.prepared
+    if (name := Path(context.options.source).stem.lower()) in WORKLOADS:
+        workload, cluster, published = driver.workload, driver.cluster, read_workload(name).workload
+        memory_bytes, fewest = cluster.memory_bytes(workload.ranks), min(cluster.layout(workload.ranks))
+        sample_bytes = driver.dataset.ruled_bytes if driver.dataset else 0.0
+        hidden = driver.checkpoints.collector.least_cached if driver.checkpoints else None
+        yield from rules(
+            Submission(name, published, workload, totals, memory_bytes, sample_bytes, fewest, hidden)
+        )

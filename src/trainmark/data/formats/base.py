@@ -1,10 +1,11 @@
 """The base class of formats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, BinaryIO, ClassVar, Literal, NamedTuple
 
 from trainmark.core.errors import UsageError
+from trainmark.core.units import ceil_div
 from trainmark.data.series import Series
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from trainmark.data.random_bytes import Array
 
 Access = Literal["whole", "sequential", "random", "none"]
+Locate = Callable[[int], tuple[int, int]]
+"""Gives the offset and the length of a sample in one file. It stays valid after the file is closed."""
 
 
 class FileInfo(NamedTuple):
@@ -42,6 +45,8 @@ class Format(ABC):
     """Whether `write` must seek. If not, a large file is uploaded to an object store as it is written."""
     sample_overhead_bytes: ClassVar[int] = 0
     file_overhead_bytes: ClassVar[int] = 0
+    counts: Mapping[str, int] = {}
+    """The number of samples in each file, if the files differ."""
 
     def __init__(self, series: Series) -> None:
         self.series = series
@@ -98,6 +103,15 @@ class Format(ABC):
         A sample only has to stay valid until the next one is taken.
         """
         return self.pick(file.read(0, file.size), items, decode)
+
+    def locator(self, file: "File") -> Locate | None:
+        """If each sample is a plain range of the file's bytes, say where. A queue can then read ahead."""
+        return None
+
+    def likely_end(self, file: "File", items: Sequence[int]) -> int:
+        """Estimate where the last of these samples ends, so that a sequential read goes no further."""
+        held = self.counts.get(file.name, self.series.samples_per_file)
+        return ceil_div(file.size * (items[-1] + 1), held)
 
     def pick(self, data: memoryview, items: Sequence[int], decode: bool) -> "Iterable[Array | None]":
         """Like `read`, but take the samples from the bytes of a whole file."""

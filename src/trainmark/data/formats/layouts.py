@@ -17,6 +17,9 @@ ROW_GROUP_BYTES = 8 << 20
 """The most that a row group of a generated parquet file holds, unless one sample is larger."""
 TF_BUFFER_BYTES = 256 << 10
 """The buffer through which tf.data reads TFRecord files whose records are smaller than that."""
+TAR_BLOCK_BYTES = 512
+MEGATRON_TYPES = ("uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16")
+"""Megatron's index gives the type of its tokens as a position in this list, counted from 1."""
 
 _MAX_JPEG_SIDE = 65500
 _MAX_PARQUET_VALUE_BYTES = 2**31 - 2**20
@@ -153,6 +156,31 @@ class Parquet(Format):
         if series.sample_bytes > _MAX_PARQUET_VALUE_BYTES:
             raise UsageError("a parquet value is under 2 GiB; choose smaller records or another format")
         return super().adapt(series)
+
+
+class WebDataset(Format):
+    seeks = False
+    access = "sequential"
+
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        return super().adapt(series).model_copy(update={"suffix": "tar"})
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        """An image and its caption each have a header, and are padded to whole blocks. Two blocks end it."""
+        padded = sample_bytes + -sample_bytes % TAR_BLOCK_BYTES
+        return series.samples_per_file * (padded + 3 * TAR_BLOCK_BYTES) + 2 * TAR_BLOCK_BYTES
+
+
+class Megatron(IndexedBinary):
+    @classmethod
+    def adapt(cls, series: Series) -> Series:
+        if series.dtype not in MEGATRON_TYPES:
+            raise UsageError(
+                f"dataset.record_element_type={series.dtype}: megatron takes {', '.join(MEGATRON_TYPES)}"
+            )
+        return super().adapt(series).model_copy(update={"suffix": "bin"})
 
 
 class Synthetic(Format):

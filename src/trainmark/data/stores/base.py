@@ -5,20 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
+from trainmark.data.stores.queues import ReadQueue, Source, ThreadQueue
 from trainmark.workload.schema import Workload
-
-
-class Source(Protocol):
-    """A file that is open for reading."""
-
-    size: int
-
-    def read_into(self, offset: int, view: memoryview) -> int:
-        """Read into `view` and return the number of bytes read, which is 0 at the end of the file."""
-
-    def close(self) -> None: ...
 
 
 class Store(ABC):
@@ -64,6 +54,11 @@ class Store(ABC):
     def open_whole(self, name: str) -> Source:
         """Open a file that will be read from its start to its end."""
         return self.open(name)
+
+    @classmethod
+    def open_queue(cls, workload: Workload, depth: int) -> ReadQueue:
+        """Make a queue for up to `depth` reads at once. Those of built-in stores need no thread for each."""
+        return ThreadQueue(lambda: cls(workload).open)
 
     def stream(self, name: str, size_bytes: int, *, sync: bool) -> AbstractContextManager[BinaryIO]:
         """Like `create`, for a file of about this size that is only appended to."""

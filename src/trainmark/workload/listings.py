@@ -1,0 +1,23 @@
+"""The files of a user's own data set, as a survey found them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Split = Literal["train", "valid"]
+
+
+@dataclass(frozen=True)
+class Listing:
+    names: tuple[str, ...]
+    """The paths within the data folder."""
+    samples_per_file: int
+    """The most samples that a file holds."""
+    counts: tuple[int, ...]
+    """The samples in each file. It is empty if all files hold the same number."""
+    sample_bytes: float
+    file_bytes: float
+    """The mean size of a file."""
+
+    @property
+    def samples(self) -> int:
+        return sum(self.counts) or len(self.names) * self.samples_per_file
