@@ -105,7 +105,10 @@ class Seaweed:
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives a status to answer with, `cut` to drop an answer halfway, or a URL."""
+    """`fault(method, path)` gives a status to answer with, `cut` to drop an answer halfway, or a URL.
+
+    Each request waits for `delay_s`, side by side with the others. `most_at_once` is the most that waited.
+    """
 
     request_queue_size = 128
 
@@ -114,6 +117,7 @@ class Proxy(ThreadingHTTPServer):
         self.url, self.behind = f"http://127.0.0.1:{self.server_port}", port
         self.requests, self.fault, self.bytes_per_s = [], lambda method, path: None, None
         self.lock, self.free_at = threading.Lock(), 0.0
+        self.delay_s, self.at_once, self.most_at_once = 0.0, 0, 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def handle_error(self, request, address):
@@ -133,6 +137,11 @@ class _Relay(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.requests.append((self.command, self.path, dict(self.headers)))
             fault = proxy.fault(self.command, self.path)
+            proxy.at_once += 1
+            proxy.most_at_once = max(proxy.most_at_once, proxy.at_once)
+        time.sleep(proxy.delay_s)
+        with proxy.lock:
+            proxy.at_once -= 1
         if fault and fault != "cut":
             redirects = isinstance(fault, str)
             self.answer(
