@@ -24,9 +24,10 @@ from trainmark.data.catalog import FORMATS
 from trainmark.data.content import Content
 from trainmark.data.dataset.inventory import Files
 from trainmark.data.feed import Feed
-from trainmark.data.files import Reader, Scan
+from trainmark.data.files import Reader
 from trainmark.data.formats.tfrecord import write_records
 from trainmark.data.sampler import Order, permuted
+from trainmark.data.scans import scan_from
 from trainmark.data.series import series_of
 from trainmark.data.stores.local import Local
 from trainmark.workload.phases import phases_of
@@ -281,7 +282,7 @@ def test_a_scan_gives_the_files_bytes(start, lengths, transfer, likely_end, dire
     store = Local(workload())
     store.alignment = 4096 if direct else 1
     with Reader(store, transfer).open("file") as file:
-        scan = Scan(file, start, likely_end)
+        scan = scan_from(file, start, likely_end)
         assert b"".join(bytes(scan.take(length)) for length in lengths) == data[start:]
         assert file.reader.cost.bytes_read <= len(data) - start + start % store.alignment
 

@@ -1,35 +1,31 @@
 """A rank's share of a phase, split into streams of batches. Loaders differ in how they run the streams."""
 
-import itertools
+import contextlib
+import functools
 import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from trainmark.core.errors import DataError
 from trainmark.core.run_queue import CoreWait
+from trainmark.data.batching import Allocate, Collator, shuffled
 from trainmark.data.content import Content
 from trainmark.data.dataset.inventory import Files
-from trainmark.data.files import PAGE_BYTES, File, Reader, ReadStats, unreadable
+from trainmark.data.files import PAGE_BYTES, Reader, ReadStats
 from trainmark.data.formats.base import Format
 from trainmark.data.random_bytes import Array
+from trainmark.data.read_ahead import ReadAhead
+from trainmark.data.records import Record, Records
 from trainmark.data.sampler import Order, Run, derive_seed
 from trainmark.data.stores.base import Store
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
-
-T = TypeVar("T")
-
-Record = tuple[int, Array | None]
-"""A sample's ID within its split, and the sample if it was decoded."""
-
-Allocate = Callable[[int, int], Array]
-"""Called with a size in bytes and a buffer's index, it returns new memory for that buffer."""
 
 _MAX_OPEN_FILES = 256
 
@@ -81,21 +77,27 @@ class Feed:
     @property
     def read_by_tensorflow(self) -> bool:
         """Whether tf.data, if it is the loader, can read the files itself."""
-        direct = self.workload.reader.odirect
-        return self.workload.format_key == "tfrecord" and self.open_store().folder is not None and not direct
+        reader = self.workload.reader
+        is_plain = not reader.odirect and reader.queue_depth == 1
+        return self.workload.format_key == "tfrecord" and self.open_store().folder is not None and is_plain
 
     def open_store(self) -> Store:
         return self.store_type(self.workload)
 
     def open_format(self) -> Format:
-        return self.format_type(self.files.series)
+        codec = self.format_type(self.files.series)
+        if (listing := self.files.surveyed) and listing.counts:
+            codec.counts = dict(zip(listing.names, listing.counts, strict=True))
+        return codec
 
     def reading_memory(self) -> memoryview:
         """Allocate a buffer that fits most reads and fault its pages in, for a stream to use every epoch."""
         size = self.files.sample_bytes
         if self.format_type.access == "whole":
-            size = self.format_type.file_bytes(self.files.series, size)
-        memory = Reader(self.open_store()).buffer(1 if self.format_type.access == "none" else int(size) + 1)
+            size = self.files.file_bytes(self.format_type)
+        if self.format_type.access == "none" or self.workload.reader.queue_depth > 1:
+            size = 0
+        memory = Reader(self.open_store()).buffer(int(size) + 1)
         np.frombuffer(memory, np.uint8)[: int(size) : PAGE_BYTES] = 0
         return memory
 
@@ -112,7 +114,8 @@ class Feed:
             return derive_seed(train.seed, seed_epoch, what) if shuffle == "seed" else None
 
         seeds = seed(reader.file_shuffle, "files"), seed(reader.sample_shuffle, "samples")
-        return Order(self.phase.files, self.phase.samples_per_file, self.format_type.access, *seeds)
+        phase = self.phase
+        return Order(phase.files, phase.samples_per_file, self.format_type.access, *seeds, phase.counts)
 
     def runs(self, epoch: int, index: int) -> Iterator[Run]:
         """Return one stream's samples. They are consecutive in the epoch's order, so few files are shared."""
@@ -152,8 +155,8 @@ class Feed:
                     next(source, None)  # closes the files
                     reader.cost.core_wait_s = waiting.read_s() or 0.0
                 stats, reader.cost = reader.cost, ReadStats()
-                stats.retries = (reader.store.retries or 0) - retries
-                retries += stats.retries
+                before, retries = retries, reader.store.retries or 0
+                stats.retries += retries - before
                 stats.ended = perf_counter()
                 stats.busy_s = stats.ended - start
                 stats.cpu_s = cpu_clock() - cpu_s
@@ -173,49 +176,22 @@ class Feed:
 
     def read(self, reader: Reader, runs: Iterable[Run], decode: bool = False) -> Iterator[Record]:
         """Yield these samples, without preprocessing or batching them."""
-        settings, per_file = self.workload.reader, self.phase.samples_per_file
-        codec, name_of, in_file = self.open_format(), self.files.namer(), self.files.series.samples_per_file
+        settings, per_file, codec = self.workload.reader, self.phase.samples_per_file, self.open_format()
         if codec.access == "none":
-            yield from ((index * per_file + item, None) for index, items in runs for item in items)
-            return
+            return ((index * per_file + item, None) for index, items in runs for item in items)
         decode = decode or settings.decode or settings.verify
-        if type(codec).read is Format.read:
-            yield from self._read_whole(reader, codec, runs, decode)
-            return
-        max_open, whole = 0, codec.is_read_whole()
-        if codec.access == "random" and per_file > 1:
-            keeps_open = settings.read_type == "memory"
-            max_open = max(1, _MAX_OPEN_FILES // self.streams) if keeps_open else int(codec.mapped)
-            runs = runs if max_open else ((index, (item,)) for index, items in runs for item in items)
-        opened: dict[int, File] = {}
-        try:
-            for index, items in runs:
-                file = opened.pop(index) if index in opened else File(reader, name_of(index), whole)
-                opened[index] = file
-                reader.cost.stored_bytes += file.size * len(items) / in_file
-                for item, sample in zip(items, codec.read(file, items, decode), strict=True):
-                    yield index * per_file + item, sample
-                if len(opened) > max_open:
-                    opened.pop(next(iter(opened))).close()
-        except Exception as error:
-            raise unreadable(reader.store, name_of(index), error) from None
-        finally:
-            for file in opened.values():
-                file.close()
+        records = Records(reader, codec, self.files, per_file, decode=decode)
+        max_open = int(codec.mapped)
+        if settings.read_type == "memory":
+            max_open = max(1, _MAX_OPEN_FILES // self.streams)
+        if settings.queue_depth == 1:
+            return records.one_at_a_time(runs, max_open)
+        return self._read_queued(reader, functools.partial(records.queued, runs, max_open))
 
-    def _read_whole(
-        self, reader: Reader, codec: Format, runs: Iterable[Run], decode: bool
-    ) -> Iterator[Record]:
-        per_file, in_file = self.phase.samples_per_file, self.files.series.samples_per_file
-        name_of = self.files.namer()
-        for index, items in runs:
-            try:
-                data = reader.fetch(name_of(index))
-                reader.cost.stored_bytes += len(data) * len(items) / in_file
-                for item, sample in zip(items, codec.pick(data, items, decode), strict=True):
-                    yield index * per_file + item, sample
-            except Exception as error:
-                raise unreadable(reader.store, name_of(index), error) from None
+    def _read_queued(self, reader: Reader, read: Callable[[ReadAhead], Iterator[Record]]) -> Iterator[Record]:
+        depth, file_bytes = self.workload.reader.queue_depth, self.files.file_bytes(self.format_type)
+        with contextlib.closing(ReadAhead(reader, self.workload, depth, math.ceil(file_bytes))) as ahead:
+            yield from read(ahead)
 
 
 class Preprocessor:
@@ -254,60 +230,3 @@ class Preprocessor:
 
 def _as_bytes(sample: Array) -> Array:
     return np.ascontiguousarray(sample).reshape(-1).view(np.uint8)
-
-
-class Collator:
-    """Builds batches in a ring of `buffers` reused buffers, or in new memory if `buffers` is None."""
-
-    def __init__(
-        self, workload: Workload, batch_size: int, buffers: int | None, allocate: Allocate | None = None
-    ) -> None:
-        self._batch_size = batch_size
-        self._elements = workload.resized_elements
-        self._dtype = np.dtype(workload.reader.transformed_record_element_type)
-        self._buffers = buffers
-        self._memory: dict[int, Array] = {}
-        self._slot = 0
-        self._allocate = allocate or (lambda size, _: np.empty(size, np.uint8))
-
-    def collate(self, records: Iterator[Record]) -> tuple[list[int], Array | None]:
-        """Return the next batch: its samples' IDs, and their concatenated bytes."""
-        memory, used = self._memory.pop(self._slot, None), 0
-        ids = []
-        for number, sample in itertools.islice(records, self._batch_size):
-            ids.append(number)
-            if sample is None:
-                continue
-            size = self._elements * self._dtype.itemsize if self._elements else sample.nbytes
-            if memory is None or used + size > len(memory):
-                grown = self._allocate(used + size * (self._batch_size - len(ids) + 1), self._slot)
-                if memory is not None:
-                    grown[:used] = memory[:used]
-                memory = grown
-            self._copy(sample, memory[used : used + size])
-            used += size
-        if self._buffers and memory is not None:
-            self._memory[self._slot] = memory
-            self._slot = (self._slot + 1) % self._buffers
-        return ids, None if memory is None else memory[:used]
-
-    def _copy(self, sample: Array, target: Array) -> None:
-        """Copy a sample into the batch. Resizing crops it, or pads it with zeros."""
-        if not self._elements:
-            target.view(sample.dtype).reshape(sample.shape)[...] = sample
-            return
-        kept, elements = sample.reshape(-1)[: self._elements], target.view(self._dtype)
-        with np.errstate(invalid="ignore", over="ignore"):
-            np.copyto(elements[: len(kept)], kept, casting="unsafe")
-        elements[len(kept) :] = 0
-
-
-def shuffled(items: Iterator[T], size: int, generator: random.Random) -> Iterator[T]:
-    """Shuffle through a buffer of `size` items, as tf.data does."""
-    buffer = list(itertools.islice(items, max(1, size)))
-    for item in items:
-        slot = generator.randrange(len(buffer))
-        taken, buffer[slot] = buffer[slot], item
-        yield taken
-    generator.shuffle(buffer)
-    yield from buffer

@@ -2,7 +2,7 @@
 
 import io
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PAGE_BYTES = 4096
 
+ReadRanges = Callable[[str, Sequence[tuple[int, int]]], Iterator[memoryview]]
+
 
 @dataclass(slots=True)
 class ReadStats:
@@ -31,12 +33,15 @@ class ReadStats:
     busy_s: float = 0.0
     """The reader's total time. Decoding and batching took busy_s - read_s - preprocess_s - verify_s."""
     read_s: float = 0.0
+    """The time in reads, or with a queue the time for which the reader waited for it."""
     preprocess_s: float = 0.0
     verify_s: float = 0.0
     cpu_s: float = 0.0
     """The CPU time of the reader's thread, in a workload that has checkpoints."""
     core_wait_s: float = 0.0
     """How long the reader waited for a core, as far as the kernel says. A stream's last batch has it all."""
+    queue_cpu_s: float = 0.0
+    """The CPU time of the thread that drives the reader's queue, if it has one."""
     retries: int = 0
     ended: float = 0.0
     """When the last sample was ready, on a clock that a host's processes share."""
@@ -53,6 +58,7 @@ class ReadStats:
         self.verify_s += other.verify_s
         self.cpu_s += other.cpu_s
         self.core_wait_s += other.core_wait_s
+        self.queue_cpu_s += other.queue_cpu_s
         self.retries += other.retries
         self.ended = max(self.ended, other.ended)
         self.latencies_s += other.latencies_s
@@ -64,6 +70,8 @@ def cut_short(size: int, needed: int | None = None) -> ValueError:
 
 
 def unreadable(store: Store, name: str, error: Exception) -> DataError:
+    if isinstance(error, DataError):
+        return error
     reason = first_line(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         other = error.filename and not str(error.filename).endswith(name)
@@ -99,6 +107,8 @@ class Reader:
         self.transfer_bytes = transfer_bytes and transfer_bytes + -transfer_bytes % store.alignment
         """The most that one read asks for, if there is a limit."""
         self.cost = ReadStats()
+        self.read_ahead: ReadRanges | None = None
+        """Reads ranges of a file side by side, if this reader has a queue."""
         self._buffer = memory or memoryview(b"")
 
     def buffer(self, size: int) -> memoryview:
@@ -172,10 +182,9 @@ class File:
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
         """Like `read` for each offset and length in turn. A reader with a queue reads them side by side."""
+        if self.reader.read_ahead:
+            return self.reader.read_ahead(self.name, list(ranges))
         return (self.read(offset, length) for offset, length in ranges)
-
-    def scan(self, start: int, likely_end: int) -> "Scan":
-        return Scan(self, start, likely_end)
 
     def read_mapped(self, offset: int, length: int) -> memoryview:
         """Like `read`, but copy the bytes out of a memory mapping, which pages them in."""
@@ -209,68 +218,23 @@ class File:
             stats.slack_bytes += -self.size % PAGE_BYTES
 
 
-class Scan:
-    """Reads a file sequentially in large requests, and returns it in small pieces."""
+class FetchedFile(File):
+    """A file that has been read into memory whole, and counted then."""
 
-    def __init__(self, file: File, start: int, likely_end: int) -> None:
-        self._file = file
-        self._likely_end = likely_end
-        self._alignment = file.reader.store.alignment
-        self._next = start - start % self._alignment
-        self._view = memoryview(b"")
-        self._low, self._high = start - self._next, 0
+    __slots__ = ("data",)
 
-    @property
-    def position(self) -> int:
-        return self._next - (self._high - self._low)
-
-    def take(self, length: int) -> memoryview:
-        """Return the next bytes in a view that is valid until the next call."""
-        if self._high - self._low < length:
-            self._fill(length)
-        self._low += length
-        return self._view[self._low - length : self._low]
-
-    def _fill(self, length: int) -> None:
-        file, end = self._file, self.position + length
-        if end > file.size:
-            raise cut_short(file.size, end)
-        transfer = file.reader.transfer_bytes
-        missing, scan_bytes = end - self._next, file.reader.store.scan_bytes
-        ahead = missing + -missing % transfer if transfer else max(missing, scan_bytes)
-        size = self._aligned(max(missing, min(ahead, self._likely_end - self._next)))
-        if self._high + size > len(self._view):
-            unread = self._high - self._low
-            high = self._aligned(max(unread, 0))
-            view = file.reader.buffer(high + size + scan_bytes)
-            if unread > 0:
-                view[high - unread : high] = self._view[self._low : self._high]
-            self._view, self._low, self._high = view, high - unread, high
-        stop = self._high + size
-        while self._high < stop and self._next < file.size:
-            piece = self._view[self._high : min(stop, self._high + (transfer or size))]
-            if not (got := file.read_into(self._next, piece)):
-                raise cut_short(self._next, end)
-            self._high += got
-            self._next += got
-
-    def _aligned(self, size: int) -> int:
-        return size + -size % self._alignment
-
-
-class HeaderReader:
-    """Reads small pieces at growing offsets. An object is fetched in large ranges, to save round trips."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._start, self._window = file, 0, b""
-        store = file.reader.store
-        self._least_bytes = 0 if store.folder else store.scan_bytes
+    def __init__(self, reader: Reader, name: str, data: memoryview) -> None:
+        self.reader, self.name, self.size, self.data = reader, name, len(data), data
 
     def read(self, offset: int, length: int) -> memoryview:
-        if not self._start <= offset <= self._start + len(self._window) - length:
-            size = max(length, min(self._least_bytes, self._file.size - offset))
-            self._start, self._window = offset, bytes(self._file.read(offset, size))
-        return memoryview(self._window)[offset - self._start : offset - self._start + length]
+        if offset < 0 or offset + length > self.size:
+            raise cut_short(self.size, offset + length if offset >= 0 else None)
+        return self.data[offset : offset + length]
+
+    read_mapped = read
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
+        return (self.read(offset, length) for offset, length in ranges)
 
 
 class FileObject(io.RawIOBase):

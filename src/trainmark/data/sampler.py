@@ -1,6 +1,9 @@
 """The order of an epoch's samples. Any part of it is computed without listing the rest."""
 
+import bisect
+import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -58,23 +61,57 @@ class Order:
     access: str
     file_seed: int | None
     sample_seed: int | None
+    counts: Sequence[int] = ()
+    """The samples in each file, if the files differ."""
 
     def runs(self, start: int, count: int) -> Iterator[Run]:
         """Yield `count` samples from position `start`. Only random-access formats shuffle across files."""
         per_file, stop = self.per_file, start + count
         if self.sample_seed is not None and self.access in ("random", "none"):
+            return self._scattered(start, stop)
+        if per_file == 1 and not self.counts:
+            return zip(permuted(self.files, self._seed_of_files, start, stop), itertools.repeat((0,)))
+        return self._by_file(start, stop) if count else iter(())
+
+    @property
+    def _seed_of_files(self) -> int | None:
+        return self.sample_seed if self.file_seed is None else self.file_seed
+
+    def _scattered(self, start: int, stop: int) -> Iterator[Run]:
+        if not self.counts:
+            per_file = self.per_file
             for sample in permuted(self.files * per_file, self.sample_seed, start, stop):
                 yield sample // per_file, (sample % per_file,)
             return
-        seed = self.sample_seed if self.file_seed is None else self.file_seed
-        files = permuted(self.files, seed, start // per_file, ceil_div(stop, per_file))
-        if per_file == 1:
-            for file in files:
-                yield file, (0,)
-            return
-        for position, file in enumerate(files if count else (), start // per_file):
-            first, end = max(0, start - position * per_file), min(per_file, stop - position * per_file)
+        starts = self._starts_as_listed
+        for sample in permuted(starts[-1], self.sample_seed, start, stop):
+            file = bisect.bisect_right(starts, sample) - 1
+            yield file, (sample - starts[file],)
+
+    def _by_file(self, start: int, stop: int) -> Iterator[Run]:
+        for file, position, held in self._files_between(start, stop):
+            first, end = max(0, start - position), min(held, stop - position)
             if self.sample_seed is not None and self.access == "whole":
-                yield file, list(permuted(per_file, derive_seed(self.sample_seed, file), first, end))
+                yield file, list(permuted(held, derive_seed(self.sample_seed, file), first, end))
             else:
                 yield file, range(first, end)
+
+    def _files_between(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the files that hold these positions, each with its first position and its samples."""
+        if not self.counts:
+            per_file, first = self.per_file, start // self.per_file
+            files = permuted(self.files, self._seed_of_files, first, ceil_div(stop, per_file))
+            yield from ((file, place * per_file, per_file) for place, file in enumerate(files, first))
+            return
+        order, starts = self._shuffled_files
+        for place in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            yield order[place], starts[place], self.counts[order[place]]
+
+    @functools.cached_property
+    def _starts_as_listed(self) -> list[int]:
+        return list(itertools.accumulate(self.counts, initial=0))
+
+    @functools.cached_property
+    def _shuffled_files(self) -> tuple[list[int], list[int]]:
+        order = list(permuted(self.files, self._seed_of_files, 0, self.files))
+        return order, list(itertools.accumulate(map(self.counts.__getitem__, order), initial=0))

@@ -12,6 +12,8 @@ class Listing:
     """The paths within the data folder."""
     samples_per_file: int
     """The most samples that a file holds."""
+    read_per_file: int
+    """The same, unless the files are alike and the workload reads only the first samples of each."""
     counts: tuple[int, ...]
     """The samples in each file. It is empty if all files hold the same number."""
     sample_bytes: float

@@ -29,6 +29,8 @@ class Phase:
     """The number of steps that each rank runs in an epoch."""
     compute: Time
     epochs: range
+    counts: tuple[int, ...] = ()
+    """The samples in each file, if the files differ. `samples_per_file` is then the most."""
 
     @property
     def activity(self) -> str:
@@ -36,7 +38,7 @@ class Phase:
 
     @property
     def available(self) -> int:
-        return self.files * self.samples_per_file
+        return sum(self.counts) or self.files * self.samples_per_file
 
     @property
     def samples(self) -> int:
@@ -74,6 +76,11 @@ def counted_steps(workload: Workload, phase: Phase) -> range:
     return range(excluded.exclude_start_steps, phase.steps - excluded.exclude_end_steps) or range(phase.steps)
 
 
+def training_samples(workload: Workload) -> int:
+    listing, dataset = workload.listings.get("train"), workload.dataset
+    return sum(listing.counts if listing else ()) or dataset.num_files_train * dataset.num_samples_per_file
+
+
 def least_files(workload: Workload, sample_bytes: float, memory_bytes: int) -> int:
     """Return MLPerf Storage's minimum number of training files, or more if the run's steps need more."""
     per_file, per_step = workload.dataset.num_samples_per_file, workload.ranks * workload.reader.batch_size
@@ -90,15 +97,22 @@ def _phase(
     training = name == "train"
     split: Split = "train" if training else "valid"
     per_file, ranks = workload.dataset.num_samples_per_file, workload.ranks
-    possible = files * per_file // (batch * ranks)
+    listing = workload.listings.get(split)
+    counts = listing.counts if listing else ()
+    per_file = listing.read_per_file if listing else per_file
+    available = sum(counts) or files * per_file
+    possible = available // (batch * ranks)
     cap = workload.train.total_training_steps if training else -1
     if possible < (wanted := max(1, cap)):
         needed = wanted * batch * ranks
         steps = f"train.total_training_steps={cap}" if cap > 1 else f"a step of {name}"
+        remedy = f"set {FILES_KEYS[split]}={ceil_div(needed, per_file)} or more"
+        if listing:
+            remedy = "give more files, or lower the batch size, the ranks or the steps"
         raise UsageError(
             f"{steps} needs at least {plural(needed, 'sample')} ({plural(ranks, 'rank')}, batch {batch}), "
-            f"and there {'is' if files * per_file == 1 else 'are'} {files * per_file:,}; "
-            f"set {FILES_KEYS[split]}={ceil_div(needed, per_file)} or more"
+            f"and there {'is' if available == 1 else 'are'} {available:,}; {remedy}"
         )
     compute = workload.train.computation_time if training else workload.evaluation.eval_time
-    return Phase(name, split, files, per_file, ranks, batch, cap if cap > 0 else possible, compute, epochs)
+    steps_run = cap if cap > 0 else possible
+    return Phase(name, split, files, per_file, ranks, batch, steps_run, compute, epochs, counts)

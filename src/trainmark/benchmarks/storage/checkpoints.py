@@ -17,6 +17,7 @@ from trainmark.data.catalog import STORES
 from trainmark.data.checkpoints.directory import UNFINISHED, CheckpointDirectory
 from trainmark.data.dataset.lifecycle import nearest_existing
 from trainmark.data.locking import lock_in
+from trainmark.data.stores.local import Local
 from trainmark.workload.locations import at_checkpoints, store_name
 from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import Layout, Schedule, folder_name
@@ -60,7 +61,9 @@ class Checkpoints:
 
     def check(self) -> None:
         directory, schedule = self._directory, self._schedule
-        streams = self.layout.kind != "dcp"
+        streams, is_direct = self.layout.kind != "dcp", self._request.workload.checkpoint.odirect
+        if is_direct and not isinstance(directory.store, Local):
+            raise UsageError(f"checkpoint.odirect needs a file system, and {self.location} is none")
         advice = "use a host with more memory" if streams else "use checkpoint.mechanism=files, which streams"
         preflight.refuse_too_much_memory(
             self._cluster, self._ranks, self.layout.memory_bytes, "checkpointing", advice, per_rank=streams
@@ -69,11 +72,15 @@ class Checkpoints:
             with without_os_errors(f"use {self.location}", UsageError):
                 self._deadline.run(preflight.refuse_unreachable, directory.store)
                 self._deadline.run(self._check_writing if schedule.writes else self._check_reading)
+                if is_direct and (root := directory.store.folder):
+                    first = None if schedule.writes else root / folder_name(1, 1) / directory.names(0)[0]
+                    self._deadline.run(preflight.refuse_without_direct_io, root, first, "checkpoint.odirect")
         except BaseException:
             self.unlock()
             raise
         if schedule.writes and not self.is_synced:
-            self._warn("checkpoint.fsync is false, so the rate of saving may be that of the page cache.")
+            cache = "a device's or a server's cache" if is_direct else "the page cache"
+            self._warn(f"checkpoint.fsync is false, so the rate of saving may be that of {cache}.")
 
     def unlock(self) -> None:
         """Also remove the folders that were made only to hold the lock, if the run wrote nothing."""

@@ -13,7 +13,12 @@ from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.errors import DataError
 from trainmark.data import pagecache
-from trainmark.data.checkpoints.backend import SLOWEST_SYNC_BYTES_PER_S, CheckpointBackend, Traffic
+from trainmark.data.checkpoints.backend import (
+    SLOWEST_SYNC_BYTES_PER_S,
+    CheckpointBackend,
+    Traffic,
+    for_checkpoint_io,
+)
 from trainmark.data.checkpoints.directory import CheckpointDirectory
 from trainmark.data.checkpoints.streamed import Streamed
 from trainmark.data.sampler import derive_seed
@@ -65,7 +70,7 @@ class CheckpointWorker:
             from trainmark.data.checkpoints.dcp import Dcp  # it imports torch
 
             kind = Dcp
-        self._backend = kind(job.workload, layout, self._directory.store, worker)
+        self._backend = kind(job.workload, layout, job.store_type(for_checkpoint_io(job.workload)), worker)
         self._pending: tuple[CheckpointRecord, float, Callable[[], float]] | None = None
         self._retries = 0
         self.profiler = Profiler(worker, job.workload)
@@ -125,7 +130,7 @@ class CheckpointWorker:
             with worker.extend_timeout(self._layout.rank_bytes(source) / SLOWEST_SYNC_BYTES_PER_S):
                 pagecache.evict(path, sync=True)
         caches.flush(worker, self._job.workload)
-        watch = caches.CacheWatch(self._job.workload, root, paths)
+        watch = caches.CacheWatch(self._job.workload, root, paths, direct=self._settings.odirect)
         backend.prepare_load(source)
         backend.traffic = traffic = Traffic()
         worker.idle_barrier()
@@ -159,9 +164,13 @@ class CheckpointWorker:
             directory.clear(folder, directory.names(worker.index), worker.tick)
 
     def _report(self, record: CheckpointRecord) -> None:
-        traffic, retries = self._backend.traffic, self._directory.store.retries or 0
+        traffic, retries = (
+            self._backend.traffic,
+            sum(each.store.retries or 0 for each in (self._directory, self._backend)),
+        )
         record.file_bytes, record.paged_bytes = traffic.file_bytes, traffic.paged_bytes
-        record.making_s, record.retries, self._retries = traffic.making_s, retries - self._retries, retries
+        record.making_s, record.retries = traffic.making_s, retries - self._retries + traffic.retries
+        self._retries = retries
         self._worker.report(record)
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 from trainmark.data.files import PAGE_BYTES, writing_to
 from trainmark.data.stores.base import Store
+from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.schema import Workload
 from trainmark.workload.shards import Layout, Tensor
 
@@ -30,6 +31,13 @@ def size_problem(file_bytes: int, tensors: Sequence[Tensor]) -> str | None:
     if tensors and not size <= file_bytes <= size + _FRAMING_BYTES + _FRAMING_PER_TENSOR * len(tensors):
         return f"has {file_bytes:,} bytes, where this model's tensors take {size:,}"
     return None
+
+
+def for_checkpoint_io(workload: Workload) -> Workload:
+    """Return the workload from which the store of the timed writes and reads is made."""
+    placed = at_checkpoints(workload)
+    reader = placed.reader.model_copy(update={"odirect": workload.checkpoint.odirect})
+    return placed.model_copy(update={"reader": reader})
 
 
 class ProgressReporter(Protocol):
@@ -52,6 +60,8 @@ class Traffic:
     file_bytes: int = 0
     paged_bytes: int = 0
     """`file_bytes`, with files rounded up to whole pages."""
+    retries: int = 0
+    """The retries of a queue of reads, which the store does not see."""
     making_s: float = 0.0
     """The time for which the writer waited for tensor data to be generated."""
 

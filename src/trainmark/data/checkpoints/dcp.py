@@ -172,15 +172,19 @@ class _StoreFileSystem(FileSystem):
 
 
 class _TensorReader(FileObject):
-    """Reads straight into the tensor that torch is loading."""
+    """Reads straight into the tensor that torch is loading, unless O_DIRECT needs aligned memory."""
 
     def __init__(self, file: File, tick: Callable[[], None]) -> None:
         super().__init__(file)
         self._file, self._tick = file, tick
 
     def readinto(self, buffer: Any, /) -> int:
-        size = self._file.read_into(self.tell(), memoryview(buffer).cast("B")[:_MAX_READ_BYTES])
-        self.seek(size, os.SEEK_CUR)
+        view = memoryview(buffer).cast("B")[:_MAX_READ_BYTES]
+        if self._file.reader.store.alignment > 1:
+            size = super().readinto(view)
+        else:
+            size = self._file.read_into(self.tell(), view)
+            self.seek(size, os.SEEK_CUR)
         self._tick()
         return size
 

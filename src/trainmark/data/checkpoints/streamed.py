@@ -1,14 +1,13 @@
 """Stream PyTorch's or TensorFlow's checkpoint files through a few buffers, whatever the model's size."""
 
-import math
-import threading
+import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from trainmark.data.checkpoints import tfbundle, torchzip
-from trainmark.data.checkpoints.backend import CheckpointBackend, size_problem
+from trainmark.data.checkpoints.backend import CheckpointBackend, for_checkpoint_io, size_problem
 from trainmark.data.checkpoints.contents import BufferPool, TensorFiller
-from trainmark.data.files import Reader, reading_from
+from trainmark.data.files import File, Reader, reading_from
+from trainmark.data.read_ahead import ReadAhead
 from trainmark.workload.shards import TF_ENDINGS, TF_STATE, Shard, Tensor
 
 _FILE_READ_BYTES = 1 << 20
@@ -42,13 +41,19 @@ class Streamed(CheckpointBackend):
         self._files = self.layout.own_files(source)
 
     def load(self, folder: str, source: int) -> None:
-        """Read a file sequentially, as `torch.load` does. Fetch an object in several concurrent ranges,
-        since one connection is slower than any object store."""
-        is_file = self.store.folder is not None
-        with ThreadPoolExecutor(1 if is_file else _RANGES_AT_ONCE) as pool:
+        """Read a file sequentially, as `torch.load` does, and leave reading ahead to the kernel.
+
+        Nothing reads ahead under O_DIRECT or on an object store, so there a queue reads ranges side by side.
+        """
+        is_buffered = self.store.folder is not None and not self.workload.checkpoint.odirect
+        reader = Reader(self.store, _FILE_READ_BYTES if is_buffered else _RANGE_BYTES)
+        with contextlib.ExitStack() as stack:
+            if not is_buffered:
+                stack.callback(ReadAhead(reader, for_checkpoint_io(self.workload), _RANGES_AT_ONCE).close)
             for name, tensors in self._files.items():
-                with reading_from(self.store, f"{folder}/{name}"):
-                    self._read(f"{folder}/{name}", tensors, pool, is_file)
+                with reading_from(self.store, f"{folder}/{name}"), reader.open(f"{folder}/{name}") as file:
+                    self._read(file, tensors)
+        self.traffic.retries += reader.cost.retries
 
     def check_load(self, folder: str, source: int) -> None:
         reader, tick = Reader(self.store), self.worker.tick
@@ -69,27 +74,13 @@ class Streamed(CheckpointBackend):
         with self.writing(index, 0) as writer:
             writer.write(tfbundle.index(shard.tensors, checksums))
 
-    def _read(self, name: str, tensors: Sequence[Tensor], pool: ThreadPoolExecutor, is_file: bool) -> None:
-        step, lock = _FILE_READ_BYTES if is_file else _RANGE_BYTES, threading.Lock()
-        with Reader(self.store).open(name) as first:
-            size = first.size
-        if problem := size_problem(size, tensors):  # the rate would be that of bytes that were never read
+    def _read(self, file: File, tensors: Sequence[Tensor]) -> None:
+        if problem := size_problem(
+            file.size, tensors
+        ):  # the rate would be that of bytes that were never read
             raise ValueError(f"it {problem}")
-        offsets = iter(range(0, size, step))
-
-        def next_offset() -> int | None:
-            with lock:
-                return next(offsets, None)
-
-        def work() -> None:
-            reader = Reader(self.store)
-            with reader.open(name) as file:
-                while (offset := next_offset()) is not None:
-                    file.read(offset, min(step, size - offset))
-                    reader.cost.latencies_s.clear()
-                    self.worker.tick()
-
-        threads = 1 if is_file else min(_RANGES_AT_ONCE, math.ceil(size / step))
-        for future in [pool.submit(work) for _ in range(threads)]:
-            future.result()
-        self.traffic.add_file(size)
+        step = file.reader.transfer_bytes or file.size
+        for _ in file.read_ranges((at, min(step, file.size - at)) for at in range(0, file.size, step)):
+            file.reader.cost.latencies_s.clear()
+            self.worker.tick()
+        self.traffic.add_file(file.size)

@@ -1,8 +1,8 @@
 """Find a split's files: from the manifest if trainmark generated them, else by listing and probing."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError
@@ -13,6 +13,7 @@ from trainmark.data.files import Reader
 from trainmark.data.formats.base import FileInfo, Format
 from trainmark.data.series import Series
 from trainmark.data.stores.base import Store
+from trainmark.workload.listings import Listing, Split
 from trainmark.workload.phases import FILES_KEYS
 
 _SIZE_TOLERANCE = 0.2
@@ -25,6 +26,18 @@ class Files:
     sample_bytes: float
     listed: tuple[str, ...] | None = None
     """The files' paths, or None if trainmark generated them and the paths follow from `series`."""
+    surveyed: Listing | None = None
+    """What is known of a user's own files."""
+
+    def counter(self) -> Callable[[int], int]:
+        """Return a function that gives the number of samples in the file of an index."""
+        each = self.series.samples_per_file
+        return self.surveyed.counts.__getitem__ if self.surveyed and self.surveyed.counts else lambda _: each
+
+    def file_bytes(self, format_type: type[Format]) -> float:
+        if self.surveyed:
+            return self.surveyed.file_bytes
+        return format_type.file_bytes(self.series, self.sample_bytes)
 
     def namer(self) -> Callable[[int], str]:
         return self.series.namer() if self.listed is None else self.listed.__getitem__
@@ -38,12 +51,18 @@ class Inventory:
     command: str
     """The command line that would generate the data."""
     warn: Callable[[str], None]
+    listings: Mapping[Split, Listing] = field(default_factory=dict)
 
     def find(self, wanted: Series) -> Files:
         """Find the files to read. Raise UsageError if they are too few, unfinished, or too short."""
-        self.refuse_other_format(wanted)
-        files = self._generated(wanted) or self._listed(wanted)
-        in_file, where = files.series.samples_per_file, self.store.where(wanted.split)
+        if listing := self.listings.get(wanted.split):
+            series = wanted.model_copy(update={"samples_per_file": listing.samples_per_file})
+            files, where = Files(series, listing.sample_bytes, listing.names, listing), self.store.location
+            wanted = wanted.model_copy(update={"samples_per_file": listing.read_per_file})
+        else:
+            self.refuse_other_format(wanted)
+            files, where = self._generated(wanted) or self._listed(wanted), self.store.where(wanted.split)
+        in_file = files.series.samples_per_file
         fact = f"the files in {where} hold {plural(in_file, 'sample')} each"
         if in_file < wanted.samples_per_file:
             raise UsageError(

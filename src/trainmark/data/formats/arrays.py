@@ -15,6 +15,7 @@ from trainmark.data.files import File, FileObject, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo
 from trainmark.data.random_bytes import Array
+from trainmark.data.series import Series
 
 _ZIP_METHODS = {
     "none": zipfile.ZIP_STORED,
@@ -74,9 +75,12 @@ def samples_of(array: Array) -> Array:
     return array.transpose(array.ndim - 1, *range(array.ndim - 1))
 
 
-def _decode(data: memoryview) -> Array:
+def _decode(data: memoryview, series: Series) -> Array:
+    """A file's only sample is the whole array, whatever its shape."""
     header = _header(data, len(data))
     flat = np.frombuffer(data[header.start : header.end], header.dtype)
+    if series.samples_per_file == 1 and header.shape[-1] != 1:
+        return flat[None]
     return samples_of(flat.reshape(header.shape, order="F" if header.fortran else "C"))
 
 
@@ -110,7 +114,7 @@ class Npy(layouts.Npy):
         _write(file, content)
 
     def decode(self, data: memoryview) -> Array:
-        return _decode(data)
+        return _decode(data, self.series)
 
     def check(self, data: memoryview) -> int:
         return _header(data, len(data)).shape[-1]
@@ -139,12 +143,12 @@ class Npz(layouts.Npz):
         if (magic, flags, method, name) != (b"PK\x03\x04", 0, zipfile.ZIP_STORED, _PLAIN_X):
             archive, entry = _open(FileObject(data))
             if entry.compress_type != zipfile.ZIP_STORED:
-                return _decode(memoryview(archive.read(entry)))
+                return _decode(memoryview(archive.read(entry)), self.series)
             start, size, crc = entry.header_offset + _ZIP_ENTRY.size, entry.file_size, entry.CRC
             start += sum(_ZIP_ENTRY.unpack_from(data, entry.header_offset))
         if zlib_ng.crc32(stored := data[start : start + size]) != crc:
             raise ValueError("it is damaged: the checksum of its array is wrong")
-        return _decode(stored)
+        return _decode(stored, self.series)
 
     def check(self, data: memoryview) -> None:
         plain_end = data[-_ZIP_END_BYTES : 4 - _ZIP_END_BYTES] == _ZIP_END

@@ -13,7 +13,7 @@ import numpy as np
 from trainmark.data.content import Content
 from trainmark.data.files import File, FileObject
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.formats.base import FileInfo, Locate, too_few
 from trainmark.data.random_bytes import Array
 from trainmark.data.series import Series
 
@@ -75,15 +75,9 @@ class Hdf5(layouts.Hdf5):
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
         if file.name not in self._extents:
             with _records(file) as datasets:
-                if any(dataset.id.get_offset() is None for dataset in datasets):
-                    yield from _read_chunked(file, datasets, items, decode)
+                if not self._note_extents(file, datasets):
+                    yield from self._read_chunked(file, datasets, items, decode)
                     return
-                if len(self._extents) >= _MAX_CACHED_FILES:
-                    self._extents.clear()
-                self._extents[file.name] = [
-                    _Extent(each.id.get_offset(), len(each), _sample_bytes(each), each.dtype)
-                    for each in datasets
-                ]
         extents = self._extents[file.name]
         for item in items:
             parts = []
@@ -94,6 +88,49 @@ class Hdf5(layouts.Hdf5):
                 if decode:
                     parts.append(np.frombuffer(data if len(extents) == 1 else bytes(data), dtype))
             yield _concatenate(parts)
+
+    def suffixes(self) -> tuple[str, ...]:
+        return ".hdf5", ".h5"
+
+    def locator(self, file: File) -> Locate | None:
+        with _records(file) as datasets:
+            if len(datasets) > 1 or not self._note_extents(file, datasets):
+                return None
+        ((offset, samples, size, _),) = self._extents[file.name]
+
+        def locate(item: int) -> tuple[int, int]:
+            if item >= samples:
+                raise too_few(samples, item + 1)
+            return offset + item * size, size
+
+        return locate
+
+    def _note_extents(self, file: File, datasets: list[h5py.Dataset]) -> bool:
+        """Return whether the datasets are contiguous. A file's only sample is all of each."""
+        if any(dataset.id.get_offset() is None for dataset in datasets):
+            return False
+        if len(self._extents) >= _MAX_CACHED_FILES:
+            self._extents.clear()
+        is_one = self.series.samples_per_file == 1
+        self._extents[file.name] = [
+            _Extent(each.id.get_offset(), 1, each.nbytes, each.dtype)
+            if is_one
+            else _Extent(each.id.get_offset(), len(each), _sample_bytes(each), each.dtype)
+            for each in datasets
+        ]
+        return True
+
+    def _read_chunked(
+        self, file: File, datasets: list[h5py.Dataset], items: Sequence[int], decode: bool
+    ) -> Iterator[Array | None]:
+        if self.series.samples_per_file > 1:
+            yield from _read_rows(file, datasets, items, decode)
+        elif decode:
+            yield _concatenate([np.asarray(dataset[()]) for dataset in datasets])
+        else:
+            for dataset in datasets:
+                list(_read_rows(file, [dataset], range(len(dataset)), decode))
+            yield None
 
     def probe(self, file: File) -> FileInfo:
         with _records(file) as datasets:
@@ -120,7 +157,7 @@ def _records(file: File) -> Iterator[list[h5py.Dataset]]:
         yield datasets
 
 
-def _read_chunked(
+def _read_rows(
     file: File, datasets: list[h5py.Dataset], items: Sequence[int], decode: bool
 ) -> Iterator[Array | None]:
     fetched: dict[int, int] = {}

@@ -8,7 +8,7 @@ import numpy as np
 from trainmark.data.content import CHUNK_BYTES, Content
 from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.formats.base import FileInfo, Locate, too_few
 from trainmark.data.random_bytes import Array
 from trainmark.data.series import Series
 
@@ -43,13 +43,19 @@ class IndexedBinary(layouts.IndexedBinary):
             file.write(((items if which == 0 else np.ones_like(items)) * content.sample_bytes).data)
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        count, size = self._layout(file)
-        for item in items:
-            if item >= count:
-                raise too_few(count, item + 1)
-            offset, length = self._entry(file, item) if size is None else (item * size, size)
+        for offset, length in map(self.locator(file), items):
             data = file.read_mapped(offset, length) if self.mapped else file.read(offset, length)
             yield np.frombuffer(data, np.uint8) if decode else None
+
+    def locator(self, file: File) -> Locate:
+        count, size = self._layout(file)
+
+        def locate(item: int) -> tuple[int, int]:
+            if item >= count:
+                raise too_few(count, item + 1)
+            return self._entry(file, item) if size is None else (item * size, size)
+
+        return locate
 
     def probe(self, file: File) -> FileInfo:
         count, _ = self._layout(file)

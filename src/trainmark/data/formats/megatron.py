@@ -31,7 +31,7 @@ class Megatron(layouts.Megatron):
 
     def __init__(self, series: Series) -> None:
         super().__init__(series)
-        self._indexes: dict[str, tuple[int, Locate]] = {}
+        self._indexes: dict[str, Locate] = {}
         self._held_bytes = 0
 
     def suffixes(self) -> tuple[str, ...]:
@@ -60,25 +60,23 @@ class Megatron(layouts.Megatron):
         write_each(count + 1, _OFFSET, lambda items: items)
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        for data in file.read_ranges(map(self.locator(file), items)):
+        for offset, length in map(self.locator(file), items):
+            data = file.read(offset, length)
             yield np.frombuffer(data, np.uint8) if decode else None
 
     def locator(self, file: File) -> Locate:
-        return self._index(file)[1]
-
-    def probe(self, file: File) -> FileInfo:
-        with file.reader.open(self.companions(file.name)[0]) as index:
-            count, _ = _check(index, file.size)
-        return FileInfo(count, file.size / max(1, count))
-
-    def _index(self, file: File) -> tuple[int, Locate]:
         if file.name not in self._indexes:
             if len(self._indexes) >= _MAX_CACHED_FILES:
                 self._indexes, self._held_bytes = {}, 0
             self._indexes[file.name] = self._open_index(file)
         return self._indexes[file.name]
 
-    def _open_index(self, file: File) -> tuple[int, Locate]:
+    def probe(self, file: File) -> FileInfo:
+        with file.reader.open(self.companions(file.name)[0]) as index:
+            count, _ = _check(index, file.size)
+        return FileInfo(count, file.size / max(1, count))
+
+    def _open_index(self, file: File) -> Locate:
         reader, name, size = file.reader, self.companions(file.name)[0], file.size
         with reader.open(name) as index:
             count, each = _check(index, size)
@@ -105,7 +103,7 @@ class Megatron(layouts.Megatron):
                 raise ValueError(f"its index is damaged: sequence {item:,} lies outside the file")
             return first, end - first
 
-        return count, locate
+        return locate
 
 
 def _check(index: File, data_bytes: int) -> tuple[int, int | None]:

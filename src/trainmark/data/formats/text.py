@@ -37,9 +37,11 @@ class Csv(layouts.Csv):
 
     def decode(self, data: memoryview) -> Array:
         text = _decompress(data)
-        with contextlib.suppress(ValueError):
-            return np.loadtxt(io.BytesIO(text), self.series.dtype, delimiter=",", ndmin=2)
-        return np.loadtxt(io.BytesIO(text), np.float64, delimiter=",", ndmin=2)
+        try:
+            lines = np.loadtxt(io.BytesIO(text), self.series.dtype, delimiter=",", ndmin=2)
+        except ValueError:
+            lines = np.loadtxt(io.BytesIO(text), np.float64, delimiter=",", ndmin=2)
+        return lines.reshape(1, -1) if self.series.samples_per_file == 1 else lines
 
     def check(self, data: memoryview) -> int | None:
         if bytes(data[:6]).startswith(_MAGIC):

@@ -7,13 +7,13 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
-from trainmark.core.units import ceil_div
 from trainmark.data.content import Content
-from trainmark.data.files import File, Scan, cut_short
+from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.formats.example import FRAME_BYTES, example_envelope, framed_bytes, image_of
 from trainmark.data.random_bytes import Array
+from trainmark.data.scans import HeaderReader, scan_from
 
 _HEAD = struct.Struct("<QI")
 _CRC = struct.Struct("<I")
@@ -37,8 +37,7 @@ class TfRecord(layouts.TfRecord):
         file.writelines(f"{item * framed} {framed}\n".encode() for item in range(content.count))
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        likely_end = ceil_div(file.size * (items[-1] + 1), self.series.samples_per_file)
-        scan = Scan(file, locate(file, items[0]), likely_end)
+        scan = scan_from(file, locate(file, items[0]), self.likely_end(file, items))
         for item in items:
             if scan.position == file.size:
                 raise too_few(item, item + 1)
@@ -53,6 +52,8 @@ class TfRecord(layouts.TfRecord):
             yield np.frombuffer(image_of(payload), np.uint8)
 
     def probe(self, file: File) -> FileInfo:
+        if not file.size:
+            return FileInfo(0, 0)
         length = _length(file.read(0, _HEAD.size))
         count = _uniform_count(file, length + FRAME_BYTES) or sum(1 for _ in frames(file))
         return FileInfo(count, max(0, file.size / count - (framed_bytes(length) - length)))
@@ -71,9 +72,9 @@ def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -
 
 def frames(file: File) -> Iterator[tuple[int, int]]:
     """Yield the offset and the framed length of each record."""
-    offset = 0
+    offset, headers = 0, HeaderReader(file)
     while offset < file.size:
-        framed = _length(file.read(offset, _HEAD.size)) + FRAME_BYTES
+        framed = _length(headers.read(offset, _HEAD.size)) + FRAME_BYTES
         if offset + framed > file.size:
             raise cut_short(file.size, offset + framed)
         yield offset, framed

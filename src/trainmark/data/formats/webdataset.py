@@ -13,11 +13,12 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from trainmark.data.content import Content
-from trainmark.data.files import File, HeaderReader, cut_short
+from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import FileInfo, too_few
 from trainmark.data.formats.layouts import TAR_BLOCK_BYTES as _BLOCK
 from trainmark.data.random_bytes import Array
+from trainmark.data.scans import HeaderReader, scan_from
 
 _END = bytes(_BLOCK)
 _KEY = re.compile(rb"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.[^/]*", re.DOTALL)
@@ -54,7 +55,7 @@ class WebDataset(layouts.WebDataset):
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
         start = _locate(file, items[0])
-        scan = file.scan(start, self.likely_end(file, items))
+        scan = scan_from(file, start, self.likely_end(file, items))
 
         def take(offset: int, length: int) -> memoryview:
             if offset > scan.position:

@@ -18,7 +18,8 @@ from nvidia.dali import tfrecord as dali_tfrecord
 from PIL import Image
 
 from trainmark.core.errors import DataError
-from trainmark.data.feed import Batch, Feed, Record, shuffled
+from trainmark.data.batching import shuffled
+from trainmark.data.feed import Batch, Feed
 from trainmark.data.files import Reader, reading_from
 from trainmark.data.formats import example, tfrecord
 from trainmark.data.formats.arrays import samples_of
@@ -26,6 +27,7 @@ from trainmark.data.formats.base import too_few
 from trainmark.data.loaders.base import Loader
 from trainmark.data.loaders.native import prefetch_in_threads
 from trainmark.data.random_bytes import Array
+from trainmark.data.records import Record
 from trainmark.data.sampler import derive_seed
 
 _FILLER_BATCHES = 8
@@ -89,9 +91,10 @@ class _Pipeline:
     def records(self, reader: Reader) -> Iterator[Record]:
         feed = self._feed
         outputs, per_file = self._outputs(reader), feed.phase.samples_per_file
+        held = feed.files.counter()
         for run, (file, items) in enumerate(self._runs):
             reader.cost.bytes_read += self._read_bytes[run]
-            reader.cost.stored_bytes += self._sizes[run] * len(items) / feed.files.series.samples_per_file
+            reader.cost.stored_bytes += self._sizes[run] * len(items) / held(file)
             try:
                 for item, sample in zip(items, self._samples(outputs, items), strict=True):
                     yield file * per_file + item, sample
@@ -103,7 +106,8 @@ class _Pipeline:
         if self._kind == "tfrecord":
             samples: Any = (next(outputs)[0] for _ in items)
         elif self._kind == "npy":
-            array = samples_of(next(outputs)[0])
+            array = next(outputs)[0]
+            array = samples_of(array) if self._feed.files.series.samples_per_file > 1 else array[None]
             if len(array) <= max(items):
                 raise too_few(len(array), max(items) + 1)
             if not settings.decode:

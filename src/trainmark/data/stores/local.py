@@ -3,12 +3,15 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from trainmark.core import owned, stalls
+from trainmark.data.stores import uring
 from trainmark.data.stores.base import Store
+from trainmark.data.stores.direct import DirectWriter
+from trainmark.data.stores.queues import ReadQueue
 from trainmark.workload.schema import Workload
 
 if TYPE_CHECKING:
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 _SYNC_EVERY_BYTES = 1 << 30
 _MAX_DEPTH = 16
+_MAX_IDLE_FILES = 256
 
 
 class _Source:
@@ -63,11 +67,21 @@ class Local(Store):
 
     open_whole = open
 
+    @classmethod
+    def open_queue(cls, workload: Workload, depth: int) -> ReadQueue:
+        """A subclass that opens its files in another way gets threads, as does a host without io_uring."""
+        if cls.open is not Local.open or uring.why_unavailable():
+            return super().open_queue(workload, depth)
+        store, idle = cls(workload), max(1, _MAX_IDLE_FILES // workload.readers)
+        return uring.UringQueue(store.location, store._flags, depth, idle)
+
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         return self._write_atomically(name, _SyncingFile, sync=True)
 
     def stream(self, name: str, size_bytes: int, *, sync: bool) -> AbstractContextManager[BinaryIO]:
         """Sync only at the end, if at all, because a sync along the way would stall the writer."""
+        if self.alignment > 1 and size_bytes:
+            return self._write_directly(name, size_bytes, sync=sync)
         return self._write_atomically(name, io.FileIO, sync=sync)
 
     def sync_folder(self, folder: str) -> None:
@@ -79,6 +93,15 @@ class Local(Store):
         for name in [name for name in self.list(folder) if name.endswith(owned.DRAFT_SUFFIX)]:
             with suppress(owned.ForeignFileError):
                 self.remove(name)
+
+    @contextmanager
+    def _write_directly(self, name: str, size_bytes: int, *, sync: bool) -> Iterator[BinaryIO]:
+        with (
+            self._write_atomically(name, io.FileIO, sync=sync) as file,
+            DirectWriter(file.fileno(), size_bytes) as writer,
+        ):
+            yield cast(BinaryIO, writer)
+            writer.finish()
 
     def _write_atomically(
         self, name: str, kind: type[io.FileIO], *, sync: bool
