@@ -39,7 +39,7 @@ _BY_SUFFIX = {
 def fixed_part(pattern: str) -> tuple[str, str]:
     """Split a pattern into the folder that holds all its matches, and the rest."""
     folder = re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
-    return folder or "/" * pattern.startswith("/"), pattern.removeprefix(folder).lstrip("/")
+    return folder or ("/" if pattern.startswith("/") else ""), pattern.removeprefix(folder).lstrip("/")
 
 
 def matching_files(pattern: str, folders: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Work out what a user's own data set holds, and fit a workload to it. Nothing is written there."""
 
+import itertools
 import os
 import posixpath
 import statistics
@@ -112,8 +113,8 @@ def _by_patterns(workload: Workload, warn: Warn) -> Workload:
         found[split] = discovery.of_format(names, codec) or [name for name in names if name not in indexes]
         if others := sorted(set(names) - indexes - set(found[split])):
             warn(
-                f"dataset.{_PATTERN_KEYS[split]} also matches {plural(len(others), 'file')} without the suffix "
-                f"of {workload.dataset.format}, such as {others[0]}. Those are not read."
+                f"dataset.{_PATTERN_KEYS[split]} also matches {plural(len(others), 'file')} without the "
+                f"suffix of {workload.dataset.format}, such as {others[0]}. Those are not read."
             )
     return _fitted(workload, found, warn)
 
@@ -123,7 +124,8 @@ def _in_bucket(
 ) -> tuple[Workload, dict[Split, Sequence[str]]]:
     """Move the data folder to the prefix that all the URLs share, and make them relative to it."""
     urls = [url for each in patterns.values() for url in each]
-    root = os.path.commonprefix([f"{discovery.fixed_part(url)[0]}/" for url in urls]).rpartition("/")[0]
+    folders = zip(*(discovery.fixed_part(url)[0].split("/") for url in urls), strict=False)
+    root = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, folders))
     if not root.partition("://")[2]:
         raise UsageError(
             "dataset.train_files and dataset.eval_files must lie in one bucket, as in s3://BUCKET/*"
@@ -240,11 +242,12 @@ def _probe(store: Store, codec: Format, name: str) -> tuple[FileInfo, int]:
 def _describe(workload: Workload, store: Store, split: Split, listing: Listing) -> str:
     files, most = len(listing.names), listing.samples_per_file
     each = f"{min(listing.counts):,} to {most:,}" if listing.counts else f"{most:,}"
-    about = "about " * (most == 1 and files >= 2 * _PROBED_FILES)
+    about = "about " if most == 1 and files >= 2 * _PROBED_FILES else ""
+    found, size = plural(files, f"{workload.dataset.format} file"), format_bytes(files * listing.file_bytes)
+    samples = f"{plural(listing.samples, 'sample')} of {format_bytes(listing.sample_bytes)} on average"
     return (
-        f"Found {plural(files, f'{workload.dataset.format} file')} to {'train' if split == 'train' else 'evaluate'} "
-        f"on in {store.location}, {about}{format_bytes(files * listing.file_bytes)} in all: "
-        f"{plural(listing.samples, 'sample')} of {format_bytes(listing.sample_bytes)} on average, {each} in a file."
+        f"Found {found} to {'train' if split == 'train' else 'evaluate'} on in {store.location}, "
+        f"{about}{size} in all: {samples}, {each} in a file."
     )
 
 
