@@ -11,6 +11,15 @@ import pytest
 from support import ROOT
 
 import trainmark
+from trainmark.data.catalog import FORMATS
+from trainmark.data.dataset.generation import Generation, write_share
+from trainmark.data.dataset.inventory import Files
+from trainmark.data.feed import Feed
+from trainmark.data.files import ReadStats
+from trainmark.data.series import series_of
+from trainmark.data.stores.local import Local
+from trainmark.workload.phases import phases_of
+from trainmark.workload.reading import read_workload
 
 DLIO = ROOT.parent / "shared" / "dlio"
 needs_dlio = pytest.mark.skipif(not DLIO.is_dir(), reason="DLIO's files are not in ../shared/dlio")
@@ -172,3 +181,37 @@ def copy_writable(source, target):
     shutil.copytree(source, target, copy_function=shutil.copyfile)
     for folder in Path(target).glob("**/"):
         folder.chmod(0o755)
+
+
+def workload_of(**given):
+    return read_workload("default", settings(**given)).workload
+
+
+def write_here(**given):
+    """Generate the training files in this process."""
+    workload = workload_of(**given)
+    format_type = FORMATS.load(workload.format_key)
+    series = format_type.adapt(series_of(workload, "train"))
+    write_share(Generation(workload, format_type, Local, [series], False, 1), 0, lambda _: None, time.time)
+
+
+def feed_of(store_type=Local, **given):
+    workload = workload_of(**given)
+    format_type = FORMATS.load(workload.format_key)
+    series = format_type.adapt(series_of(workload, "train"))
+    files = Files(series, series.sample_bytes)
+    return Feed(workload, phases_of(workload)[0], files, format_type, store_type, 0, 0)
+
+
+def batches_of(feed, epoch=1):
+    """Read a rank's streams in this process. Return each batch's IDs and bytes, and what reading took."""
+    batches, total = [], ReadStats()
+    for batch in (batch for index in range(feed.streams) for batch in feed.stream(epoch, index)):
+        assert not batch.failure, batch.failure
+        batches.append((batch.ids, None if batch.data is None else batch.data.tobytes()))
+        total.add(batch.cost)
+    return batches, total
+
+
+def read_epoch(store_type=Local, **given):
+    return batches_of(feed_of(store_type, **given))

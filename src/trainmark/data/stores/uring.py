@@ -79,9 +79,9 @@ class _Ring:
             os.close(self._fd)
             raise OSError(errno.ENOSYS, "it needs Linux 5.7")
         size = max(sq_array + 4 * sq_entries, self._cqes + _CQE.size * cq_entries)
-        self._bytes = memoryview(mmap.mmap(self._fd, size))
+        self._rings = mmap.mmap(self._fd, size)
         self._sqes = mmap.mmap(self._fd, _SQE_BYTES * sq_entries, offset=_SQES_OFFSET)
-        self._words = self._bytes.cast("I")
+        self._words = memoryview(self._rings).cast("I")
         for index in range(sq_entries):
             self._words[sq_array // 4 + index] = index
         self._sq_tail, self._cq_head, self._cq_tail = sq_tail // 4, cq_head // 4, cq_tail // 4
@@ -118,11 +118,14 @@ class _Ring:
         return ended
 
     def close(self) -> None:
+        self._words.release()
+        self._rings.close()
+        self._sqes.close()
         os.close(self._fd)
 
     def _completions(self, first: int, count: int) -> list[tuple[int, int]]:
         start = self._cqes + first * _CQE.size
-        return list(_CQE.iter_unpack(self._bytes[start : start + count * _CQE.size]))
+        return list(_CQE.iter_unpack(self._rings[start : start + count * _CQE.size]))
 
 
 class _File:
