@@ -46,8 +46,10 @@ def from_text(text):
 
 @needs_dlio
 def test_every_published_file_loads_plans_and_equals_its_preset():
-    assert {path.stem for path in PUBLISHED} == set(presets()) - {"llm_tokens", "image_text"}
-    for path in PUBLISHED:
+    published = [*PUBLISHED, *DLIO.glob("mlperf3/workload/*.yaml")]
+    without_file = {"llm_tokens", "image_text", "flux_mi355", "dlrm_mi355"}
+    assert {path.stem for path in published} == set(presets()) - without_file
+    for path in published:
         stated = keys.flatten(read_yaml(path))
         assert stated.keys() == presets()[path.stem].keys(), path
         file, preset = (

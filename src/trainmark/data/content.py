@@ -52,8 +52,13 @@ class Content:
         self._random.fill(words := np.empty(math.ceil((skip + size) / 8), WORD), first)
         raw = words.view(np.uint8)[skip : skip + size]
         elements = raw.view(self.dtype)
-        if self.dtype.kind == "f":  # flipping one exponent bit makes a NaN or an infinity finite
-            raw[self.dtype.itemsize - 1 :: self.dtype.itemsize][~np.isfinite(elements)] ^= 0x40
+        make_finite(elements)
         if self._on_bytes:
             self._on_bytes(size)
         return elements
+
+
+def make_finite(elements: Array) -> None:
+    """Flip one exponent bit of each NaN and infinity in a flat array, which makes it finite."""
+    if elements.dtype.kind == "f":
+        elements.view(np.uint8)[elements.itemsize - 1 :: elements.itemsize][~np.isfinite(elements)] ^= 0x40

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pydantic import BaseModel, ConfigDict
 
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
 from trainmark.workload.built_ins import BUILT_IN, bare_name
 from trainmark.workload.listings import Split
+from trainmark.workload.parquet import DEFAULT_GROUP_ROWS, Column
 from trainmark.workload.schema import Workload
 from trainmark.workload.values import ITEM_BYTES, ElementType, Total
 
@@ -48,6 +49,16 @@ class Series(BaseModel):
     hdf5_chunk_dims: tuple[int, ...]
     hdf5_max_shape: tuple[int, ...]
     seed: Total
+    # A manifest leaves out the following fields if they have their defaults, so earlier releases can read it.
+    raw: bool = False
+    """Whether an image file holds its sample's bytes alone, as in MLPerf Storage v3.0."""
+    group_rows: Total = 0
+    """The rows in a parquet row group. If set, files are laid out as by the MLCommons fork of DLIO."""
+    batch_rows: Total = 0
+    """If set, a row group also ends after each multiple of this many rows."""
+    columns: tuple[Column, ...] = ()
+    read_columns: tuple[str, ...] = ()
+    """The parquet columns that a reader fetches, or none for all. Only a reader's copy has them."""
 
     @property
     def format_name(self) -> str:
@@ -93,6 +104,13 @@ class Series(BaseModel):
         start = 2 * (self.first_number + index)
         return tuple(sides[start : start + 2])
 
+    def row_groups(self) -> Iterator[range]:
+        """Yield the rows of each group in a parquet file that has `group_rows`."""
+        for batch in range(0, self.samples_per_file, self.batch_rows or self.samples_per_file):
+            end = min(batch + (self.batch_rows or self.samples_per_file), self.samples_per_file)
+            for first in range(batch, end, self.group_rows):
+                yield range(first, min(first + self.group_rows, end))
+
     def has_names_of(self, other: "Series") -> bool:
         """Whether both series have the same format and the same file names."""
         same_names = bool(self.files and other.files) and self.namer()(0) == other.namer()(0)
@@ -104,14 +122,16 @@ def series_of(workload: Workload, split: Split) -> Series:
     dataset, training = workload.dataset, split == "train"
     subfolders = dataset.num_subfolders_train if training else dataset.num_subfolders_eval
     numbered = not training and (dataset.record_length_bytes_stdev or workload.format_key == "synthetic")
+    is_image = workload.format_key in ("png", "jpeg")
+    group_rows, batch_rows = _row_groups(workload)
     return Series(
         split=split,
         format=_recorded_format(workload.format_key),
         suffix=bare_name(dataset.format),
         prefix=dataset.file_prefix,
-        files=dataset.num_files_train if training else dataset.num_files_eval,
+        files=dataset.files_in_train if training else dataset.num_files_eval,
         subfolders=subfolders if subfolders > 1 else 0,
-        first_number=dataset.num_files_train if numbered else 0,
+        first_number=dataset.files_in_train if numbered else 0,
         samples_per_file=dataset.num_samples_per_file,
         record_bytes=dataset.record_length_bytes,
         record_stdev=dataset.record_length_bytes_stdev,
@@ -123,7 +143,21 @@ def series_of(workload: Workload, split: Split) -> Series:
         hdf5_chunk_dims=dataset.hdf5.chunk_dims,
         hdf5_max_shape=dataset.hdf5.max_shape,
         seed=workload.train.seed,
+        raw=is_image and workload.mlperf.edition == "3.0" and workload.loader_key != "native_dali",
+        group_rows=group_rows,
+        batch_rows=batch_rows,
+        columns=dataset.parquet.columns if group_rows else (),
     )
+
+
+def _row_groups(workload: Workload) -> tuple[int, int]:
+    """Return `group_rows` and `batch_rows`, in such a way that equal files give equal values."""
+    parquet, samples = workload.dataset.parquet, workload.dataset.num_samples_per_file
+    if workload.format_key != "parquet" or not (parquet.is_stated or workload.mlperf.edition == "3.0"):
+        return 0, 0
+    batch_rows = min(parquet.generation_batch_size or samples, samples)
+    group_rows = min(parquet.row_group_size or DEFAULT_GROUP_ROWS, batch_rows)
+    return group_rows, batch_rows if batch_rows % group_rows and batch_rows < samples else 0
 
 
 def _recorded_format(key: str) -> str:

@@ -4,6 +4,9 @@ from collections.abc import Collection, Mapping
 
 from trainmark.core.errors import UsageError
 from trainmark.core.keys import is_null
+from trainmark.core.secrets import is_secret
+
+OPTIONS = "storage.storage_options."
 
 _RELEASE_2_SIZES = {
     "checkpoint.model_size": "model.model_size_bytes",
@@ -22,7 +25,19 @@ RENAMED = {
     **_RELEASE_2_SIZES,
     "model": "model.name",
     **{f"dataset.{key}": f"dataset.hdf5.{key}" for key in ("num_dset_per_record", "chunk_dims", "max_shape")},
+    **{f"storage.{key}": OPTIONS + key for key in ("storage_library", "s3_force_path_style")},
+    f"{OPTIONS}prefetch_window": "reader.queue_depth",
+    f"{OPTIONS}columns": "reader.columns",
 }
+FORK_KEYS = (
+    *("dataset.skip_listing", "dataset.listing_validation_interval", "dataset.total_disk_bytes"),
+    *("dataset.data_gen_method", "logging.verbosity"),
+    *(f"dataset.parquet.{key}" for key in ("read_mode", "partition_by", "use_s3dlio_gen")),
+    *(OPTIONS + key for key in ("storage_library", "uri_scheme", "use_full_object_uri", "stagger_workers")),
+    *(OPTIONS + key for key in ("prefetch_workers", "max_outstanding", "decode", "simulate_io")),
+    *(OPTIONS + key for key in ("footer_cap", "footer_batch_size", "coalesce_rgs")),
+)
+"""The keys of the MLCommons fork of DLIO that editions.py translates, refuses, or drops as harmless."""
 _AS_IN_DLIO = "as in DLIO"
 WITHOUT_EFFECT = {
     "dataset.enable_chunking": f"{_AS_IN_DLIO}; dataset.hdf5.chunk_dims sets chunks",
@@ -54,17 +69,23 @@ def current_name(key: str) -> str:
     return RENAMED.get(key, key.removeprefix("data_"))
 
 
+def holds_secret(typed: str) -> bool:
+    """Whether a key's value must be hidden. Any storage option must, unless it is known to be harmless."""
+    key = current_name(plain_name(typed))
+    return key not in FORK_KEYS and is_secret(key)
+
+
 def current_names(values: Mapping[str, object]) -> dict[str, object]:
     """Replace the aliases in one layer of settings. If a key is set under two names, the later wins."""
     renamed: dict[str, object] = {}
     for typed, value in values.items():
-        key = _plain(typed)
+        key = plain_name(typed)
         is_section = key == "model" and is_null(value)
         renamed[key if is_section else RENAMED.get(key, key)] = value
     return renamed
 
 
-def _plain(typed: str) -> str:
+def plain_name(typed: str) -> str:
     key = typed.lstrip("+").removeprefix("workload.")
     return key.removeprefix("data_") if key.partition(".")[0] == "data_reader" else key
 
@@ -89,7 +110,7 @@ def as_in_release_2(
     It also obeys `checkpoint.type`. `given` has the current names, and `typed` has the names as written.
     """
     stated = {key: value for key, value in given.items() if not is_null(value)}
-    old = [key for key in map(_plain, typed) if _RELEASE_2_SIZES.get(key) in stated]
+    old = [key for key in map(plain_name, typed) if _RELEASE_2_SIZES.get(key) in stated]
     if not old or any(key.startswith(("model.type", "model.transformer.")) for key in stated):
         return dict(given)
     meant = dict(given)

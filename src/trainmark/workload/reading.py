@@ -12,15 +12,18 @@ from pathlib import Path
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.keys import TIME_KEYS
-from trainmark.core.secrets import is_secret
 from trainmark.core.stalls import Deadline, StalledError
 from trainmark.core.yamlfile import read_own_yaml, read_yaml
+from trainmark.workload import editions
 from trainmark.workload.built_ins import SETTINGS, BuiltInName, find_shadowed, stored_name
 from trainmark.workload.names import (
+    FORK_KEYS,
     RENAMED,
     WITHOUT_EFFECT,
     as_in_release_2,
     current_names,
+    holds_secret,
+    plain_name,
     without_class_keys,
 )
 from trainmark.workload.schema import Workload
@@ -31,6 +34,7 @@ _MAX_REFERENCE_LEVELS = 8
 _MAX_LENGTH = 4096
 _FOUND_BY = {
     "dataset.num_files_train": "dataset.train_files",
+    "dataset.num_files_generated": "dataset.train_files",
     "dataset.num_samples_per_file": "dataset.train_files",
     "dataset.num_files_eval": "dataset.eval_files",
 }
@@ -64,17 +68,21 @@ def presets() -> dict[str, dict[str, object]]:
 
 def read_workload(source: str, *overrides: Mapping[str, object]) -> WorkloadRequest:
     notes: list[str] = []
-    workload = build_workload([_read_source(source, notes), *overrides], notes)
+    workload = build_workload([_read_source(source, notes), *overrides], notes, source)
     return WorkloadRequest(workload, source, tuple(notes), _generating_command(source, overrides, workload))
 
 
-def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> Workload:
-    """Build a workload from layers of dotted keys. A later layer overrides an earlier one."""
+def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str], source: str = "") -> Workload:
+    """Build a workload from layers of dotted keys. A later layer overrides an earlier one.
+
+    `source` is the preset or the file, whose name may imply an edition of MLPerf Storage.
+    """
     given: dict[str, object] = {}
     for layer in map(current_names, layers):
         given = keys.overlay({key: given[key] for key in given if not _is_replaced(key, layer)}, layer)
     given = {key: None if keys.is_null(value) else value for key, value in given.items()}
-    given = as_in_release_2(without_class_keys(given), [key for layer in layers for key in layer], notes)
+    typed = [plain_name(key) for layer in layers for key in layer]
+    given = as_in_release_2(without_class_keys(given), typed, notes)
     numbers = [key for key in TIME_KEYS if given.get(key) is not None]
     for key in TIME_KEYS:
         for short, part in ((key, "mean"), (f"{key}_stdev", "stdev")):
@@ -83,8 +91,12 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
     known = dict(keys.fields(Workload))
     ignored = [key for key in given if key in WITHOUT_EFFECT]
     notes += [f"{key} has no effect, {WITHOUT_EFFECT[key]}." for key in ignored if given[key] is not None]
-    keys.refuse_unknown({key: value for key, value in given.items() if key not in ignored}, known)
-    given = _fill_references({key: value for key, value in given.items() if value is not None})
+    keys.refuse_unknown(
+        {key: value for key, value in given.items() if key not in ignored}, [*known, *FORK_KEYS]
+    )
+    stated = _fill_references({key: value for key, value in given.items() if value is not None})
+    given, is_direct = editions.translate(stated, notes)
+    given.setdefault("mlperf.edition", editions.implied_edition(source, stated, typed))
     given.setdefault("reader.data_loader", BuiltInName(given.get("framework", "tensorflow")))
     shadowed = find_shadowed()
     for kind, key in SETTINGS.items():
@@ -95,7 +107,7 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str]) -> 
         key, _, rest = str(error).partition(".mean=")
         raise UsageError(f"{key}={rest}" if key in numbers else str(error)) from None
     workload._shadowed = shadowed
-    return workload
+    return editions.with_defaults(workload, stated, is_direct, notes)
 
 
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
@@ -119,10 +131,12 @@ def _generating_command(source: str, overrides: Sequence[Mapping[str, object]], 
     words = [
         f"{key}={'null' if value is None else keys.show(value)}"
         for key, value in typed.items()
-        if f"{key}.".startswith(("dataset.", "storage.", "train.seed"))
+        if f"{key}.".startswith(("dataset.", "storage.", "train.seed", "mlperf."))
         and key != "dataset.keep_files"
-        and not is_secret(key)
+        and not holds_secret(key)
     ]
+    if workload.loader_key == "native_dali" and workload.mlperf.edition == "3.0":  # it needs real images
+        words.append("reader.data_loader=native_dali")
     words += ["workflow.generate_data=true", "workflow.train=false"]
     words += ["workflow.checkpoint=false"] if workload.workflow.checkpoint else []
     words += [] if workload.dataset.keep_files else ["dataset.keep_files=true"]

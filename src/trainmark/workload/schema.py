@@ -7,16 +7,30 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trainmark.core.fields import Bytes, Choice, Count, Flag, Fraction, Index, Many, Maybe, Ratio, Section
+from trainmark.core.fields import (
+    Bytes,
+    Choice,
+    Count,
+    Flag,
+    Fraction,
+    Index,
+    Many,
+    Maybe,
+    Ratio,
+    Seconds,
+    Section,
+)
 from trainmark.core.jobs import DEFAULT_TIMEOUT_S, Timeout
 from trainmark.workload.built_ins import PLUG_IN_PREFIX, bare_name
 from trainmark.workload.checkpoints import Checkpoint, Model
 from trainmark.workload.listings import Listing, Split
+from trainmark.workload.parquet import Parquet
 from trainmark.workload.storage_options import StorageOptions
 from trainmark.workload.times import Time, no_time
 from trainmark.workload.values import (
     ITEM_BYTES,
     MAX_TOTAL,
+    Edition,
     ElementType,
     MeanBytes,
     OptionalCount,
@@ -46,11 +60,13 @@ class Workflow(Section):
 
 class Storage(Section):
     storage_type: Word = "local_fs"
-    """local_fs, parallel_fs (the same), s3, aistore, or a plug-in"""
+    """local_fs, parallel_fs (the same), direct_fs (with O_DIRECT), s3, aistore, or a plug-in"""
     storage_root: PathText = "./"
     """Goes in front of a relative data_folder; for an object store, the bucket"""
     flush_command: Maybe[PathText] = None
     """A command that empties the file system's own cache; it runs on each host before each epoch and load"""
+    post_generation_settle_seconds: Seconds = 0.0
+    """A pause after generating, for an object store to show its new objects"""
     storage_options: StorageOptions = Field(default_factory=StorageOptions)
 
     @field_validator("flush_command")
@@ -83,6 +99,8 @@ class Dataset(Section):
     """The prefix of the file names"""
     num_files_train: Total = 8
     """Files to train on"""
+    num_files_generated: Maybe[Total] = None
+    """The files of train/, and the N in their names, if fewer are trained on"""
     num_files_eval: Total = 0
     """Files to evaluate on"""
     num_samples_per_file: Annotated[Total, Field(ge=1)] = 1
@@ -106,6 +124,7 @@ class Dataset(Section):
     compression_level: Annotated[Index, Field(le=9)] = 4
     """The compression level, from 0 to 9"""
     hdf5: Hdf5 = Field(default_factory=Hdf5)
+    parquet: Parquet = Field(default_factory=Parquet)
     generation_buffer_size: Annotated[Bytes, Field(ge=1)] = 2**31
     """The largest single write of an indexed_binary file"""
     keep_files: Flag = True
@@ -124,9 +143,15 @@ class Dataset(Section):
             raise ValueError("record_dims fixes the size; set dataset.record_length_bytes_stdev=0")
         if math.prod(self.record_dims) > 2**40:
             raise ValueError("record_dims must have at most 2^40 elements")
-        if max(self.num_files_train, self.num_files_eval) * self.num_samples_per_file > MAX_TOTAL:
+        if self.files_in_train < self.num_files_train:
+            raise ValueError("num_files_generated must be at least num_files_train")
+        if max(self.files_in_train, self.num_files_eval) * self.num_samples_per_file > MAX_TOTAL:
             raise ValueError("files times num_samples_per_file must be at most 2^53")
         return self
+
+    @property
+    def files_in_train(self) -> int:
+        return self.num_files_generated or self.num_files_train
 
 
 class Reader(Section):
@@ -137,9 +162,11 @@ class Reader(Section):
     batch_size_eval: Count = 1
     """Samples in an evaluation batch, per rank"""
     read_threads: Readers = 1
-    """Readers of each rank; with 0 the rank reads between its steps"""
+    """Readers of each rank; with 0 the rank reads between its steps, and 1 is automatic in edition 3.0"""
     queue_depth: Annotated[Count, Field(le=1024)] = 1
-    """Requests that each reader keeps in flight"""
+    """Requests that each reader keeps in flight; in edition 3.0, 64 on an object store or direct_fs"""
+    write_threads: Annotated[Count, Field(le=1024)] = 1
+    """Threads of each rank that generate files; 1 is automatic"""
     computation_threads: Readers = 1
     """Parsing threads of tf.data or DALI"""
     prefetch_size: Index = 2
@@ -169,7 +196,9 @@ class Reader(Section):
     transformed_record_element_type: ElementType = "uint8"
     """The element type of a resized sample"""
     decode: Flag = True
-    """false reads the same bytes and drops them"""
+    """false reads the same bytes and drops them, and is the default in edition 3.0"""
+    columns: Many[str] = ()
+    """The parquet columns to read, with any that lie between them; none means all"""
     verify: Flag = False
     """Compare each sample with what was generated"""
     cache: Choice[Literal["auto", "drop", "keep"]] = "auto"
@@ -216,6 +245,11 @@ class Threshold(Section):
     """The target for accelerator utilization"""
 
 
+class Mlperf(Section):
+    edition: Edition = "2.0"
+    """2.0 or 3.0: the MLPerf Storage whose files, defaults and rules apply"""
+
+
 class Profiling(Section):
     profiler: Choice[Literal["none", "iostat", "darshan", "tensorboard"]] = "iostat"
     """iostat or none; the counters are read directly"""
@@ -260,11 +294,18 @@ class Workload(Section):
     model: Model = Field(default_factory=Model)
     output: Output = Field(default_factory=Output)
     metric: Threshold = Field(default_factory=Threshold)
+    mlperf: Mlperf = Field(default_factory=Mlperf)
     profiling: Profiling = Field(default_factory=Profiling)
     inject: Inject = Field(default_factory=Inject)
     _shadowed: frozenset[tuple[str, str]] = frozenset()
     """The result of `find_shadowed` on the supervisor. Copies and pickles keep it, and dumps do not."""
     _listings: Mapping[Split, Listing] = {}
+    _implied: frozenset[str] = frozenset()
+
+    @property
+    def implied_keys(self) -> frozenset[str]:
+        """The keys that edition 3.0 set by itself. Copies and pickles keep them, and dumps do not."""
+        return self._implied
 
     @property
     def listings(self) -> Mapping[Split, Listing]:

@@ -33,6 +33,11 @@ def _usable_in_a_path(text: str) -> str:
     return text
 
 
+def _edition(value: object) -> str:
+    number = str(value).strip().lower().removeprefix("v")
+    return number if "." in number else f"{number}.0"
+
+
 def _one_pattern(value: object) -> list[object]:
     return [] if value is None or str(value).lower() == "none" else [value]
 
@@ -54,4 +59,5 @@ OptionalCount = Annotated[int, Field(ge=-1, le=LARGEST_COUNT), BeforeValidator(p
 """A count, or -1 for none."""
 MeanBytes = Annotated[float, Field(ge=0, le=2**40), BeforeValidator(parse_mean_bytes)]
 ElementType = Annotated[Word, AfterValidator(_element_type)]
+Edition = Annotated[Literal["2.0", "3.0"], BeforeValidator(_edition)]
 Shuffle = Annotated[Literal["off", "seed", "random"], BeforeValidator(_shuffle)]

@@ -1,6 +1,7 @@
 """A run's data set: found or generated before the epochs, and removed after them if that is asked."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import ParamSpec, TypeVar
@@ -16,7 +17,7 @@ from trainmark.core.result import Metric
 from trainmark.core.units import plural
 from trainmark.data import pagecache
 from trainmark.data.catalog import FORMATS, STORES
-from trainmark.data.dataset import lifecycle
+from trainmark.data.dataset import lifecycle, recognition
 from trainmark.data.dataset.generation import Generation
 from trainmark.data.dataset.inventory import Files, Inventory
 from trainmark.data.dataset.manifest import Manifest
@@ -82,7 +83,7 @@ class Dataset:
         for phase in self._phases:
             wanted = self._wanted[phase.split]
             as_wanted = phase.split in written or not self.reads
-            files = Files(wanted, wanted.sample_bytes) if as_wanted else look(self._inventory.find, wanted)
+            files = Files(wanted, wanted.sample_bytes) if as_wanted else look(self._find, wanted, phase)
             self._refuse_unreadable(phase, files)
             if store.folder and not as_wanted:
                 copies = store.folder, files.namer(), phase.files
@@ -98,6 +99,12 @@ class Dataset:
             self.unlock()
             raise
 
+    def _find(self, wanted: Series, phase: Phase) -> Files:
+        """`dataset.num_files_generated` chooses among generated series. Only the files to read must exist."""
+        if not any(map(wanted.has_names_of, self._inventory.manifest.finished)):
+            wanted = wanted.model_copy(update={"files": phase.files})
+        return recognition.as_found(self._inventory, self._workload, wanted, self._inventory.find(wanted))
+
     def unlock(self) -> None:
         if self._lock:
             self._lock.release()
@@ -106,9 +113,16 @@ class Dataset:
     def ruled_bytes(self) -> float:
         """A sample's size for MLPerf's rule. It is the workload's, unless the files differ widely."""
         wanted, files = self._wanted["train"], self._files.get("train")
+        if files and wanted.raw and not files.series.raw and files.listed is None:
+            return self._format_type.file_bytes(files.series, files.sample_bytes)
         if files is None or Inventory.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
             return requirements.ruled_bytes(wanted)
         return max(1.0, files.sample_bytes)
+
+    @property
+    def has_right_images(self) -> bool:
+        """Whether the files are raw images if the workload asks for those, and only then."""
+        return all(each.series.raw == self._wanted["train"].raw for each in self._files.values())
 
     def generate(self, executor: JobExecutor) -> Iterator[Metric]:
         tasks, inventory = self._tasks, self._inventory
@@ -147,13 +161,17 @@ class Dataset:
             yield metrics.RETRIES.metric(retries, {"phase": "generate"})
         if kept := sum(each.files for each in series) - files:
             self._warn(f"{kept:,} of the files were there before, and were kept.")
+        if files:
+            time.sleep(self._workload.storage.post_generation_settle_seconds)
 
     def feeds(self, random_seed: int) -> list[Feed]:
         """Make rank 0's feed for each phase."""
         workload, types = self._workload, (self._format_type, self._store_type)
-        feeds = [
-            Feed(workload, each, self._files[each.name], *types, 0, random_seed) for each in self._phases
-        ]
+        feeds = []
+        for phase in self._phases:
+            files = self._files[phase.name]
+            series = files.series.model_copy(update={"read_columns": workload.reader.columns})
+            feeds.append(Feed(workload, phase, replace(files, series=series), *types, 0, random_seed))
         pair = workload.loader_key, workload.format_key
         if pair == ("tensorflow", "tfrecord") and not feeds[0].read_by_tensorflow:
             self._warn("TensorFlow cannot open these files itself, so tf.data runs trainmark's reader.")
@@ -224,10 +242,12 @@ class Dataset:
                 "has no manifest for these files; leave it out, or generate into another folder"
             )
         access, held = self._format_type.access, files.series.samples_per_file
+        group_bytes = files.series.group_rows * files.sample_bytes * min(workload.readers, phase.steps)
         preflight.refuse_too_much_memory(
             self._cluster,
             workload.ranks,
-            preflight.reading_bytes(workload, phase, access, held, files.sample_bytes),
+            preflight.reading_bytes(workload, phase, access, held, files.sample_bytes)
+            + workload.ranks * group_bytes,
             f"reading for {phase.name}",
             "lower reader.read_threads, the batch size or the record size",
             per_rank=True,
@@ -238,10 +258,15 @@ class Dataset:
         if not self._tasks:
             return 0
         series, ranks = self._tasks[0].series, self._workload.ranks
-        held_bytes = ranks * self._format_type(series).writing_bytes()
+        writers = self._workload.reader.write_threads
+        held_bytes = ranks * writers * self._format_type(series).writing_bytes()
+        smaller = "dataset.parquet.row_group_size" if series.group_rows else "the size of a file"
+        advice = f"lower {smaller}{' or reader.write_threads' if writers > 1 else ''}"
         preflight.refuse_too_much_memory(
-            self._cluster, ranks, held_bytes, "generating", "lower the size of a file", per_rank=True
+            self._cluster, ranks, held_bytes, "generating", advice, per_rank=True
         )
+        if writers > 1:
+            return writers
         return _WRITERS if held_bytes < _WRITERS_SHARE_OF_MEMORY * self._cluster.available_bytes(ranks) else 1
 
     def _look(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -4,7 +4,9 @@ from trainmark.core.result import MetricDef
 
 FILES = MetricDef("files", "count", "The files of the data set")
 DATASET_BYTES = MetricDef(
-    "dataset_bytes", "bytes", "The size of the data set; an estimate for jpeg, csv and compressed files"
+    "dataset_bytes",
+    "bytes",
+    "The size of the data set; an estimate for jpeg, csv, parquet and compressed files",
 )
 EPOCHS = MetricDef("epochs", "count", "The epochs")
 STEPS = MetricDef("steps", "count", "The steps of one rank in an epoch")

@@ -1,12 +1,13 @@
 """`--plan`: the bytes that an epoch reads, which can be many times the bytes of its samples."""
 
+import functools
 import math
 import random
 from collections.abc import Iterator
 
 from trainmark.core.units import ceil_div
 from trainmark.data.catalog import layout_of
-from trainmark.data.formats import layouts
+from trainmark.data.formats import layouts, parquet_sizes
 from trainmark.data.series import Series
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
@@ -73,10 +74,20 @@ class _Reads:
         return len(share) * self.sample_bytes
 
     def _of_parquet(self, share: range) -> float:
-        rows = max(1, layouts.ROW_GROUP_BYTES // self._series.sample_bytes)
-        footer_bytes = _PARQUET_FOOTER_BYTES + _PARQUET_GROUP_ENTRY_BYTES * ceil_div(self._per_file, rows)
+        rows, row_bytes, footer_bytes = self._parquet_layout
         opening_bytes = footer_bytes + min(self._alignment, self._file_bytes)
-        return self._in_groups(share, rows) * self.sample_bytes + self._files(share) * opening_bytes
+        return self._in_groups(share, rows) * row_bytes + self._files(share) * opening_bytes
+
+    @functools.cached_property
+    def _parquet_layout(self) -> tuple[int, float, float]:
+        """The rows of a group, the bytes that are read for a row, and the size of the footer."""
+        series = self._series
+        if series.group_rows:
+            sizes = parquet_sizes.estimate(series, series.sample_bytes, self._workload.reader.columns)
+            return series.group_rows, sizes.groups_bytes / self._per_file, sizes.footer_bytes
+        rows = max(1, layouts.ROW_GROUP_BYTES // series.sample_bytes)
+        footer_bytes = _PARQUET_FOOTER_BYTES + _PARQUET_GROUP_ENTRY_BYTES * ceil_div(self._per_file, rows)
+        return rows, self.sample_bytes, footer_bytes
 
     def _of_tfrecord(self, share: range) -> float:
         """Reads go past the last record, up to the end of a page or of TensorFlow's buffer."""

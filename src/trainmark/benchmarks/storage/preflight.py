@@ -47,6 +47,8 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule:
         raise UsageError(f"inject.slow_rank={rank}: must be under {workload.ranks}, the number of ranks")
     if not phases:
         return
+    if reader.columns and name == "parquet":
+        _refuse_columns(workload)
     if workload.loader_key == "native_dali" and name not in _DALI_FORMATS:
         raise UsageError(
             f"DALI's own readers cover {', '.join(_DALI_FORMATS)}, not {name}; use reader.data_loader=dali"
@@ -57,6 +59,14 @@ def refuse_contradictions(workload: Workload, phases: Sequence[Phase], schedule:
         raise UsageError("DALI's image reader has no O_DIRECT; use reader.data_loader=dali")
     if reader.verify and (format_type.access == "none" or workload.loader_key == "synthetic"):
         raise UsageError("reader.verify has nothing to check, because synthetic reads nothing; leave it out")
+
+
+def _refuse_columns(workload: Workload) -> None:
+    stated = [each.name for each in workload.dataset.parquet.columns]
+    if stated and (missing := [name for name in workload.reader.columns if name not in stated]):
+        raise UsageError(f"reader.columns names {name_all(missing)}, which dataset.parquet.columns lacks")
+    if workload.reader.verify:
+        raise UsageError("reader.verify compares whole rows; leave it out, or leave out reader.columns")
 
 
 def refuse_impossible(workload: Workload, phases: Sequence[Phase], launched: int | None) -> None:
@@ -171,6 +181,14 @@ def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule, ho
         yield f"dataset.compression has no effect on {dataset.format}."
     if dataset.record_element_type != "uint8" and workload.format_key in ("png", "jpeg"):
         yield "dataset.record_element_type has no effect on images, which are uint8."
+    row_bytes = (
+        sum(each.size_bytes for each in dataset.parquet.columns) if workload.format_key == "parquet" else 0
+    )
+    if (
+        row_bytes not in (0, dataset.record_length_bytes)
+        and "record_length_bytes" in dataset.model_fields_set
+    ):
+        yield f"dataset.record_length_bytes has no effect, since the columns make {row_bytes:,} bytes a row."
     if dataset.record_length_bytes_stdev > 2 * dataset.record_length_bytes:
         yield "dataset.record_length_bytes_stdev is so large that samples will be larger than stated."
     if workflow.profiling and workload.profiling.profiler in ("darshan", "tensorboard"):

@@ -30,6 +30,9 @@ def unused_keys(workload: Workload, phases: Sequence[Phase], schedule: Schedule)
 
 
 def _of_any_run(workload: Workload, phases: Sequence[Phase], schedule: Schedule) -> Iterator[_Unused]:
+    if workload.format_key != "parquet" and workload.format_key in FORMATS.built_in:
+        for key in ("dataset.parquet", "reader.columns"):
+            yield key, f"on {workload.format_key}"
     if not workload.workflow.profiling:
         yield "profiling.iostat_devices", "unless workflow.profiling=true"
     if not any(phase.compute.expected_s for phase in phases):
@@ -47,6 +50,9 @@ def _of_generating(workload: Workload) -> Iterator[_Unused]:
         yield "dataset.hdf5", f"on {name}"
     if not name.endswith("indexed_binary"):
         yield "dataset.generation_buffer_size", f"on {name}"
+    if name == "parquet" and dataset.parquet.columns:
+        for key in ("record_length_bytes_stdev", "record_dims", "record_element_type"):
+            yield f"dataset.{key}", "beside dataset.parquet.columns"
     if dataset.compression in ("none", "lzf"):
         yield "dataset.compression_level", f"with dataset.compression={dataset.compression}"
 
@@ -80,7 +86,7 @@ def _of_format(workload: Workload) -> Iterator[_Unused]:
         yield "reader.read_type", "unless a file holds several samples that are read one by one"
     if not (format_type.access == "sequential" and reader.sample_shuffle != "off"):
         yield "reader.shuffle_size", "unless reader.sample_shuffle shuffles a format that is read in sequence"
-    if not reader.decode:
+    if not reader.decode and "reader.decode" not in workload.implied_keys:  # v3.0's own files set a resize
         for key in ("dataset.record_length_bytes_resize", "reader.transformed_record_dims"):
             yield key, "with reader.decode=false"
     if not (reader.decode and workload.resized_elements):

@@ -17,9 +17,17 @@ from trainmark.compat.dlio.overrides import Config, Override, merged
 from trainmark.core import keys
 from trainmark.core.errors import UsageError, nearest
 from trainmark.core.keys import TIME_KEYS
-from trainmark.core.secrets import REDACTED, is_secret
+from trainmark.core.secrets import REDACTED
 from trainmark.core.yamlfile import Tree, read_yaml
-from trainmark.workload.names import CLASS_KEYS, RENAMED, WITHOUT_EFFECT, current_name, current_names
+from trainmark.workload.names import (
+    CLASS_KEYS,
+    FORK_KEYS,
+    RENAMED,
+    WITHOUT_EFFECT,
+    current_name,
+    current_names,
+    holds_secret,
+)
 from trainmark.workload.reading import (
     REFERENCE,
     WorkloadRequest,
@@ -45,6 +53,7 @@ _SHAPING = (
     "evaluation",
     "checkpoint",
     "model",
+    "mlperf",
 )
 """The parts of a workload that decide what is read and written."""
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")
@@ -133,7 +142,7 @@ def effective_value(workload: Workload, key: str) -> object:
             return time.stdev
         return time.mean if time.type == "normal" else time.expected_s
     value = keys.flatten(workload.model_dump(mode="json")).get(name)
-    if is_secret(name) and value:
+    if holds_secret(name) and value:
         return REDACTED
     return _int_if_whole_size(name, value)
 
@@ -163,12 +172,12 @@ def _request(
     typed = dict(sorted(keys_of(tree, notes).items(), key=lambda item: item[0] in overridden))
     given = current_names(typed)
     time_keys = {*TIME_KEYS, *(f"{key}_stdev" for key in TIME_KEYS)}
-    accepted = {*_known_keys(), *WITHOUT_EFFECT, *CLASS_KEYS, *time_keys}
+    accepted = {*_known_keys(), *WITHOUT_EFFECT, *CLASS_KEYS, *FORK_KEYS, *time_keys}
     unknown = [key for key in given if key not in {*accepted, *_OWN_KEYS} and given[key] is not None]
     settings = {key: value for key, value in typed.items() if current_names({key: value}).keys() <= accepted}
     nulls = {key: None for key, value in settings.items() if value is None and key in overridden}
     nulls = {key: None for key in current_names(nulls) if given[key] is None}
-    workload = build_workload([settings, nulls, {"ranks": ranks}], notes)
+    workload = build_workload([settings, nulls, {"ranks": ranks}], notes, source)
     return WorkloadRequest(workload, source, tuple(notes), command, drop_in=True), given, unknown
 
 
@@ -241,7 +250,7 @@ def _at_home(path: str | Path) -> Path:
 def _generating_command(
     overrides: Sequence[Override], folders: Sequence[Path], config_name: str | None
 ) -> str:
-    about_data = ("workload.dataset.", "workload.storage.", "workload.train.seed")
+    about_data = ("workload.dataset.", "workload.storage.", "workload.train.seed", "workload.mlperf.")
     words = [
         each.shown
         for each in overrides
@@ -271,7 +280,7 @@ def _add_types(tree: Tree, key: str, effective: dict[str, Any]) -> object:
     if isinstance(tree, dict):
         prefix = f"{key}." if key else ""
         return {name: _add_types(each, prefix + name, effective) for name, each in tree.items()}
-    if tree is None or is_secret(key):
+    if tree is None or holds_secret(key):
         return tree and REDACTED
     value: Any = effective
     for name in current_name(key).split("."):

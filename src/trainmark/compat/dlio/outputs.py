@@ -124,7 +124,7 @@ class Outputs:
         self.log(
             "OUTPUT", f"Saved outputs in {self._folder}. They are {MAKER}'s, and no official MLPerf result"
         )
-        for line in summary.metric_lines(metric, workload.ranks):
+        for line in summary.metric_lines(metric, workload):
             self.log("METRIC", line)
         for warning in self._job.unknown:  # again, where a reader looks last
             self.log("WARNING", warning)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
-from trainmark.core.secrets import REDACTED, is_secret
+from trainmark.core.secrets import REDACTED
 from trainmark.core.yamlfile import MAX_DEPTH, Tree
+from trainmark.workload.names import holds_secret
 
 Config = dict[str, Tree]
 
@@ -37,7 +38,7 @@ class Override:
         """The override as it was typed, with any secret redacted."""
         value = self.value
         inside = keys.flatten(value, f"{self.key}.") if isinstance(value, dict) else {}
-        text = REDACTED if any(map(is_secret, (self.key, *inside))) else self.text
+        text = REDACTED if any(map(holds_secret, (self.key, *inside))) else self.text
         return self.sign + self.key + ("" if self.text is None else f"={text}")
 
     def apply(self, config: Config) -> None:

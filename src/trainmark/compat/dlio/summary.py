@@ -101,7 +101,9 @@ def checkpoint_metrics(size_bytes: int, saves_s: Sequence[float], loads_s: Seque
     return metric
 
 
-def metric_lines(metric: dict[str, Any], ranks: int) -> Iterator[str]:
+def metric_lines(metric: dict[str, Any], workload: Workload) -> Iterator[str]:
+    mega, giga = ("MiB", "GiB") if workload.mlperf.edition == "3.0" else ("MB", "GB")
+
     def line(label: str, stem: str, unit: str, digits: int = 4) -> Iterator[str]:
         if (mean := metric.get(f"{stem}_mean_{unit}")) is not None:
             yield f"{label}: {mean:.{digits}f} ({metric[f'{stem}_stdev_{unit}']:.{digits}f})"
@@ -111,19 +113,19 @@ def metric_lines(metric: dict[str, Any], ranks: int) -> Iterator[str]:
 
     lines = [
         _SEPARATOR,
-        f"Number of Simulated Accelerators: {ranks} ",
+        f"Number of Simulated Accelerators: {workload.ranks} ",
         *line("Training Accelerator Utilization [AU] (%)", "train_au", "percentage"),
         *line("Training Throughput (samples/second)", "train_throughput", "samples_per_second"),
-        *line("Training I/O Throughput (MB/second)", "train_io", "MB_per_second"),
+        *line(f"Training I/O Throughput ({mega}/second)", "train_io", "MB_per_second"),
         *verdict("train_au_meet_expectation"),
     ]
     for phase in ("save", "load"):
         label, stem = f"Checkpoint {phase}", f"{phase}_checkpoint"
         lines += line(f"{label} duration (seconds)", f"{stem}_duration", "seconds")
-        lines += line(f"{label} I/O Throughput (GB/second)", f"{stem}_io", "GB_per_second")
+        lines += line(f"{label} I/O Throughput ({giga}/second)", f"{stem}_io", "GB_per_second")
     lines += line("Eval Accelerator Utilization [AU] (%)", "eval_au", "percentage")
     lines += line("Eval Throughput (samples/second)", "eval_throughput", "samples_per_second", 6)
-    lines += line("Eval Throughput (MB/second)", "eval_io", "MB_per_second", 6)
+    lines += line(f"Eval Throughput ({mega}/second)", "eval_io", "MB_per_second", 6)
     yield from (*lines, *verdict("eval_au_meet_expectation"), _SEPARATOR)
 
 

@@ -104,7 +104,8 @@ class _Writer:
         codec, name = self._generation.format_type(series), series.namer()(index)
         reader.cost.latencies_s.clear()
         with contextlib.suppress(Exception), reader.open(name) as file:
-            if file.size and codec.probe(file).samples == series.samples_per_file:
+            least_bytes = math.prod(series.shape(index)) if series.raw else 1
+            if file.size >= least_bytes and codec.probe(file).samples == series.samples_per_file:
                 for companion in codec.companions(name):
                     with reader.open(companion) as other:
                         other.read(0, 1)

@@ -11,7 +11,8 @@ from trainmark.data.stores.base import Store
 
 FINISHED = "trainmark-manifest.json"
 UNFINISHED = "trainmark-unfinished.json"
-SCHEMA = 1
+SCHEMA = 2
+"""Format 2 added raw images and parquet layouts. A manifest that has neither is still written as 1."""
 
 _MAX_BYTES = 16 << 20
 
@@ -47,7 +48,9 @@ class Manifest:
         if not entries:
             self._store.remove(name)
             return
-        tree = {"schema": SCHEMA, "series": [each.model_dump(mode="json") for each in entries]}
+        schema = SCHEMA if any(each.raw or each.group_rows for each in entries) else 1
+        dumps = [each.model_dump(mode="json", exclude_defaults=True) for each in entries]
+        tree = {"schema": schema, "series": dumps}
         with self._store.create(name) as file:
             file.write(json.dumps(tree, indent=1).encode() + b"\n")
 

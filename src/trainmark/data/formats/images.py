@@ -1,4 +1,4 @@
-"""png and jpeg: one image in a file."""
+"""png and jpeg: one image in a file, or its raw bytes as in MLPerf Storage v3.0."""
 
 import io
 from typing import IO, BinaryIO
@@ -17,14 +17,25 @@ _TAIL_BYTES = 64
 
 class Png(layouts.Png):
     def write(self, file: BinaryIO, content: Content) -> None:
+        if self.series.raw:
+            for chunk in content.chunks():
+                file.write(chunk.data)
+        else:
+            file.write(self._encode(content.block(0, 1)[0]))
+
+    def _encode(self, sample: Array) -> memoryview:
         # Random pixels end up in stored blocks at any level, and level 0 does not first try to compress them.
-        file.write(_encoded(content.block(0, 1)[0], "PNG", compress_level=0))
+        return _encoded(sample, "PNG", compress_level=0)
 
     def decode(self, data: memoryview) -> list[Array]:
         self.check(data)
-        return [np.asarray(_open(io.BytesIO(data)))]
+        return [np.frombuffer(data, np.uint8) if self.series.raw else np.asarray(_open(io.BytesIO(data)))]
 
     def check(self, data: memoryview) -> int:
+        if self.series.raw:
+            if len(data) < (least := 1 if self.series.record_stdev else self.series.sample_bytes):
+                raise cut_short(len(data), least)
+            return 1
         end = _end_marker(data)
         # Cameras append data of their own, so the marker may lie further back.
         if end not in bytes(data[-_TAIL_BYTES:]) and end not in bytes(data):
@@ -32,6 +43,10 @@ class Png(layouts.Png):
         return 1
 
     def probe(self, file: File) -> FileInfo:
+        if self.series.raw:
+            if not file.size:
+                raise cut_short(0)
+            return FileInfo(1, file.size)
         end, tail = _end_marker(file.read(0, 4)), min(file.size, _TAIL_BYTES)
         if end not in bytes(file.read(file.size - tail, tail)):
             self.check(file.read(0, file.size))
@@ -43,11 +58,11 @@ class Jpeg(Png, layouts.Jpeg):
     def suffixes(self) -> tuple[str, ...]:
         return ".jpeg", ".jpg"
 
-    def write(self, file: BinaryIO, content: Content) -> None:
-        file.write(_encoded(content.block(0, 1)[0], "JPEG"))
+    def _encode(self, sample: Array) -> memoryview:
+        return _encoded(sample, "JPEG")
 
     def as_stored(self, sample: Array) -> Array:
-        return self.decode(_encoded(sample, "JPEG"))[0]
+        return sample if self.series.raw else self.decode(self._encode(sample))[0]
 
 
 def _encoded(sample: Array, kind: str, **options: int) -> memoryview:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from trainmark.core.errors import UsageError
 from trainmark.core.keys import show
+from trainmark.data.formats import parquet_sizes
 from trainmark.data.formats.base import Format
 from trainmark.data.formats.example import framed_bytes
 from trainmark.data.series import Series
@@ -63,7 +64,7 @@ class Png(Format):
 
     @classmethod
     def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return sample_bytes * 1.0005 + float(sample_bytes**0.5) + 68
+        return sample_bytes if series.raw else sample_bytes * 1.0005 + float(sample_bytes**0.5) + 68
 
 
 class Jpeg(Png):
@@ -71,7 +72,7 @@ class Jpeg(Png):
 
     @classmethod
     def adapt(cls, series: Series) -> Series:
-        if max(series.mean_shape) > _MAX_JPEG_SIDE:
+        if max(series.mean_shape) > _MAX_JPEG_SIDE and not series.raw:
             raise UsageError(
                 f"a side of a jpeg image is at most {_MAX_JPEG_SIDE:,} pixels, and these records need "
                 f"{max(series.mean_shape):,}; choose smaller records or another format"
@@ -80,7 +81,7 @@ class Jpeg(Png):
 
     @classmethod
     def file_bytes(cls, series: Series, sample_bytes: float) -> float:
-        return sample_bytes * 0.6 + 330
+        return sample_bytes if series.raw else sample_bytes * 0.6 + 330
 
 
 class Csv(Format):
@@ -153,9 +154,29 @@ class Parquet(Format):
 
     @classmethod
     def adapt(cls, series: Series) -> Series:
+        if series.group_rows:
+            series = series.model_copy(update={"dtype": "uint8"})
+        if row_bytes := sum(each.size_bytes for each in series.columns):
+            sizes = {
+                "dims": (row_bytes,),
+                "record_bytes": float(row_bytes),
+                "record_stdev": 0.0,
+                "first_number": 0,
+            }
+            series = series.model_copy(update=sizes)
         if series.sample_bytes > _MAX_PARQUET_VALUE_BYTES:
             raise UsageError("a parquet value is under 2 GiB; choose smaller records or another format")
         return super().adapt(series)
+
+    @classmethod
+    def file_bytes(cls, series: Series, sample_bytes: float) -> float:
+        if not series.group_rows:
+            return super().file_bytes(series, sample_bytes)
+        return sum(parquet_sizes.estimate(series, sample_bytes))
+
+    def writing_bytes(self) -> int:
+        """pyarrow takes a row group as a whole."""
+        return max(1, self.series.group_rows) * self.series.sample_bytes
 
 
 class WebDataset(Format):
