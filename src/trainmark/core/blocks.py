@@ -101,6 +101,17 @@ class Line(NamedTuple):
     """In a bar chart, which of the nine fill patterns it has, if not the next one."""
 
 
+class Span(NamedTuple):
+    """A stretch of a chart's horizontal axis."""
+
+    kind: str
+    """Spans of one kind share a shade, and the legend names it. Without a kind, only the start is marked."""
+    start: float
+    end: float
+    name: str = ""
+    """It is written at the start, if there is room."""
+
+
 @dataclass(frozen=True)
 class LineChart:
     title: str
@@ -117,6 +128,8 @@ class LineChart:
     levels: Mapping[str, float] = field(default_factory=dict)
     """Horizontal guides by their names, such as a target."""
     caption: str = ""
+    spans: Sequence[Span] = ()
+    """A chart with spans takes the whole width of the page."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The result of a run: the typed form of `result.json`. Values are seconds, bytes and fractions."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,6 +14,7 @@ from trainmark.core.jobs import Device
 SCHEMA = 1
 UNKNOWN_HOST = "unknown"
 """The name of the host of ranks that did not tell theirs."""
+_NAMING_OPTION = re.compile(r"(\w*addr|mountport|(lower|upper|work)dir\+?|fd|pgrp|pipe_ino)=")
 
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 Status = Literal["running", "complete", "failed", "interrupted"]
@@ -212,6 +214,31 @@ class Peaks(Record):
     """The dense peak in FLOP/s, by precision."""
 
 
+class Mount(Record):
+    """The file system, or the object store, that holds a workload's data or its checkpoints."""
+
+    holds: Literal["data", "checkpoints"]
+    kind: str
+    """The file system's type as `mount` shows it, or the store's name, such as `s3`."""
+    source: str | None = None
+    """The device, the server's export, or the object store's endpoint."""
+    mount_point: str | None = None
+    options: list[str] = []
+    """The mount options on the first of `hosts`, without secrets."""
+    hosts: list[str] = []
+
+    @property
+    def tuning(self) -> list[str]:
+        """The options without those that only name an address or a container's layers, sorted."""
+        return sorted(each for each in self.options if not _NAMING_OPTION.match(each))
+
+    @property
+    def place(self) -> str:
+        """Such as `nfs4 from filer:/data at /mnt/data`."""
+        source = None if self.source in (None, "none", self.kind) else f"from {self.source}"
+        return " ".join(filter(None, [self.kind, source, self.mount_point and f"at {self.mount_point}"]))
+
+
 class System(Record):
     device: Device
     backend: str
@@ -227,6 +254,8 @@ class System(Record):
     """Whether ranks shared a GPU and met over sockets. Such a run makes no claim about links."""
     accelerator: Peaks | None = None
     """The accelerator that MFU and emulation assumed."""
+    storage: list[Mount] = []
+    """What `io` read from and wrote to. Hosts that mount it differently have a record each."""
 
 
 class Input(Record):

@@ -1,8 +1,9 @@
 """What each rank records of a checkpoint, and the metrics that follow from it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from trainmark.analysis import causes, stats
@@ -34,6 +35,8 @@ class CheckpointRecord:
     retries: int = 0
     cache_unknown: str | None = None
     """Why `fetched_bytes` is only an upper bound, if it is."""
+    began: float = field(default_factory=time.monotonic)
+    """The start, by the monotonic clock of the rank's host, until the supervisor puts it on its own."""
 
     @classmethod
     def of_all(cls, ranks: Sequence["CheckpointRecord"]) -> "CheckpointRecord":
@@ -51,6 +54,7 @@ class CheckpointRecord:
             sum(each.fetched_bytes for each in ranks),
             sum(each.retries for each in ranks),
             next(filter(None, (each.cache_unknown for each in ranks)), None),
+            slowest.began,
         )
 
 

@@ -10,6 +10,7 @@ from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_
 from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.epochs import EpochRecord
 from trainmark.benchmarks.storage.metrics import CACHED, PHASE_CHECKS
+from trainmark.benchmarks.storage.timeline import JobTimeline, Timeline
 from trainmark.cluster.base import Cluster
 from trainmark.core.result import Check, Finding, Labels, Metric, Samples, Unknown
 from trainmark.core.units import format_bytes, plural
@@ -31,6 +32,8 @@ class EpochCollector:
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
+        self._arriving_reads: dict[tuple[str, int], Timeline] = defaultdict(Timeline)
+        self.timeline = JobTimeline()
         self.sums_by_phase: dict[str, PhaseStats] = {}
         """The sums over each phase's epochs so far."""
         self.slow_readers: list[Finding] = []
@@ -40,10 +43,12 @@ class EpochCollector:
     def take(self, rank: int, record: EpochRecord) -> Iterator[Metric | Samples]:
         """Take a rank's record. Once the last rank has reported, yield the epoch's metrics and samples."""
         key, name = (record.phase, record.epoch), record.phase
-        self._arriving[key][rank] = record
+        self._arriving_reads[key].add(record.timeline)
+        self._arriving[key][rank] = replace(record, timeline=Timeline())  # one for all ranks is enough
         if len(self._arriving[key]) < self._workload.ranks:
             return
         records = [record for _, record in sorted(self._arriving.pop(key).items())]
+        self.timeline.add_epoch(name, record.epoch, record.stats.steps, self._arriving_reads.pop(key))
         sums = _of_epoch(records, counted_steps(self._workload, self._phases[name]))
         self.sums_by_phase[name] = self.sums_by_phase[name] + sums if name in self.sums_by_phase else sums
         if name == "train" and sums.cached_fraction > _MOSTLY_CACHED:

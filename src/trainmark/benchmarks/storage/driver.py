@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.hosts import measure as hosts
-from trainmark.benchmarks.storage import caches, epochs, preflight, profiling, saving, slow_peers
+from trainmark.benchmarks.storage import caches, epochs, mounts, preflight, profiling, saving, slow_peers
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.checkpoints import Checkpoints
 from trainmark.benchmarks.storage.collector import EpochCollector
@@ -21,6 +21,7 @@ from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Finding, Metric, Samples, Unknown
 from trainmark.data.catalog import LOADERS
+from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import schedule_of
@@ -85,6 +86,8 @@ class Driver:
     def run(self, context: Context, stage: str, record: Recording) -> None:
         """`stage` is what the progress line calls the work that follows generating."""
         dataset, checkpoints, profile = self.dataset, self.checkpoints, profiling.Profile()
+        slots = self.cluster.slots(self.workload.ranks)
+        self._record_storage(context)
 
         def on_heartbeat(heartbeat: Heartbeat) -> None:
             if heartbeat.done is not None and heartbeat.phase != "returning its value":
@@ -102,6 +105,7 @@ class Driver:
                 observations = self.collector.take(rank, report)
             else:
                 assert checkpoints
+                report = replace(report, began=report.began + slots[rank].clock_offset_s)
                 observations = checkpoints.collector.take(rank, report)
             for observation in observations:
                 record(observation)
@@ -115,7 +119,7 @@ class Driver:
             group=self.has_group,
             on_report=on_report,
         )
-        with self._monitoring(profile, record):
+        with self._monitoring(profile, record), self._saving_timeline(record):
             for metric in dataset.generate(executor) if dataset else ():
                 record(metric)
             with checkpoints.removing_drafts() if checkpoints else contextlib.nullcontext():
@@ -125,6 +129,36 @@ class Driver:
                     executor.run(saving.write_and_read, checkpoints.job, ranks=self.workload.ranks)
         if dataset and not self.workload.dataset.keep_files:
             dataset.remove()
+
+    def _record_storage(self, context: Context) -> None:
+        workload, dataset, places = self.workload, self.dataset, []
+        if dataset and (dataset.reads or workload.workflow.generate_data):
+            # A split, or a file, may be a link to another file system.
+            name = dataset.feeds(self.random_seed)[0].files.namer()(0) if self._phases else "train"
+            places.append(mounts.find("data", dataset.store, name, workload, self.cluster))
+        if self.checkpoints:
+            placed = at_checkpoints(workload)
+            store = self.checkpoints.job.store_type(placed)
+            places.append(mounts.find("checkpoints", store, "", placed, self.cluster))
+        for found in places:
+            system = context.stored.system
+            storage = mounts.merged([*system.storage, *found])
+            context.stored.system = system.model_copy(update={"storage": storage})
+            for warning in mounts.warnings(found):
+                self._warn(warning)
+
+    @contextlib.contextmanager
+    def _saving_timeline(self, record: Recording) -> Iterator[None]:
+        """A run that fails or is interrupted keeps the timeline of what had finished."""
+        try:
+            yield
+        finally:
+            timeline = self.collector.timeline
+            for phase, own in self.checkpoints.collector.finished.items() if self.checkpoints else ():
+                for number, each in enumerate(own, start=1):
+                    timeline.add_span(phase, number, each.began, each.began + each.elapsed_s)
+            for samples in timeline.samples():
+                record(samples)
 
     def _train(self, executor: JobExecutor, dataset: Dataset) -> None:
         workload, collector = self.workload, self.collector

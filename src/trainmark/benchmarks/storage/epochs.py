@@ -18,6 +18,7 @@ from trainmark.benchmarks.storage import caches
 from trainmark.benchmarks.storage.epoch_stats import EpochStats
 from trainmark.benchmarks.storage.profiling import Profiler
 from trainmark.benchmarks.storage.saving import CheckpointJob, CheckpointWorker
+from trainmark.benchmarks.storage.timeline import BatchLog, Timeline
 from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
 from trainmark.core import allocator
@@ -83,6 +84,7 @@ class EpochRecord:
     cache_unknown: str | None = None
     ids: "array[int]" = field(default_factory=lambda: array("q"))
     steps: StepList | None = None
+    timeline: Timeline = field(default_factory=Timeline)
 
 
 def generate(worker: Worker, generation: Generation) -> Written:
@@ -197,9 +199,12 @@ def _run_steps(
     waits_s: list[float] = []
     steps_s: list[float] = []
     keeps_ids, keeps_computes, pauses = feed.workload.reader.verify, not phase.compute.constant, _Pauses()
+    log = BatchLog(record.timeline, worker.now() - perf_counter())
+    record.timeline.is_timed = feed.workload.loader_key != "native_dali"  # it reads ahead unseen
     if listed := record.steps:
         listed.counted = counted
         listed.blocks.append((0, time.time()))
+    began = worker.now()
     start = mark = shown = perf_counter()
     batches = iter(loader.batches(record.epoch))
     for step in range(phase.steps):
@@ -213,11 +218,12 @@ def _run_steps(
         # Bookkeeping runs while the emulated accelerator does, as a host's work would.
         read_stats.add(batch.cost)
         pauses.add_batch(batch.cost)
+        log.add(batch.cost)
         waits_s.append(arrived - mark)
         if keeps_ids:
             record.ids.extend(batch.ids[: RAW_VALUES - len(record.ids)])
         if len(waits_s) + len(read_stats.latencies_s) >= _FOLD_EVERY:
-            _fold(record, waits_s, steps_s, read_stats)
+            _fold(record, waits_s, steps_s, read_stats, log)
         if arrived - shown > _PROGRESS_EVERY_S:
             worker.progress(doing, step / phase.steps)
             shown = arrived
@@ -254,7 +260,8 @@ def _run_steps(
             start += mark - ended
             if step + 1 < phase.steps:
                 pauses.add(ended, mark)
-    _fold(record, waits_s, steps_s, read_stats)
+    record.timeline.cover(began, worker.now())
+    _fold(record, waits_s, steps_s, read_stats, log)
     stats.overlap_s, stats.core_wait_s = pauses.overlap_s, read_stats.core_wait_s
     if feed.workload.loader_key not in _PROCESS_LOADERS:  # their readers' time is in this process's
         stats.saving_cpu_s = max(0.0, stats.saving_cpu_s - pauses.readers_cpu_s)
@@ -278,7 +285,10 @@ def _run_steps(
     return batches
 
 
-def _fold(record: EpochRecord, waits_s: list[float], steps_s: list[float], read_stats: ReadStats) -> None:
+def _fold(
+    record: EpochRecord, waits_s: list[float], steps_s: list[float], read_stats: ReadStats, log: BatchLog
+) -> None:
+    log.fold(read_stats.latencies_s)
     for timings, values in (
         (record.waits, waits_s),
         (record.step_times, steps_s),

@@ -1,10 +1,14 @@
-"""Reading a workload's saved steps, for `compare` and for the trace."""
+"""Reading a workload's saved steps, for `compare` and for the trace, and the names of its timeline."""
 
 import itertools
 from collections.abc import Mapping
 
 from trainmark.benchmarks.base import SampleReader, Track
 from trainmark.core.result import Metric, Result, Samples
+
+TIMES, BANDWIDTH, LATENCY = "timeline_time", "timeline_read_bandwidth", "timeline_read_latency"
+SPAN_NUMBERS, SPAN_STARTS, SPAN_ENDS = "span_number", "span_start", "span_end"
+QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
 
 
 def job_steps(metric: Metric, samples: SampleReader) -> list[float]:

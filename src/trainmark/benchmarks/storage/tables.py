@@ -6,12 +6,13 @@ from typing import Any
 from trainmark.benchmarks.common.views import show_value as _value
 from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.core.result import Metric, Result
-from trainmark.core.units import format_bytes, format_number, format_rate, format_seconds, plural
+from trainmark.core.units import format_bytes, format_number, format_rate, format_seconds, name_all, plural
 
 Rows = list[list[str]]
 """The cells of a table. The first row holds the headings."""
 
 _MAX_EPOCHS = 12
+_MAX_MOUNTS = 6
 _PHASES = {"train": "Training", "eval": "Evaluation"}
 _DONE: dict[object, str] = {"save": "Saved", "load": "Loaded"}
 
@@ -186,6 +187,20 @@ def sentences(result: Result) -> Iterator[str]:
             for each in result.select("disk_read_bandwidth", host=idle.labels["host"])
         ]
         yield f"Host {idle.labels['host']}: CPUs {1 - idle.value - waiting:.0%} busy{''.join(disks)}."
+
+
+def mounts(result: Result) -> Iterator[str]:
+    """Yield a line for each file system or object store."""
+    holding: dict[str, list[str]] = {}
+    every_host = {each.name for each in result.system.hosts}
+    for each in result.system.storage:
+        hosts = f" on {name_all(each.hosts)}" if len(each.hosts) < len(every_host) else ""
+        options = f" ({', '.join(each.tuning)})" if each.tuning else ""
+        holding.setdefault(f"{hosts}: {each.place}{options}", []).append(each.holds)
+    for text, holds in list(holding.items())[:_MAX_MOUNTS]:
+        yield f"{' and '.join(dict.fromkeys(holds)).capitalize()}{text}"
+    if len(holding) > _MAX_MOUNTS:
+        yield f"result.json lists {len(holding) - _MAX_MOUNTS:,} more mounts."
 
 
 def _cell(result: Result, column: _Column, **labels: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common import views
-from trainmark.benchmarks.storage import tables
+from trainmark.benchmarks.storage import tables, timeline_view
 from trainmark.benchmarks.storage.metrics import CACHED, FED, PHASE_CHECKS, THROUGHPUT, UTILIZATION
 from trainmark.core.blocks import (
     MAX_LINES,
@@ -67,7 +67,8 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
         yield from (
             Table(rows, total="All") for rows in (*tables.of_epochs(result), *tables.of_checkpoints(result))
         )
-    yield from map(Text, tables.sentences(result))
+    yield from map(Text, (*tables.mounts(result), *tables.sentences(result)))
+    yield from timeline_view.charts(result, samples)
     yield from _disks(result, samples)
 
 

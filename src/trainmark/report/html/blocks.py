@@ -50,7 +50,8 @@ def _layout(block: Text | Table | Chart) -> str:
         return block.kind
     if isinstance(block, Table):
         return "whole width" if block.has_prose or (block.caption and not block.title) else "row"
-    return "whole width" if isinstance(block, StackedBars) else "grid"
+    is_wide = isinstance(block, StackedBars) or (isinstance(block, LineChart) and block.spans)
+    return "whole width" if is_wide else "grid"
 
 
 def _block(block: Text | Table | Chart, hosts: Sequence[Host]) -> Content:
@@ -98,10 +99,10 @@ def _line_chart(chart: LineChart) -> Content:
     lines, caption = lines[:MAX_LINES], chart.caption
     if len(chart.lines) > MAX_LINES:
         caption = f"{caption} Only {MAX_LINES} of {len(chart.lines):,} lines are drawn.".lstrip()
-    x = _x_axis(chart, sorted({point.x for line in lines for point in line.points}))
+    x = _x_axis(chart, sorted({p.x for line in lines for p in line.points} | {s.end for s in chart.spans}))
     guides = [*chart.guides, *_levels(chart, x)]
     y = axes.linear(charts.heights([*lines, *guides]), chart.y_unit, chart.y_title)
-    return figure(chart.title, charts.lines(x, y, lines, guides), caption)
+    return figure(chart.title, charts.lines(x, y, lines, guides, chart.spans), caption)
 
 
 def _x_axis(chart: LineChart, values: list[float]) -> Axis:

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainmark.core.blocks import Line, Point
+from trainmark.core.blocks import Line, Point, Span
 from trainmark.report.html.axes import Axis
 from trainmark.report.html.markup import Content, Html, tag
 
@@ -24,6 +24,8 @@ _CHARACTER_WIDTH = 8
 _MAX_MARKERS = 40
 _MAX_BARS = 64
 _BAR_WIDTH = 0.72
+_SPAN_PATTERNS = (1, 2, 3)
+_SPAN_NAME_ROOM = 0.2
 _MARKERS = ("M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0", "M-4-4h8v8h-8z", "M0-5l5 9h-10z", "M0-5l5 5-5 5-5-5z")
 _HATCHES = (
     "",
@@ -60,9 +62,12 @@ def heights(lines: Sequence[Line]) -> list[float]:
     return [y for line in lines for each in line.points for y in (each.y, *(each.interval or ()))]
 
 
-def lines(x: Axis, y: Axis, series: Sequence[Line], guides: Sequence[Line] = ()) -> Html:
+def lines(
+    x: Axis, y: Axis, series: Sequence[Line], guides: Sequence[Line] = (), spans: Sequence[Span] = ()
+) -> Html:
     """A guide, such as a target, is a broken line without markers."""
-    marks: list[Content] = [_path(x, y, each.points, f"guide.g{index}") for index, each in enumerate(guides)]
+    marks, span_keys = _spans(x, spans)
+    marks += [_path(x, y, each.points, f"guide.g{index}") for index, each in enumerate(guides)]
     keys: list[Key] = []
     for index, line in enumerate(series):
         few = len(line.points) <= _MAX_MARKERS
@@ -72,7 +77,24 @@ def lines(x: Axis, y: Axis, series: Sequence[Line], guides: Sequence[Line] = ())
             marks.append(tag("svg", _marker(index), x=_left(x, point.x), y=_top(y, point.y)))
         stroke = tag(f"path.line.s{index}" + ("" if few else f".d{index}"), d="M0 6h24")
         keys.append(([stroke, tag("svg", _marker(index), x=12, y=6) if few else None], line.name))
-    return _frame(x, y, marks, [*keys, *_guide_keys(guides)])
+    return _frame(x, y, marks, [*keys, *_guide_keys(guides), *span_keys])
+
+
+def _spans(x: Axis, spans: Sequence[Span]) -> tuple[list[Content], list[Key]]:
+    """A bar's outline keeps even the shortest span visible."""
+    kinds = dict.fromkeys(each.kind for each in spans if each.kind)
+    shades = dict(zip(kinds, itertools.cycle(_SPAN_PATTERNS)))
+    marks: list[Content] = []
+    free_from = -math.inf
+    for kind, start, end, name in sorted(spans, key=lambda each: each.start):
+        if kind:
+            marks.append(tag("g", _rect(x, start, end, 0, _HEIGHT, shades[kind]), opacity=0.45))
+        else:
+            marks.append(tag("line.axis", x1=_left(x, start), x2=_left(x, start), y1=-10, y2=_HEIGHT))
+        if name and free_from <= x.share(start) <= 1 - _SPAN_NAME_ROOM / 2:
+            marks.append(tag("text", name, x=_left(x, start), dx=4, y=-2))
+            free_from = x.share(start) + _SPAN_NAME_ROOM
+    return marks, [(tag("g", _swatch(shade), opacity=0.45), kind) for kind, shade in shades.items()]
 
 
 def columns(x: Axis, y: Axis, series: Sequence[Line], guides: Sequence[Line] = ()) -> Html:
