@@ -1,9 +1,11 @@
-"""An S3 server on loopback, and a proxy in front of it that fails, redirects or throttles as it is told."""
+"""An S3 server on loopback, and a proxy in front of it that delays, throttles, redirects or corrupts."""
 
 import contextlib
 import http.client
 import json
 import random
+import re
+import select
 import shutil
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
 
 import botocore.session
 from botocore.config import Config
@@ -18,6 +21,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from support import program, wait_for
 
 KEY, SECRET = "test-access-key", "test-secret-0123456789"
+DOMAIN = "store.test"
+"""The server takes BUCKET.store.test as a host name. Only a Proxy leads there."""
 
 
 def free_ports(count):
@@ -47,6 +52,7 @@ class Seaweed:
             "dir": folder,
             "ip": "127.0.0.1",
             "s3.config": folder / "s3.json",
+            "s3.domainName": DOMAIN,
             "s3.port.iceberg": 0,
             "s3.localSocket": "s3.sock",
             "filer.localSocket": "filer.sock",
@@ -104,21 +110,52 @@ class Seaweed:
                     path.unlink()
 
 
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, object]
+    body: bytes = b""
+
+
+def refusal(status, code, message="", **headers):
+    """An error as S3 words it."""
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message><RequestId>REQUEST-7</RequestId></Error>"
+    return Answer(status, {name.replace("_", "-"): value for name, value in headers.items()}, body.encode())
+
+
+def failing(count, fault, method, part):
+    """The first `count` such requests get the fault."""
+    left = iter(range(count))
+    return lambda verb, path: (
+        fault if verb == method and part in path and next(left, None) is not None else None
+    )
+
+
+def flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives a status to answer with, `cut` to drop an answer halfway, or a URL.
+    """It also serves as an HTTP proxy, and then sends every request and tunnel to the server behind it.
+
+    `fault(method, path)` gives None, or one of these:
+    - a status, an Answer, or a URL to redirect to, in place of the server's answer;
+    - `cut`, to drop the answer halfway, or `flip`, to flip a bit of the request's body;
+    - a function that changes the server's Answer.
 
     Each request waits for `delay_s`, side by side with the others. `most_at_once` is the most that waited.
     """
 
     request_queue_size = 128
 
-    def __init__(self, port):
+    def __init__(self, port, tls=None):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.url, self.behind = f"http://127.0.0.1:{self.server_port}", port
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url, self.behind = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}", port
         self.requests, self.fault, self.bytes_per_s = [], lambda method, path: None, None
         self.lock, self.free_at = threading.Lock(), 0.0
         self.delay_s, self.at_once, self.most_at_once = 0.0, 0, 0
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, request, address):
         pass
@@ -133,24 +170,42 @@ class _Relay(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.arrive()
+        if isinstance(fault, int):
+            fault = Answer(fault, {})
+        elif isinstance(fault, str) and fault not in ("cut", "flip"):
+            fault = Answer(307, {"Location": fault})
+        answer = fault if isinstance(fault, Answer) else self.ask(flipped(body) if fault == "flip" else body)
+        answer = fault(answer) if callable(fault) else answer
+        self.send_response_only(answer.status)
+        length = {} if "Transfer-Encoding" in answer.headers else {"Content-Length": len(answer.body)}
+        for key, value in (length | answer.headers).items():
+            if value is not None:
+                self.send_header(key, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(answer.body[: len(answer.body) // 2] if fault == "cut" else answer.body)
+        self.close_connection |= fault == "cut"
+
+    def arrive(self):
+        proxy = self.server
         with proxy.lock:
-            proxy.requests.append((self.command, self.path, dict(self.headers)))
+            headers = {name.title(): value for name, value in self.headers.items()}
+            proxy.requests.append((self.command, self.path, headers))
             fault = proxy.fault(self.command, self.path)
             proxy.at_once += 1
             proxy.most_at_once = max(proxy.most_at_once, proxy.at_once)
         time.sleep(proxy.delay_s)
         with proxy.lock:
             proxy.at_once -= 1
-        if fault and fault != "cut":
-            redirects = isinstance(fault, str)
-            self.answer(
-                307 if redirects else fault,
-                {"Content-Length": 0} | ({"Location": fault} if redirects else {}),
-            )
-            return
+        return fault
+
+    def ask(self, body):
+        proxy = self.server
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.behind, timeout=30)) as behind:
-            behind.request(self.command, self.path, body or None, dict(self.headers))
+            path = re.sub(r"^http://[^/]*", "", self.path)
+            behind.request(self.command, path, body or None, dict(self.headers))
             response = behind.getresponse()
             data = response.read()
         if proxy.bytes_per_s:
@@ -158,17 +213,20 @@ class _Relay(BaseHTTPRequestHandler):
                 proxy.free_at = due = max(proxy.free_at, time.monotonic()) + len(data) / proxy.bytes_per_s
             time.sleep(max(0, due - time.monotonic()))
         headers = {key: value for key, value in response.getheaders() if key != "Transfer-Encoding"}
-        self.answer(response.status, {"Content-Length": len(data)} | headers)
-        self.wfile.write(data[: len(data) // 2] if fault else data)
-        self.close_connection = bool(fault)
-
-    def answer(self, status, headers):
-        self.send_response_only(status)
-        for key, value in headers.items():
-            self.send_header(key, value)
-        self.end_headers()
+        return Answer(response.status, headers, data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def do_CONNECT(self):
+        self.send_response_only(status := self.arrive() or 200)
+        self.end_headers()
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", self.server.behind)) as behind:
+            other = {self.connection: behind, behind: self.connection}
+            while status == 200 and (ready := select.select(other, [], [], 30)[0]):
+                if not (data := ready[0].recv(1 << 16)):
+                    break
+                other[ready[0]].sendall(data)
 
     def log_message(self, *_):
         pass
