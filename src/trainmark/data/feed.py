@@ -1,7 +1,5 @@
 """A rank's share of a phase, split into streams of batches. Loaders differ in how they run the streams."""
 
-import contextlib
-import functools
 import math
 import random
 import time
@@ -20,7 +18,6 @@ from trainmark.data.dataset.inventory import Files
 from trainmark.data.files import PAGE_BYTES, Reader, ReadStats
 from trainmark.data.formats.base import Format
 from trainmark.data.random_bytes import Array
-from trainmark.data.read_ahead import ReadAhead
 from trainmark.data.records import Record, Records
 from trainmark.data.sampler import Order, Run, derive_seed
 from trainmark.data.stores.base import Store
@@ -180,18 +177,13 @@ class Feed:
         if codec.access == "none":
             return ((index * per_file + item, None) for index, items in runs for item in items)
         decode = decode or settings.decode or settings.verify
-        records = Records(reader, codec, self.files, per_file, decode=decode)
+        records = Records(reader, codec, self.files, self.phase, decode=decode)
         max_open = int(codec.mapped)
         if settings.read_type == "memory":
             max_open = max(1, _MAX_OPEN_FILES // self.streams)
         if settings.queue_depth == 1:
             return records.one_at_a_time(runs, max_open)
-        return self._read_queued(reader, functools.partial(records.queued, runs, max_open))
-
-    def _read_queued(self, reader: Reader, read: Callable[[ReadAhead], Iterator[Record]]) -> Iterator[Record]:
-        depth, file_bytes = self.workload.reader.queue_depth, self.files.file_bytes(self.format_type)
-        with contextlib.closing(ReadAhead(reader, self.workload, depth, math.ceil(file_bytes))) as ahead:
-            yield from read(ahead)
+        return records.queued(runs, max_open, self.workload)
 
 
 class Preprocessor:

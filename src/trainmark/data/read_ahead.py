@@ -31,7 +31,7 @@ Request = tuple[str, int, int, T]
 _SMALL_BYTES = 64 << 10
 _GROUP_BYTES = 1 << 20
 _HUGE_PAGE_BYTES = 2 << 20
-_OTHER_DESCRIPTORS = 1024
+OTHER_DESCRIPTORS = 1024
 
 
 def held_bytes(depth: int, request_bytes: float, range_bytes: int) -> float:
@@ -69,7 +69,7 @@ class ReadAhead:
     def __init__(self, reader: Reader, workload: Workload, depth: int, file_bytes: int = 0) -> None:
         """`file_bytes` is the likely size of a file that is read whole."""
         store_type = type(reader.store)
-        allow_open_files(workload.readers * depth + _OTHER_DESCRIPTORS)
+        allow_open_files(workload.readers * depth + OTHER_DESCRIPTORS)
         open_queue = functools.partial(store_type.open_queue, workload, depth)
         self.planner = Reader(store_type(workload), reader.transfer_bytes)
         self._reader, self._pump = reader, _Pump(self.planner, depth, file_bytes)

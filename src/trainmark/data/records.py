@@ -2,16 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 
+from trainmark.core.open_files import allow_open_files
+from trainmark.data import scattered
 from trainmark.data.dataset.inventory import Files
 from trainmark.data.files import FetchedFile, File, Reader, reading_from, unreadable
-from trainmark.data.formats.base import Format, Locate
+from trainmark.data.formats.base import Format
 from trainmark.data.random_bytes import Array
-from trainmark.data.read_ahead import WHOLE, ReadAhead, Request
+from trainmark.data.read_ahead import OTHER_DESCRIPTORS, WHOLE, ReadAhead, Request
 from trainmark.data.sampler import Run
+from trainmark.data.scattered import Located
+from trainmark.data.stores.local import Local
+from trainmark.workload.phases import Phase
+from trainmark.workload.schema import Workload
 
 Record = tuple[int, Array | None]
 """A sample's ID within its split, and the sample if it was decoded."""
@@ -23,11 +31,12 @@ _MAX_LOCATED_FILES = 16384
 
 
 class Records:
-    """The sample `item` of the file `index` has the ID index * `per_file` + item."""
+    """The sample `item` of the file `index` has the ID index * `phase.samples_per_file` + item."""
 
-    def __init__(self, reader: Reader, codec: Format, files: Files, per_file: int, *, decode: bool) -> None:
+    def __init__(self, reader: Reader, codec: Format, files: Files, phase: Phase, *, decode: bool) -> None:
         self._reader, self._codec, self._files, self._name_of = reader, codec, files, files.namer()
-        self._per_file, self._decode, self._held = per_file, decode, files.counter()
+        self._per_file, self._decode, self._held = phase.samples_per_file, decode, files.counter()
+        self._file_count = phase.files
 
     def one_at_a_time(self, runs: Iterable[Run], max_open: int) -> Iterator[Record]:
         """A random-access format keeps `max_open` files open, or with 0 opens a file for each sample."""
@@ -37,22 +46,23 @@ class Records:
             return self._from_open_files(runs, 0)
         return self._from_open_files(runs if max_open else _single(runs), max_open)
 
-    def queued(self, runs: Iterable[Run], max_open: int, ahead: ReadAhead) -> Iterator[Record]:
-        codec = self._codec
-        if codec.is_read_whole() or self._files.series.samples_per_file == 1:
-            yield from self._fetched(runs, ahead)
-        elif codec.access == "sequential":
-            is_small = self._files.file_bytes(type(codec)) <= MAX_FETCHED_BYTES
-            groups = itertools.groupby(runs, lambda run: is_small and len(run[1]) == self._held(run[0]))
-            for is_fetched, group in groups:
-                yield from self._fetched(group, ahead) if is_fetched else self._from_open_files(group, 0)
-        elif first := next(runs := iter(runs), None):
-            runs = itertools.chain([first], runs)
-            if self._locate(self._reader, first[0], self._codec)[1]:
-                yield from self._located(runs, ahead)
-            else:
-                yield from self.one_at_a_time(runs, max_open)
-        ahead.settle()
+    def queued(self, runs: Iterable[Run], max_open: int, workload: Workload) -> Iterator[Record]:
+        codec, files, reader = self._codec, self._files, self._reader
+        is_whole = codec.is_read_whole() or files.series.samples_per_file == 1
+        if not is_whole and codec.access == "random":
+            return self._located(iter(runs), max_open, workload)
+        file_bytes = math.ceil(files.file_bytes(type(codec)))
+
+        def is_fetched(run: Run) -> bool:
+            return is_whole or (file_bytes <= MAX_FETCHED_BYTES and len(run[1]) == self._held(run[0]))
+
+        def read() -> Iterator[Record]:
+            with closing(ReadAhead(reader, workload, workload.reader.queue_depth, file_bytes)) as ahead:
+                for fetches, group in [(True, runs)] if is_whole else itertools.groupby(runs, is_fetched):
+                    yield from self._fetched(group, ahead) if fetches else self._from_open_files(group, 0)
+                ahead.settle()
+
+        return read()
 
     def _whole(self, runs: Iterable[Run]) -> Iterator[Record]:
         """For small files this is hot."""
@@ -97,33 +107,47 @@ class Records:
             except Exception as error:
                 raise unreadable(self._reader.store, name, error) from None
 
-    def _located(self, runs: Iterable[Run], ahead: ReadAhead) -> Iterator[Record]:
-        """For small samples this is hot."""
-        planner, per_file = ahead.planner, self._per_file
-        codec = type(self._codec)(self._codec.series)  # its caches belong to the other thread
-        locate_in = functools.lru_cache(_MAX_LOCATED_FILES)(lambda index: self._locate(planner, index, codec))
+    def _located(self, runs: Iterator[Run], max_open: int, workload: Workload) -> Iterator[Record]:
+        """Samples that are not plain ranges of their files are read one at a time."""
+        if (first := next(runs, None)) is None:
+            return
+        reader, depth, runs = self._reader, workload.reader.queue_depth, itertools.chain([first], runs)
+        with reading_from(reader.store, name := self._name_of(first[0])), reader.open(name) as file:
+            is_plain = self._codec.locator(file) is not None
+        is_small = self._files.sample_bytes <= scattered.MAX_SAMPLE_BYTES
+        has_ring = isinstance(reader.store, Local) and reader.store.uses_uring()
+        if not is_plain:
+            yield from self.one_at_a_time(runs, max_open)
+        elif is_small and has_ring and self._file_count <= scattered.MAX_FILES:
+            allow_open_files(workload.readers * self._file_count + OTHER_DESCRIPTORS)
+            planner = Reader(type(reader.store)(workload))
+            reads = scattered.ScatteredReads(planner, depth, self._per_file, self._locator(planner))
+            yield from reads.read(reader, runs, self._decode)
+        else:
+            with closing(ReadAhead(reader, workload, depth)) as ahead:
+                for number, data in ahead.read(self._requests(runs, ahead.planner)):
+                    yield number, np.frombuffer(data, np.uint8) if self._decode else None
 
-        def requests() -> Iterator[Request[int]]:
-            for index, items in runs:
-                name, locate, sample_bytes = locate_in(index)
-                try:
-                    if locate is None:
-                        raise ValueError("it is laid out unlike the first file; set reader.queue_depth=1")
-                    for item in items:
-                        offset, length = locate(item)
-                        planner.cost.stored_bytes += sample_bytes
-                        yield name, offset, length, index * per_file + item
-                except Exception as error:
-                    raise unreadable(planner.store, name, error) from None
+    def _requests(self, runs: Iterable[Run], planner: Reader) -> Iterator[Request[int]]:
+        locate_in = self._locator(planner)
+        for index, items in runs:
+            name, locate, sample_bytes = locate_in(index)
+            with reading_from(planner.store, name):
+                for item in items:
+                    planner.cost.stored_bytes += sample_bytes
+                    yield name, *locate(item), index * self._per_file + item
 
-        if self._decode:
-            return ((number, np.frombuffer(data, np.uint8)) for number, data in ahead.read(requests()))
-        return ((number, None) for number, _ in ahead.read(requests()))
+    def _locator(self, planner: Reader) -> Callable[[int], Located]:
+        codec = type(self._codec)(self._codec.series)  # its caches belong to the queue's thread
 
-    def _locate(self, reader: Reader, index: int, codec: Format) -> tuple[str, Locate | None, float]:
-        name = self._name_of(index)
-        with reading_from(reader.store, name), reader.open(name) as file:
-            return name, codec.locator(file), file.size / self._held(index)
+        @functools.lru_cache(_MAX_LOCATED_FILES)
+        def locate_in(index: int) -> Located:
+            with reading_from(planner.store, name := self._name_of(index)), planner.open(name) as file:
+                if (locate := codec.locator(file)) is None:
+                    raise ValueError("it is laid out unlike the first file; set reader.queue_depth=1")
+                return Located(name, locate, file.size / self._held(index))
+
+        return locate_in
 
 
 def _single(runs: Iterable[Run]) -> Iterator[Run]:

@@ -68,9 +68,13 @@ class Local(Store):
     open_whole = open
 
     @classmethod
-    def open_queue(cls, workload: Workload, depth: int) -> ReadQueue:
+    def uses_uring(cls) -> bool:
         """A subclass that opens its files in another way gets threads, as does a host without io_uring."""
-        if cls.open is not Local.open or uring.why_unavailable():
+        return cls.open is Local.open and not uring.why_unavailable()
+
+    @classmethod
+    def open_queue(cls, workload: Workload, depth: int) -> ReadQueue:
+        if not cls.uses_uring():
             return super().open_queue(workload, depth)
         store, idle = cls(workload), max(1, _MAX_IDLE_FILES // workload.readers)
         return uring.UringQueue(store.location, store._flags, depth, idle)

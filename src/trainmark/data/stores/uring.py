@@ -4,6 +4,7 @@ No binding on PyPI serves here. `liburing` holds the GIL while it waits and has 
 into memory of its own, which is not aligned as O_DIRECT needs. So this makes the three system calls itself.
 """
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -15,6 +16,9 @@ import sys
 import threading
 from time import perf_counter
 
+import numpy as np
+
+from trainmark.data.random_bytes import Array
 from trainmark.data.stores.queues import Read
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427
@@ -31,6 +35,14 @@ _FAST_POLL = 1 << 5
 _SQES_OFFSET = 0x10000000
 _SQE, _SQE_BYTES = struct.Struct("<B3xiQQIIQ"), 64
 """The operation, the descriptor, the offset, the address, the length, the flags, and the caller's number."""
+_SQE_FIELDS = np.dtype(
+    {
+        "names": ["operation", "fd", "offset", "address", "size", "tag"],
+        "formats": ["u1", "i4", "u8", "u8", "u4", "u8"],
+        "offsets": [0, 4, 8, 16, 24, 32],
+        "itemsize": _SQE_BYTES,
+    }
+)
 _CQE = struct.Struct("<Qi4x")
 _MAX_READ_BYTES = 1 << 30
 
@@ -43,10 +55,20 @@ def why_unavailable() -> str | None:
     if sys.platform != "linux" or platform.machine() not in _MACHINES:
         return "this system has none"
     try:
-        _Ring(1).close()
+        Ring(1).close()
     except OSError as error:
         return str(error.strerror)
     return None
+
+
+def reads(descriptors: Array, offsets: Array, addresses: Array, sizes: Array, first_tag: int) -> Array:
+    """Prepare reads for `Ring.submit`, as a row of bytes for each. Their tags count up."""
+    rows = np.zeros((len(offsets), _SQE_BYTES), np.uint8)
+    fields = rows.view(_SQE_FIELDS)[:, 0]
+    fields["operation"], fields["fd"], fields["offset"] = _READ, descriptors, offsets
+    fields["address"], fields["size"] = addresses, sizes
+    fields["tag"] = np.arange(first_tag, first_tag + len(rows))
+    return rows
 
 
 def _syscall(*arguments: int) -> int:
@@ -62,7 +84,7 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-class _Ring:
+class Ring:
     """The submission and completion rings. At most `entries` operations may be unfinished."""
 
     def __init__(self, entries: int) -> None:
@@ -86,7 +108,7 @@ class _Ring:
             self._words[sq_array // 4 + index] = index
         self._sq_tail, self._cq_head, self._cq_tail = sq_tail // 4, cq_head // 4, cq_tail // 4
         self._sq_entries, self._cq_entries = sq_entries, cq_entries
-        self._added = self._submitted = 0
+        self._added = self._submitted = self._ended = 0
         self._fence = threading.Lock()
         self._fence.acquire()
         # A file system that cannot read asynchronously gets kernel threads, by default four for each CPU.
@@ -100,28 +122,41 @@ class _Ring:
         _SQE.pack_into(self._sqes, at, operation, fd, offset, address, size, flags, tag)
         self._added += 1
 
+    def submit(self, operations: Array) -> None:
+        """Add prepared operations, and start them without waiting."""
+        data, at = operations.tobytes(), self._added % self._sq_entries * _SQE_BYTES
+        room = min(len(data), len(self._sqes) - at)
+        self._sqes[at : at + room] = data[:room]
+        self._sqes[: len(data) - room] = data[room:]
+        self._added += len(operations)
+        self._enter(0, 0)
+
     def wait(self) -> list[tuple[int, int]]:
         """Submit what was added, and wait for a completion. Return each one's tag and result."""
         words = self._words
-        words[self._sq_tail] = self._added & 0xFFFFFFFF
-        try:
-            self._submitted += _syscall(_ENTER, self._fd, self._added - self._submitted, 1, _GETEVENTS, 0, 0)
-        except (InterruptedError, BlockingIOError):
-            return []
+        self._enter(1, _GETEVENTS)
         head, tail = words[self._cq_head], words[self._cq_tail]
         self._fence.release()  # these two order the reads of the tail and of the entries, as Arm needs
         self._fence.acquire()
         first, count = head % self._cq_entries, (tail - head) & 0xFFFFFFFF
         wrapped = max(0, first + count - self._cq_entries)
         ended = [*self._completions(first, count - wrapped), *self._completions(0, wrapped)]
-        words[self._cq_head] = tail
+        words[self._cq_head], self._ended = tail, self._ended + count
         return ended
 
     def close(self) -> None:
+        """Wait for the unfinished operations first, since the kernel may still write to their buffers."""
+        while self._ended < self._added:
+            self.wait()
         self._words.release()
         self._rings.close()
         self._sqes.close()
         os.close(self._fd)
+
+    def _enter(self, awaited: int, flags: int) -> None:
+        self._words[self._sq_tail] = self._added & 0xFFFFFFFF
+        with contextlib.suppress(InterruptedError, BlockingIOError):
+            self._submitted += _syscall(_ENTER, self._fd, self._added - self._submitted, awaited, flags, 0, 0)
 
     def _completions(self, first: int, count: int) -> list[tuple[int, int]]:
         start = self._cqes + first * _CQE.size
@@ -144,7 +179,7 @@ class UringQueue:
 
     def __init__(self, folder: str, flags: int, depth: int, max_idle: int) -> None:
         self._folder, self._flags, self._max_open = folder, flags | os.O_CLOEXEC, depth + max_idle
-        self._ring = _Ring(depth)
+        self._ring = Ring(depth)
         self._files: dict[str, _File] = {}
         self._running: dict[int, tuple[_File, Read | None]] = {}
         """The operations in the kernel's hands by their tags. One without a read is opening its file."""
