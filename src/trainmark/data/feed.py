@@ -18,7 +18,7 @@ from trainmark.data.dataset.inventory import Files
 from trainmark.data.files import PAGE_BYTES, Reader, ReadStats
 from trainmark.data.formats.base import Format
 from trainmark.data.random_bytes import Array
-from trainmark.data.records import Record, Records
+from trainmark.data.records import MAX_FETCHED_BYTES, Record, Records
 from trainmark.data.sampler import Order, Run, derive_seed
 from trainmark.data.stores.base import Store
 from trainmark.workload.phases import Phase
@@ -77,6 +77,17 @@ class Feed:
         reader = self.workload.reader
         is_plain = not reader.odirect and reader.queue_depth == 1
         return self.workload.format_key == "tfrecord" and self.open_store().folder is not None and is_plain
+
+    @property
+    def request_bytes(self) -> float:
+        """The usual size of what a reader asks its queue for."""
+        files, access = self.files, self.format_type.access
+        file_bytes = files.file_bytes(self.format_type)
+        if access == "random":
+            return files.sample_bytes
+        if access == "sequential" and files.series.samples_per_file > 1 and file_bytes > MAX_FETCHED_BYTES:
+            return self.workload.reader.transfer_size or self.store_type.scan_bytes
+        return file_bytes
 
     def open_store(self) -> Store:
         return self.store_type(self.workload)

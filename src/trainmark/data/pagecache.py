@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -32,15 +33,34 @@ _PAGE_CACHE_ONLY = _ACCOUNTED | {
 }
 _WINDOW_BYTES = 256 << 10
 _WINDOWS = 16
+_WRITE_AND_WAIT = 7
 
 
 def evict(path: Path, *, sync: bool) -> None:
-    """Evict a file, without root. `sync` flushes dirty pages first. A reader will report a missing file."""
-    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
-        if sync:
-            with contextlib.suppress(OSError):
-                os.fdatasync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    """Evict a file, without root. A reader will report a missing file.
+
+    Dirty pages are written first. `sync` also makes them durable, which takes a flush of the device's cache.
+    """
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            if sync or not _write_back(descriptor):
+                with contextlib.suppress(OSError):
+                    os.fdatasync(descriptor)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
+
+
+def _write_back(descriptor: int) -> bool:
+    """Write a file's dirty pages, if this system can do that alone. For a clean file it costs nothing."""
+    write_range, whole = getattr(_libc(), "sync_file_range", None), ctypes.c_int64(0)
+    return write_range is not None and not write_range(descriptor, whole, whole, _WRITE_AND_WAIT)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
@@ -100,7 +120,7 @@ def _open_to_inspect(path: Path) -> BinaryIO:
 
 
 def _resident_pages(address: int, size: int) -> float:
-    mincore, found = ctypes.CDLL(None).mincore, b""
+    mincore, found = _libc().mincore, b""
     for start in range(0, size, _WINDOW_BYTES * math.ceil(size / (_WINDOW_BYTES * _WINDOWS))):
         length = min(_WINDOW_BYTES, size - start)
         pages = ctypes.create_string_buffer(math.ceil(length / mmap.PAGESIZE))

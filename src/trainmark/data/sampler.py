@@ -64,10 +64,14 @@ class Order:
     counts: Sequence[int] = ()
     """The samples in each file, if the files differ."""
 
+    @property
+    def is_scattered(self) -> bool:
+        return self.sample_seed is not None and self.access in ("random", "none")
+
     def runs(self, start: int, count: int) -> Iterator[Run]:
         """Yield `count` samples from position `start`. Only random-access formats shuffle across files."""
         per_file, stop = self.per_file, start + count
-        if self.sample_seed is not None and self.access in ("random", "none"):
+        if self.is_scattered:
             return self._scattered(start, stop)
         if per_file == 1 and not self.counts:
             return zip(permuted(self.files, self._seed_of_files, start, stop), itertools.repeat((0,)))

@@ -1,5 +1,6 @@
 """The verdict on a phase's utilization, and what accounts for the time that it lost."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.9
+_LEAST_GAIN = 1.4
+_LEAST_READING_S = 1.0
+"""A shorter run without compute says too little about what limits it."""
 _THREADED_LOADERS = ("native", "tensorflow")
 _USE_PROCESSES = "Use reader.data_loader=pytorch, whose readers are processes"
 _SLOW_KINDS = ("slow_rank", "slow_host")
@@ -35,6 +39,18 @@ class _Part(NamedTuple):
     candidate: Candidate
 
 
+class DeeperQueue(NamedTuple):
+    """What all ranks read at a greater depth, against the most that they read at the workload's."""
+
+    depth: int
+    bytes_per_s: float
+    usual_bytes_per_s: float
+
+    @property
+    def is_faster(self) -> bool:
+        return self.bytes_per_s >= _LEAST_GAIN * self.usual_bytes_per_s
+
+
 @dataclass(frozen=True)
 class PhaseEvidence:
     workload: Workload
@@ -43,6 +59,7 @@ class PhaseEvidence:
     loads: Sequence[Load]
     slow: Sequence[Finding] = ()
     """The ranks and hosts that are confirmed to be slower than their peers."""
+    deeper: DeeperQueue | None = None
 
     @property
     def disturbed(self) -> Load | None:
@@ -68,7 +85,8 @@ def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
     sums, phase, threshold = evidence.sums, evidence.phase, evidence.workload.metric.au
     check = Check(name=PHASE_CHECKS[phase.name].name, verdict="skipped", target=threshold, unit="fraction")
     if not phase.compute.expected_s:
-        return check.model_copy(update={"reason": "the workload has no compute", "requested": False}), None
+        check = check.model_copy(update={"reason": "the workload has no compute", "requested": False})
+        return check, _client_limit(evidence)
     reason = f"over {plural(sums.epochs, 'epoch')}"
     update: dict[str, object] = {"value": sums.utilization, "verdict": "pass", "reason": reason}
     if sums.utilization >= threshold:
@@ -81,6 +99,33 @@ def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
     hosts = [busy.host] if busy and cause.kind == "other_work" else []
     finding = None if cause.kind in _SLOW_KINDS else Finding(kind=cause.kind, hosts=hosts, message=cause.text)
     return check.model_copy(update=update), finding
+
+
+def suspects_storage(evidence: PhaseEvidence, utilization: float) -> bool:
+    """Whether reads held up a phase that missed its target or has none, so that a deeper queue may help."""
+    sums, workload = evidence.sums, evidence.workload
+    if evidence.phase.compute.expected_s:
+        is_due = utilization < workload.metric.au
+    else:
+        is_due = sums.reading_s >= _LEAST_READING_S
+    if not (is_due and sums.total.bytes_read) or workload.loader_key == "native_dali":
+        return False
+    return find_cause(evidence, utilization).kind == "storage"
+
+
+def _client_limit(evidence: PhaseEvidence) -> Finding | None:
+    """Without compute, the rate of reading is the result. Say so if it is the client's, not the storage's."""
+    sums = evidence.sums
+    if (
+        sums.reading_s < _LEAST_READING_S
+        or not sums.total.bytes_read
+        or sums.cached_fraction >= _MOSTLY_CACHED
+    ):
+        return None
+    cause = find_cause(evidence, sums.utilization)
+    if cause.kind not in ("client_queue", "client_cpu", "decoding"):
+        return None
+    return Finding(kind=cause.kind, message=f"The storage may be faster. {cause.text} {cause.advice}")
 
 
 def find_cause(evidence: PhaseEvidence, utilization: float) -> Cause:
@@ -188,7 +233,8 @@ def _in_readers(evidence: PhaseEvidence, lost_s: float, *, holds_gil: bool) -> I
         yield _Part("decoding", Candidate("decoding", decoding.candidate.lost_s + reading_s, text, advice))
     else:
         yield decoding
-        yield _reading(evidence, reading_s, gil_bound=gil_bound)
+        reading = _reading(evidence, reading_s, gil_bound=gil_bound)
+        yield from _beside_queue(evidence, reading) if reading.kind == "storage" else [reading]
 
 
 def _would_keep_up(evidence: PhaseEvidence) -> bool:
@@ -231,16 +277,24 @@ def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Par
         return client(full.own_work + others, _advise_cores(evidence, full))
     if gil_bound:
         return client("each rank's threads kept a core busy under one GIL", f"{_USE_PROCESSES}.")
+    if total.queue_cpu_s > SATURATED * total.busy_s:
+        processes = "" if workload.loader_key == "pytorch" else ", with reader.data_loader=pytorch"
+        return client("driving its queue kept a core busy for each reader", f"{more_readers}{processes}.")
     if sums.cached_fraction >= _MOSTLY_CACHED:
         return client(f"{sums.cached_fraction:.0%} of the bytes came from memory", f"{more_readers}.")
     if total.core_wait_s > MOST * total.read_s and not evidence.disturbed:
         return client("most of that was a wait for a core", "Use more hosts, or give the ranks more cores.")
-    got = total.bytes_read / sums.reading_s
-    wanted = total.bytes_read / sums.ranks[0].steps / evidence.phase.compute.expected_s * workload.metric.au
-    text = (
-        f"The storage: {share}, and gave {format_rate(got)} where the threshold needs {format_rate(wanted)}."
+    got, wanted = total.bytes_read / sums.reading_s, _needed_rate(evidence)
+    text = f"The storage: {share}, and gave {format_rate(got)}"
+    text += f" where the threshold needs {format_rate(wanted)}." if wanted < math.inf else "."
+    depth = workload.reader.queue_depth
+    advice = (
+        f"{more_readers} or reader.queue_depth from {depth}; if the rate stays, the storage is at its limit."
     )
-    advice = f"{more_readers}; if the rate stays, the storage is at its limit."
+    if (deeper := evidence.deeper) and got < wanted:
+        text += f" With reader.queue_depth={deeper.depth} it gave {format_rate(deeper.bytes_per_s)}."
+        if not deeper.is_faster:
+            advice = "A deeper queue does not help, so the limit is the storage or these hosts' way to it."
     if got >= wanted:
         text = (
             f"The storage: {share}. Its mean rate of {format_rate(got)} would do, but some batches came late."
@@ -249,6 +303,31 @@ def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Par
             f"Raise reader.prefetch_size from {workload.reader.prefetch_size}, to ride out the slow reads."
         )
     return _Part("storage", Candidate("reading from the storage", lost_s, text, advice))
+
+
+def _needed_rate(evidence: PhaseEvidence) -> float:
+    sums, step_s = evidence.sums, evidence.phase.compute.expected_s
+    step_bytes = sums.total.bytes_read / sums.ranks[0].steps
+    return step_bytes / step_s * evidence.workload.metric.au if step_s else math.inf
+
+
+def _beside_queue(evidence: PhaseEvidence, storage: _Part) -> Iterator[_Part]:
+    """The part of the wait for reads that a deeper queue was measured to save is the client's."""
+    deeper, workload = evidence.deeper, evidence.workload
+    if not (deeper and deeper.is_faster):
+        yield storage
+        return
+    saved = 1 - deeper.usual_bytes_per_s / deeper.bytes_per_s
+    needed = 1 - deeper.usual_bytes_per_s / _needed_rate(evidence) * workload.metric.au
+    queue_s = storage.candidate.lost_s * (saved / needed if saved < needed else 1.0)
+    text = (
+        f"The client's queue: with {plural(workload.reader.queue_depth, 'request')} in flight for each reader "
+        f"the storage gave {format_rate(deeper.usual_bytes_per_s)}, and with {deeper.depth} it gave "
+        f"{format_rate(deeper.bytes_per_s)}."
+    )
+    advice = f"Set reader.queue_depth={deeper.depth}."
+    yield _Part("client_queue", Candidate("the client's queue", queue_s, text, advice))
+    yield _Part("storage", storage.candidate._replace(lost_s=storage.candidate.lost_s - queue_s))
 
 
 def _is_threaded(evidence: PhaseEvidence) -> bool:

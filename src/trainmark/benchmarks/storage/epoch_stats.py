@@ -43,11 +43,12 @@ class EpochStats:
     retries: int = 0
 
     busy_s: float = 0.0
-    """This and the next four fields are summed over the rank's readers."""
+    """This and the next five fields are summed over the rank's readers."""
     read_s: float = 0.0
     preprocess_s: float = 0.0
     verify_s: float = 0.0
     core_wait_s: float = 0.0
+    queue_cpu_s: float = 0.0
 
     metered_s: float = 0.0
     """The span over which the CPU times below were counted. It includes checkpoints between steps."""

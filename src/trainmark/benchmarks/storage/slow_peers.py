@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from trainmark.analysis.peers import least_noted
 from trainmark.analysis.stragglers import RankToHost
-from trainmark.benchmarks.storage import epochs
+from trainmark.benchmarks.storage import eviction
 from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.cluster.worker.base import Worker
 from trainmark.core.result import Finding
@@ -120,9 +120,8 @@ def take_turns(worker: Worker, feed: Feed, found: Sequence[Suspect]) -> list[lis
                     shares = _shares(
                         feed, suspect.ranks[ranks.index(worker.index)], suspect.samples, number // 2
                     )
-                files = sorted({file for runs in shares for file, _ in runs})
-                for path in epochs.paths_of(feed, files, companions=True) if evicts else ():
-                    pagecache.evict(path, sync=False)
+                if evicts:
+                    eviction.evict(worker, feed, sorted({file for runs in shares for file, _ in runs}))
                 worker.idle_barrier()
                 own.append(_added(list(pool.map(read, readers, shares))))
                 worker.idle_barrier()
