@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tools import READERS, Dlio, bare_loop, fio_bytes_per_s, fio_reads_per_s, wall_s
+from tools import READERS, Dlio, bare_loop, fio_bytes_per_s, wall_s
 
 BIN = Path(sys.executable).parent
 OURS = Dlio(BIN / "dlio_benchmark")
@@ -75,7 +75,7 @@ def small_files(folder, peers):
             ("4,096 npz of 128 KiB, `pytorch`, decoding", "decoding", ["DLIO"], 15),
             ("The same, not decoding", "pytorch", ["fork"], 2),
             ("The same, `native`", "native", ["fork"], 6),
-            ("The same", "native", ["bare loop"], 0.4),
+            ("The same", "native", ["bare loop"], 0.6),
         ],
     )
 
@@ -83,21 +83,73 @@ def small_files(folder, peers):
 def large_files(folder, peers):
     others, ours = _reading(folder, peers, LARGE, ("bare loop",))
     title = "48 npz of 32 MiB, `native`, not decoding"
-    return Work("samples/s", others | {"native": ours(_NATIVE)}, [(title, "native", ["bare loop"], 0.85)])
+    return Work("samples/s", others | {"native": ours(_NATIVE)}, [(title, "native", ["bare loop"], 0.9)])
+
+
+def _fio_ways(peers, measure):
+    """fio with each engine and block size, of which the best counts."""
+    ways = {}
+    for engine, depth in (("psync", 1), ("io_uring", 8)):
+        for block in ("1M", "4M", "16M"):
+            options = [f"--ioengine={engine}", f"--iodepth={depth}", f"--bs={block}", "--direct=1"]
+            ways[f"fio {engine} {block}"] = peers["fio"] and partial(measure, *options)
+    return ways
+
+
+def _fio_readers(folder):
+    paths = sorted(f"data/train/{path.name}" for path in (folder / "data/train").iterdir())
+    jobs = ([f"--name=reader{at}", f"--filename={':'.join(paths[at::READERS])}"] for at in range(READERS))
+    return [word for job in jobs for word in job]
 
 
 def direct(folder, peers):
-    _, ours = _reading(folder, peers, LARGE, ())
-    paths = sorted(f"data/train/{path.name}" for path in (folder / "data/train").iterdir())
-    size = (folder / paths[0]).stat().st_size
-    options = ["--readonly", "--direct=1", f"--bs={size // 4096 * 4096}", "--file_service_type=sequential"]
-    for at in range(READERS):
-        options += [f"--name=reader{at}", f"--filename={':'.join(paths[at::READERS])}"]
-    contestants = {
-        "native": lambda: ours(_NATIVE | {"reader.odirect": True})() * size / GIB,
-        "fio": peers["fio"] and (lambda: fio_reads_per_s(peers["fio"], folder, *options) * size / GIB),
-    }
-    return Work("GiB/s", contestants, [("The same with O_DIRECT, on the disk", "native", ["fio"], 0.9)])
+    OURS.wall_s(folder, LARGE | _GENERATE)
+    common = ["--readonly", "--file_service_type=sequential", "--group_reporting"]
+
+    def fio(*options):
+        return fio_bytes_per_s(peers["fio"], folder, "read", *options, *common, *_fio_readers(folder)) / GIB
+
+    others = _fio_ways(peers, fio)
+    settings = (
+        LARGE | _NATIVE | {"reader.odirect": True, "reader.queue_depth": 8, "reader.transfer_size": "4MiB"}
+    )
+    return Work(
+        "GiB/s",
+        others | {"native": lambda: OURS.bytes_per_s(folder, settings) / GIB},
+        [("The same with O_DIRECT at depth 8, on the disk", "native", list(others), 0.9)],
+    )
+
+
+def random_reads(folder, peers):
+    data = _data("indexed_binary", READERS, 4096, 1024) | {"dataset.num_samples_per_file": 131_072}
+    OURS.wall_s(folder, data | _GENERATE)
+    data |= _NATIVE | {"reader.odirect": True, "reader.queue_depth": 32, "reader.sample_shuffle": "seed"}
+    files = ":".join(str(path) for path in (folder / "data/train").glob("*.indexed_binary"))
+    options = [
+        "--ioengine=io_uring",
+        "--iodepth=32",
+        "--bs=4k",
+        "--direct=1",
+        "--readonly",
+        "--group_reporting",
+    ]
+
+    def ours(jobs):
+        return OURS.bytes_per_s(folder, data | {"reader.read_threads": jobs}) / 4096
+
+    def fio(jobs):
+        job = [f"--numjobs={jobs}", f"--io_size={GIB // jobs}", "--name=reader", f"--filename={files}"]
+        return fio_bytes_per_s(peers["fio"], folder, "randread", *options, *job) / 4096
+
+    work = Work("reads/s", {}, [])
+    for jobs, title in ((1, "4 KiB random direct reads at depth 32, 1 reader"), (2, "The same, 2 readers")):
+        peer = f"fio io_uring x{jobs}"
+        work.contestants |= {
+            f"native x{jobs}": partial(ours, jobs),
+            peer: peers["fio"] and partial(fio, jobs),
+        }
+        work.ratios.append((title, f"native x{jobs}", [peer], 0.5))
+    return work
 
 
 def records(folder, peers):
@@ -131,39 +183,51 @@ def _generating(title, data, least, folder, peers):
     )
 
 
+_CHECKPOINT_BYTES = 1690 * MIB
+_SAVED = "checkpoints/global_epoch1_step1/model_states-0.pt"
+
+
+def _our_checkpoint(folder, phase, direct):
+    settings = {
+        "workflow.train": False,
+        "workflow.checkpoint": True,
+        "model.model_size_bytes": _CHECKPOINT_BYTES,
+    }
+    settings |= {
+        "checkpoint.fsync": True,
+        "checkpoint.time_between_checkpoints": 0,
+        "checkpoint.odirect": direct,
+    }
+    settings[f"checkpoint.num_checkpoints_{'write' if phase == 'save' else 'read'}"] = 1
+    if phase == "save":
+        _remove(folder / _SAVED)
+    return _CHECKPOINT_BYTES / GIB / OURS.checkpoint_s(folder, settings, phase)
+
+
+def _fio_checkpoint(folder, peers, way, *options):
+    """fio writes a new file of that size with one sync, and reads our own file."""
+    if way == "write":
+        _remove(folder / "fio.data")
+    file = (
+        ["--filename=fio.data", "--end_fsync=1"] if way == "write" else [f"--filename={_SAVED}", "--readonly"]
+    )
+    job = ["--name=rank", f"--size={_CHECKPOINT_BYTES}", *file, *options]
+    return fio_bytes_per_s(peers["fio"], folder, way, *job) / GIB
+
+
 def checkpoints(folder, peers):
-    """fio writes a file of that size as the rank does, buffered and with one sync, and reads our own file."""
-    size = 1690 * MIB
-    settings = {"workflow.train": False, "workflow.checkpoint": True, "model.model_size_bytes": size}
-    settings |= {"checkpoint.fsync": True, "checkpoint.time_between_checkpoints": 0}
-    job, saved = (
-        ["--name=rank", f"--size={size}", "--bs=4M"],
-        "checkpoints/global_epoch1_step1/model_states-0.pt",
-    )
-
-    def ours(phase, count):
-        if phase == "save":
-            _remove(folder / saved)
-        return (
-            size
-            / GIB
-            / OURS.checkpoint_s(folder, settings | {f"checkpoint.num_checkpoints_{count}": 1}, phase)
-        )
-
-    def fio(way, *options):
-        if way == "write":
-            _remove(folder / "fio.data")
-        return fio_bytes_per_s(peers["fio"], folder, way, *job, *options) / GIB
-
-    contestants = {"save": partial(ours, "save", "write"), "load": partial(ours, "load", "read")}
-    contestants["fio writing"] = peers["fio"] and partial(
-        fio, "write", "--filename=fio.data", "--end_fsync=1", "--fallocate=none"
-    )
-    contestants["fio reading"] = peers["fio"] and partial(
-        fio, "read", f"--filename={saved}", "--readonly", "--invalidate=1"
-    )
+    fio = partial(_fio_checkpoint, folder, peers)
+    contestants = {phase: partial(_our_checkpoint, folder, phase, False) for phase in ("save", "load")}
+    contestants["fio writing"] = peers["fio"] and partial(fio, "write", "--bs=4M", "--fallocate=none")
+    contestants["fio reading"] = peers["fio"] and partial(fio, "read", "--bs=4M", "--invalidate=1")
     ratios = [("Save 1.65 GiB with fsync, on the disk", "save", ["fio writing"], 0.8)]
     return Work("GiB/s", contestants, [*ratios, ("Load it", "load", ["fio reading"], 0.8)])
+
+
+def direct_checkpoints(folder, peers):
+    others = _fio_ways(peers, partial(_fio_checkpoint, folder, peers, "write"))
+    contestants = others | {"save": partial(_our_checkpoint, folder, "save", True)}
+    return Work("GiB/s", contestants, [("Save it with O_DIRECT", "save", list(others), 0.9)])
 
 
 def _remove(path):
@@ -187,10 +251,12 @@ WORKS = {
     "small": small_files,
     "large": large_files,
     "direct": direct,
+    "random": random_reads,
     "records": records,
     "generate-npz": partial(_generating, "Generate the 48 npz, whole command", LARGE, 4),
     "generate-records": partial(_generating, "Generate the 512 tfrecord, whole command", RECORDS, 6),
     "checkpoints": checkpoints,
+    "direct-checkpoints": direct_checkpoints,
     "start": start_up,
 }
-ON_DISK = ("direct", "checkpoints")
+ON_DISK = ("direct", "random", "checkpoints", "direct-checkpoints")

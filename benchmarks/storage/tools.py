@@ -60,6 +60,12 @@ class Dlio:
             sys.exit(f"{self._program} ran {len(times_s)} of {steps} steps")
         return rate(times_s, batch_size)
 
+    def bytes_per_s(self, folder, settings):
+        """Only ours leaves this file. The time is the whole epoch's, with its first step, as fio's is."""
+        self.wall_s(folder, settings)
+        metrics = json.loads((folder / "out/result.json").read_text())["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "read_bandwidth")
+
     def checkpoint_s(self, folder, settings, phase):
         self.wall_s(folder, settings)
         return json.loads((folder / "out/0_per_epoch_stats.json").read_text())["1"][f"{phase}_ckpt1"][
@@ -98,21 +104,11 @@ def bare_loop(paths, batch_size):
     return rate(merged_steps([times.get() for _ in readers]), batch_size)
 
 
-def _fio(program, folder, way, options):
-    """Its buffers get huge pages, as NumPy's do."""
+def fio_bytes_per_s(program, folder, way, *options):
+    """Over the job's whole time, with its closing sync. Its buffers get huge pages, as NumPy's do."""
     command = [shutil.which("env"), "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", program, "--ioengine=psync"]
     wall_s([*command, "--output-format=json", "--output=fio.json", f"--rw={way}", *options], folder)
-    return json.loads((folder / "fio.json").read_text())["jobs"]
-
-
-def fio_reads_per_s(program, folder, *options):
-    """From the time of each read, as for the other tools."""
-    jobs = _fio(program, folder, "read", ["--write_lat_log=fio", *options])
-    logs = [(folder / f"fio_lat.{number + 1}.log").read_text().splitlines() for number in range(len(jobs))]
-    return rate(merged_steps([int(line.split(",")[1]) / 1e9 for line in log] for log in logs), 1)
-
-
-def fio_bytes_per_s(program, folder, way, *options):
-    """Over the job's whole time, with its closing sync."""
-    (job,) = _fio(program, folder, way, options)
-    return job[way]["io_bytes"] / max(job["job_runtime"], job[way]["runtime"]) * 1000
+    (job,) = json.loads((folder / "fio.json").read_text())["jobs"]
+    done = job[way.removeprefix("rand")]
+    # With several jobs in a group, job_runtime is the sum of theirs.
+    return done["io_bytes"] / max(done["runtime"], job["job_runtime"] if way == "write" else 0) * 1000

@@ -321,8 +321,8 @@ def _beside_queue(evidence: PhaseEvidence, storage: _Part) -> Iterator[_Part]:
     needed = 1 - deeper.usual_bytes_per_s / _needed_rate(evidence) * workload.metric.au
     queue_s = storage.candidate.lost_s * (saved / needed if saved < needed else 1.0)
     text = (
-        f"The client's queue: with {plural(workload.reader.queue_depth, 'request')} in flight for each reader "
-        f"the storage gave {format_rate(deeper.usual_bytes_per_s)}, and with {deeper.depth} it gave "
+        f"The client's queue: with {plural(workload.reader.queue_depth, 'request')} in flight for each "
+        f"reader the storage gave {format_rate(deeper.usual_bytes_per_s)}, and with {deeper.depth} it gave "
         f"{format_rate(deeper.bytes_per_s)}."
     )
     advice = f"Set reader.queue_depth={deeper.depth}."
