@@ -104,6 +104,7 @@ def io(
     *,
     plan: bool = False,
     find_max: bool = False,
+    sweep: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     config: PathLike | None = None,
@@ -114,13 +115,23 @@ def io(
     """Run a preset or a workload file, as `trainmark io` does. The other arguments are those of `validate`.
 
     With `plan`, nothing is read or saved, and the result's metrics say what a run would do. With
-    `find_max`, its metric `max_accelerators` is the most that the storage feeds.
+    `find_max`, its metric `max_accelerators` is the most that the storage feeds. With `sweep`, such as
+    `{"reader.read_threads": [1, 2, 4]}`, it runs every combination, with those keys as labels.
     """
-    from trainmark.benchmarks.storage.declaration import plan_workload
+    from trainmark.benchmarks.storage.declaration import plan_sweep, plan_workload
+    from trainmark.benchmarks.storage.grid import make_grid
     from trainmark.workload.reading import read_workload
 
     source = workload if isinstance(workload, str) else str(Path(os.path.expanduser(workload)).absolute())
-    request = read_workload(source, keys.read_config(Path(config)) if config else {}, keys.flatten(settings))
+    layers = [keys.read_config(Path(config)) if config else {}, keys.flatten(settings)]
+    if not isinstance(sweep, Mapping | None):
+        raise UsageError('sweep must map keys to their values, as in {"reader.read_threads": [1, 2, 4]}')
+    if sweep:
+        if plan or find_max:
+            raise UsageError(f"sweep and {'plan' if plan else 'find_max'} exclude each other; give one")
+        grid = make_grid(source, layers, keys.flatten(sweep).items())
+        return _execute(plan_sweep(grid), out, overwrite, report, verbose)
+    request = read_workload(source, *layers)
     if plan and find_max:
         raise UsageError("plan and find_max exclude each other; give one")
     return _execute(

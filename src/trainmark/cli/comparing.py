@@ -5,6 +5,7 @@ from pathlib import Path
 from trainmark.cli.exit_codes import FAILED, MET, MISSED, UNDECIDED
 from trainmark.cli.saved import samples_folder, write_verdict
 from trainmark.comparison.noise import Side
+from trainmark.comparison.side_by_side import side_by_side
 from trainmark.comparison.verdict import Comparison, compare, parse_threshold
 from trainmark.compat.loading import load
 from trainmark.compat.nccl_tests import comparing as with_log
@@ -15,6 +16,7 @@ from trainmark.core.result import Result
 from trainmark.core.samples import SampleIndex
 from trainmark.core.units import name_all
 from trainmark.report.comparison import render
+from trainmark.report.side_by_side import render as render_side_by_side
 
 _EXITS = {"pass": MET, "regression": MISSED, "unfinished": FAILED, "inconclusive": UNDECIDED}
 
@@ -37,6 +39,12 @@ def compare_runs(baseline: Path, run: Path, threshold: str, *, as_json: bool, ex
     write_verdict(shown, comparison, as_json=as_json)
     code = _EXITS[comparison.verdict]
     return MET if exit_zero and code != FAILED else code
+
+
+def show_side_by_side(first: Path, second: Path, *, as_json: bool) -> int:
+    pair = side_by_side((str(first), str(second)), load(first), load(second))
+    write_verdict(render_side_by_side(pair), pair, as_json=as_json)
+    return MET
 
 
 def _compare_results(baseline: Path, old: Result, run: Path, new: Result, limit: float) -> Comparison:

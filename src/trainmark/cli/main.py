@@ -132,10 +132,15 @@ def compare(
         bool, typer.Option("--json", help="Put the comparison alone on standard output.")
     ] = False,
     exit_zero: ExitZero = False,
+    side_by_side: Annotated[
+        bool, typer.Option("--side-by-side", help="Show both runs' storage and figures, with no verdict.")
+    ] = False,
 ) -> None:
     """Show how each metric changed, and whether one surely got worse."""
-    from trainmark.cli.comparing import compare_runs
+    from trainmark.cli.comparing import compare_runs, show_side_by_side
 
+    if side_by_side:
+        raise typer.Exit(show_side_by_side(baseline, run, as_json=as_json))
     raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
 
 

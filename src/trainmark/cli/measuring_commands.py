@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -155,6 +155,10 @@ def run_workload(
     find_max: Annotated[
         bool, typer.Option("--find-max", help="Search for the most accelerators that are fed, up to -n.")
     ] = False,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="Run at each value. Repeat it for a grid; KEY may be ranks."),
+    ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Compute is always emulated.")] = None,
     out: Out = None,
     overwrite: Overwrite = False,
@@ -168,13 +172,25 @@ def run_workload(
     """Generate data, train on it and checkpoint, to see whether the storage keeps up."""
 
     def make_plan(cluster: "Cluster | None") -> "Plan":
-        from trainmark.benchmarks.storage.declaration import plan_workload
+        from trainmark.benchmarks.storage.declaration import plan_sweep, plan_workload
+        from trainmark.benchmarks.storage.grid import make_grid, parse_sweeps
         from trainmark.workload.reading import read_workload
 
         values = keys.parse_assignments(overrides or [], ranks=ranks, device=device, timeout=timeout)
         size = cluster.size if cluster else None
         launched = {"ranks": size, "hosts": len(cluster.layout(size))} if cluster and size else {}
-        request = read_workload(workload, launched, keys.read_config(config) if config else {}, values)
+        layers: list[Mapping[str, object]] = [launched, keys.read_config(config) if config else {}, values]
+        if sweep:
+            if plan or find_max:
+                other = "--plan" if plan else "--find-max"
+                raise UsageError(f"--sweep and {other} exclude each other; give one")
+            grid = make_grid(workload, layers, parse_sweeps(sweep))
+            most, sweeps_ranks = grid.request.workload.ranks, "ranks" in grid.values
+            if size and (most > size or (most < size and not sweeps_ranks)):
+                advice = f"sweep up to {size}, or start more" if sweeps_ranks else "leave out -n"
+                raise UsageError(f"the launcher has fixed the ranks at {size}; {advice}")
+            return plan_sweep(grid)
+        request = read_workload(workload, *layers)
         if plan and find_max:
             raise UsageError("--plan and --find-max exclude each other; give one")
         if size and not plan and request.workload.ranks not in range(1 if find_max else size, size + 1):

@@ -1,11 +1,12 @@
 """How two runs differ in what they ran, and on what."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from trainmark import all_settings
 from trainmark.core import keys
-from trainmark.core.result import Record, Result
+from trainmark.core.result import Mount, Record, Result
 from trainmark.core.units import format_bytes, format_number, name_all
 from trainmark.declarations import Declarations
 
@@ -26,6 +27,9 @@ _HARMLESS = (
     "from.",
     "kill_on_hang.",
     "profiler_steps.",
+)
+STORAGE_NAMES = tuple(
+    f"the {holds} {fact}" for holds in ("data's", "checkpoints'") for fact in ("storage", "mount options")
 )
 
 
@@ -53,6 +57,28 @@ def differences(baseline: Result, run: Result) -> Iterator[Difference]:
     if was and now and was != now:
         yield Difference(kind="hardware", name="NCCL transport", baseline=_kinds(was), run=_kinds(now))
 
+    yield from _storage(baseline, run)
+
+
+def _storage(baseline: Result, run: Result) -> Iterator[Difference]:
+    """Earlier releases did not record it. A local disk's name changes from host to host, and is left out."""
+
+    def place(mount: Mount) -> str:
+        is_remote = mount.source and (not mount.mount_point or re.match(r"//|[^/]*:", mount.source))
+        return f"{mount.kind} from {mount.source}" if is_remote else mount.kind
+
+    for holds, (name, of_options) in (("data", STORAGE_NAMES[:2]), ("checkpoints", STORAGE_NAMES[2:])):
+        was, now = ([each for each in own.system.storage if each.holds == holds] for own in (baseline, run))
+        if not (was and now):
+            continue
+        if (old := _kinds(map(place, was))) != (new := _kinds(map(place, now))):
+            yield Difference(kind="hardware", name=name, baseline=old, run=new)
+            continue
+        before, after = ({option for each in own for option in each.tuning} for own in (was, now))
+        if before != after:
+            old, new = (",".join(sorted(each)) or "none" for each in (before, after))
+            yield Difference(kind="software", name=of_options, baseline=old, run=new)
+
 
 def _settings(result: Result) -> dict[str, str]:
     """A model's setting that an earlier release lacked was then as its default is now."""
@@ -69,6 +95,8 @@ def _settings(result: Result) -> dict[str, str]:
         for key in all_settings.fitted_keys():
             if not any(all_settings.is_read(key, each) for each in ran):
                 stored.pop(key, None)
+    else:  # the values under `sweep` take the place of the key's own
+        stored = {key: value for key, value in stored.items() if f"sweep.{key}" not in stored}
     shown = {key: keys.show(value) for key, value in stored.items() if not f"{key}.".startswith(_HARMLESS)}
     own, assumed = declarations.llm_settings, result.system.accelerator
     if own and assumed and declarations.is_emulated and own.step_time is None:

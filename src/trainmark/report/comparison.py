@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from trainmark.comparison.fairness import STORAGE_NAMES
 from trainmark.comparison.verdict import Change, Comparison, Outcome
 from trainmark.core.units import format_number, format_value, plural
 from trainmark.report.console import labelled, plain
@@ -139,6 +140,8 @@ def remarks(comparison: Comparison) -> list[RenderableType]:
         shown += group[:_MAX_LINES]
         if len(group) > _MAX_LINES:
             shown.append(("", f"{len(group) - _MAX_LINES:,} more, which --json gives."))
+    if any(each.name in STORAGE_NAMES for each in comparison.differences):
+        shown.append(("Try", "--side-by-side, which sets two stores beside each other with no verdict."))
     return [labelled(shown)] if shown else []
 
 

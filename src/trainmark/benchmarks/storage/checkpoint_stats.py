@@ -63,7 +63,7 @@ class CheckpointCollector:
         self.finished: dict[str, list[CheckpointRecord]] = defaultdict(list)
         """The checkpoints that every rank has reported, by phase."""
         self._workload, self._layout = workload, layout
-        self._sees_cache, self._counts_retries = sees_cache, counts_retries
+        self.sees_cache, self._counts_retries = sees_cache, counts_retries
         self._arriving: dict[tuple[str, int, int], dict[int, CheckpointRecord]] = defaultdict(dict)
 
     def take(self, rank: int, record: CheckpointRecord) -> Iterator[Samples]:
@@ -89,8 +89,8 @@ class CheckpointCollector:
             )
             yield metrics.CHECKPOINT_BANDWIDTH.metric(size_bytes * len(records) / sum(times_s), labels)
             if phase == "save" and self._layout.kind != "dcp":
-                yield metrics.MAKING_SHARE.metric(self._making_share, labels)
-            if phase == "load" and self._sees_cache and not self._cache_unknown:
+                yield metrics.MAKING_SHARE.metric(self.making_share, labels)
+            if phase == "load" and self.sees_cache and not self._cache_unknown:
                 yield metrics.CACHED.metric(self.cached_fraction, labels)
             if self._counts_retries:
                 yield metrics.RETRIES.metric(sum(each.retries for each in records), labels)
@@ -102,7 +102,7 @@ class CheckpointCollector:
 
     def findings(self) -> Iterator[Finding]:
         """Only a wait for the random bytes that takes most of the saves' time is called their limit."""
-        share = self._making_share
+        share = self.making_share
         if share > _NOTABLE_SHARE and self._layout.largest_rank_bytes >= _MIN_SHARE_BYTES:
             effect = "limited" if share > causes.MOST else "lowered"
             yield Finding(
@@ -126,7 +126,7 @@ class CheckpointCollector:
         return next(filter(None, (each.cache_unknown for each in self.finished.get("load", []))), None)
 
     def warnings(self) -> Iterator[str]:
-        if self._sees_cache and self.cached_fraction > _NOTABLY_CACHED:
+        if self.sees_cache and self.cached_fraction > _NOTABLY_CACHED:
             read_bytes = sum(each.file_bytes for each in self.finished["load"])
             yield (
                 f"{self.cached_fraction:.0%} of the {format_bytes(read_bytes)} of checkpoints that were read "
@@ -140,6 +140,6 @@ class CheckpointCollector:
         return max(0.0, 1 - sum(each.fetched_bytes for each in loads) / paged_bytes) if paged_bytes else 0.0
 
     @property
-    def _making_share(self) -> float:
+    def making_share(self) -> float:
         saves = self.finished.get("save", [])
         return sum(each.making_s for each in saves) / sum(each.elapsed_s for each in saves) if saves else 0.0

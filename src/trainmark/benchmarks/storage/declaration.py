@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from trainmark.benchmarks.base import Benchmark, Lazy, Needs, Plan, metrics_in
 from trainmark.benchmarks.storage import metrics, plan_metrics, samples, scope, view
+from trainmark.benchmarks.storage.grid import Grid
 from trainmark.core.settings import Settings
 from trainmark.workload.reading import WorkloadRequest
+from trainmark.workload.schema import Workload
 
 _DALI = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
 _PACKAGES = {
@@ -39,6 +41,7 @@ find_max = replace(
     run=lambda context: context.prepared.run(),
     summarize=lambda context, status: context.prepared.summarize(status),
 )
+sweep = replace(find_max, prepare=Lazy(f"{__package__}.sweep", "Sweep"))
 requirements = Benchmark(
     summary="What a workload would need",
     run=lambda context: context.prepared,
@@ -62,9 +65,6 @@ def plan_workload(
         chosen = replace(
             chosen, prepare=lambda each: prepare(each, observer), run=lambda each: run(each, observer)
         )
-    packages = ["numpy", *_PACKAGES.get(workload.loader_key, ()), *_PACKAGES.get(workload.format_key, ())]
-    if workload.workflow.checkpoint and workload.checkpoint.mechanism != "files":
-        packages.insert(1, "torch")
     return Plan(
         name,
         {name: chosen},
@@ -74,6 +74,25 @@ def plan_workload(
         stored_settings={"workload": request.source} | workload.model_dump(mode="json"),
         options={name: request},
         out=workload.output.folder,
-        packages=() if only_plan else packages,
+        packages=() if only_plan else _packages(workload),
         warnings=request.notes,
     )
+
+
+def plan_sweep(grid: Grid) -> Plan:
+    plan, requests = plan_workload(grid.request), [each.request for each in grid.points]
+    return replace(
+        plan,
+        benchmarks={plan.name: sweep},
+        stored_settings={**plan.stored_settings, "sweep": grid.values},
+        options={plan.name: grid},
+        packages=list(dict.fromkeys(name for each in requests for name in _packages(each.workload))),
+        warnings=tuple(dict.fromkeys(note for each in requests for note in each.notes)),
+    )
+
+
+def _packages(workload: Workload) -> list[str]:
+    packages = ["numpy", *_PACKAGES.get(workload.loader_key, ()), *_PACKAGES.get(workload.format_key, ())]
+    if workload.workflow.checkpoint and workload.checkpoint.mechanism != "files":
+        packages.insert(1, "torch")
+    return packages

@@ -33,6 +33,13 @@ READ_BANDWIDTH = MetricDef(
     "bytes/s",
     "`bytes_read` / (`elapsed_time` + the time that readers used during checkpoints)",
 )
+REQUEST_RATE = MetricDef(
+    "request_rate",
+    "requests/s",
+    "At a point of a sweep, the reads of all ranks / the time of `read_bandwidth`",
+    better="higher",
+    noise="steps",
+)
 AMPLIFICATION = MetricDef("read_amplification", "ratio", "`bytes_read` / the samples' share of their files")
 CLIENT_CPU = MetricDef("client_cpu_per_gib", "s/GiB", "CPU time of the ranks and their workers / GiB read")
 CACHED = MetricDef("cached_fraction", "fraction", "The share of the bytes read that came from the page cache")

@@ -1,5 +1,6 @@
 """The command that repeats a workload's run: its keys, less those that the preset or the file supplies."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,12 @@ def repeat(result: Result, command: Command) -> None:
         command.options.append("--plan")
     if stored.get("find_max"):
         command.options.append("--find-max")
+    swept = stored.get("sweep") or {}
+    for key, values in swept.items():
+        command.values.pop(key, None)
+        command.options += ["--sweep", f"{key}={','.join(map(_typed, values))}"]
     # To a search, -n is a ceiling, and the stored ranks are 1 where it had none.
-    if (
+    if "ranks" not in swept and (
         not stored.get("find_max")
         or stored["ranks"] > 1
         or any(f.kind == "asked_limit" for f in result.findings)
@@ -33,6 +38,11 @@ def repeat(result: Result, command: Command) -> None:
         command.options += ["-n", str(stored["ranks"])]
     if stored["output"]["folder"]:
         command.remarks.append("Add --out with a new folder, since output.folder holds this run.")
+
+
+def _typed(value: object) -> str:
+    is_split = isinstance(value, str) and "," in value and not value.startswith(("[", "{"))
+    return json.dumps(value) if is_split else str(value)
 
 
 def can_read(source: str, command: Command) -> bool:

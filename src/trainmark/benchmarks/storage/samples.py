@@ -15,7 +15,7 @@ def job_steps(metric: Metric, samples: SampleReader) -> list[float]:
     """The time between the ends of two steps, on the rank that ends last, throughout a metric's phase."""
     ends_s: dict[object, list[float]] = {}
     for each in samples("step_time"):
-        if each.labels.get("phase") == metric.labels.get("phase"):
+        if metric.labels.items() <= each.labels.items():
             own_s = list(itertools.accumulate(each.values))
             ends_s[each.labels.get("epoch")] = list(
                 map(max, ends_s.get(each.labels.get("epoch"), own_s), own_s)
@@ -28,6 +28,9 @@ def track(result: Result, series: Mapping[str, Samples]) -> Track | None:
         return None
     phase, epoch = steps.labels.get("phase"), steps.labels.get("epoch")
     total = next((each.value for each in result.select("steps", phase=phase, epoch=epoch)), 0)
-    title = f"io {phase}, epoch {epoch} (own clock, without checkpoints)"
+    point = "".join(
+        f", {key}={steps.labels[key]}" for key in steps.labels if key not in ("phase", "epoch", "rank")
+    )
+    title = f"io {phase}, epoch {epoch}{point} (own clock, without checkpoints)"
     waits_s = series["batch_wait"].values if "batch_wait" in series else []
     return Track(title, list(itertools.accumulate(steps.values, initial=0.0)), steps.values, total, waits_s)

@@ -13,6 +13,12 @@ _MOSTLY_CACHED = 0.5
 
 def scope(result: Result) -> Iterator[str]:
     settings: dict[str, Any] = result.settings
+    if settings.get("sweep"):
+        yield (
+            "A sweep has no target. It does not cover more hosts, other users of the storage, or whether a "
+            "server's cache supplied the data, which is likelier once a point has read the same files."
+        )
+        return
     if fed := result.select(metrics.MAX_ACCELERATORS.name):
         if count := int(fed[0].value):
             yield from _of_reading(result, count, {"ranks": count})

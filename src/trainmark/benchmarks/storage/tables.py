@@ -93,19 +93,23 @@ def setup(result: Result) -> Iterator[str]:
     """Yield the facts for the line that says what ran."""
     settings: dict[str, Any] = result.settings
     reader, workflow, checkpoint = settings["reader"], settings["workflow"], settings["checkpoint"]
-    yield settings["workload"]
-    if not settings.get("find_max"):
-        yield plural(settings["ranks"], "rank")
+    facts = {"ranks": "" if settings.get("find_max") else plural(settings["ranks"], "rank")}
     if workflow["train"] or workflow["generate_data"]:
-        yield settings["dataset"]["format"]
+        facts["dataset.format"] = settings["dataset"]["format"]
     if workflow["train"]:
-        yield from (f"{reader['data_loader']} loader", "decoded" if reader["decode"] else "not decoded")
-        yield from (word for key, word in (("odirect", "O_DIRECT"), ("verify", "verify on")) if reader[key])
+        facts["reader.data_loader"] = f"{reader['data_loader']} loader"
+        facts["reader.decode"] = "decoded" if reader["decode"] else "not decoded"
+        facts["reader.odirect"] = "O_DIRECT" if reader["odirect"] else ""
+        facts["reader.verify"] = "verify on" if reader["verify"] else ""
     if result.select("checkpoints"):
         kind = settings["framework"] if checkpoint["mechanism"] == "files" else checkpoint["mechanism"]
-        yield f"{kind} checkpoints"
-        if checkpoint["fsync"]:
-            yield "fsync"
+        facts["checkpoint.mechanism"] = f"{kind} checkpoints"
+        facts["checkpoint.fsync"] = "fsync" if checkpoint["fsync"] else ""
+    swept = settings.get("sweep") or {}
+    yield settings["workload"]
+    yield from (text for key, text in facts.items() if text and key not in swept)
+    if swept:
+        yield f"a sweep of {name_all(list(swept))}"
 
 
 def of_plan(result: Result) -> Iterator[Rows]:

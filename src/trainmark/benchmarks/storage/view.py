@@ -8,7 +8,7 @@ from typing import Any
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common import views
-from trainmark.benchmarks.storage import tables, timeline_view
+from trainmark.benchmarks.storage import sweep_view, tables, timeline_view
 from trainmark.benchmarks.storage.metrics import CACHED, FED, PHASE_CHECKS, THROUGHPUT, UTILIZATION
 from trainmark.core.blocks import (
     MAX_LINES,
@@ -50,6 +50,11 @@ def view_of_plan(result: Result, _: SampleReader) -> Iterator[Block]:
 
 def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     yield Setup(list(tables.setup(result)))
+    if sweep_view.swept(result):
+        yield Heading("Storage", "compute")
+        yield from sweep_view.blocks(result)
+        yield from map(Text, tables.mounts(result))
+        return
     for check in result.checks:
         if check.name == FED.name and check.value is not None:
             yield Headline(f"Feeds {plural(check.value, 'accelerator')} {check.reason}".rstrip())

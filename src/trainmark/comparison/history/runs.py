@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from trainmark.analysis.verdicts import SUSPENDED
-from trainmark.comparison.fairness import Difference, differences
+from trainmark.comparison.fairness import STORAGE_NAMES, Difference, differences
 from trainmark.comparison.history.record import LeftOut, Run
 from trainmark.comparison.history.series import Collector, Column, Key
 from trainmark.core.folder import load
@@ -120,12 +120,16 @@ def _is_timed_otherwise(earlier: Result, latest: Result) -> bool:
 
 
 def _is_noted(difference: Difference) -> bool:
-    """New software is what a history is meant to test, and an injected fault is meant to be found.
+    """New software is what a history is meant to test, and so is a new mount or an injected fault.
 
     A profiled command names other ports and folders from night to night.
     """
     name = difference.name
-    return difference.kind == "software" or name.startswith("inject.") or name in ("command", "traces")
+    return (
+        difference.kind == "software"
+        or name.startswith("inject.")
+        or name in ("command", "traces", *STORAGE_NAMES)
+    )
 
 
 def _is_unfair(difference: Difference) -> bool:
