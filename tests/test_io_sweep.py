@@ -173,7 +173,9 @@ def test_checkpoints_are_swept_and_unsynced_saves_are_not_called_the_storage_s()
 @pytest.mark.ranks
 def test_an_interrupted_sweep_keeps_its_finished_points(start):
     key = "train.computation_time"
-    command = start(*words(format="npy", generate=True), "--sweep", f"{key}=0,20", "--out", "a")
+    command = start(
+        "-m", "trainmark", *words(format="npy", generate=True), "--sweep", f"{key}=0,20", "--out", "a"
+    )
     wait_for(lambda: Path("a/result.json").exists() and load("a").select("throughput"))
     command.process.terminate()
     assert command.finish().code != 0

@@ -11,8 +11,11 @@ from workloads import raw, run
 
 from trainmark.benchmarks.storage import mounts
 from trainmark.benchmarks.storage.timeline import MAX_BINS, MAX_SPANS, BatchLog, JobTimeline, Timeline
+from trainmark.cluster.base import Cluster
 from trainmark.core.result import Mount
+from trainmark.data.catalog import STORES
 from trainmark.data.files import ReadStats
+from trainmark.workload.reading import read_workload
 
 
 def timeline_of(batches, clock_offset_s=0.0):
@@ -136,6 +139,15 @@ def test_the_last_mount_is_recorded_without_its_secrets(monkeypatch, source, opt
     assert "hunter2" not in found.model_dump_json()
     assert (found.kind, kept in found.source, "vers=3.1" in found.options) == ("cifs", True, True)
     assert mounts.mount_of("data", Path("/mnt/database")).kind == "ext4"
+
+
+def test_an_object_store_is_recorded_with_the_endpoint_of_the_environment(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1:9")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    workload = read_workload("default", {"dataset.data_folder": "s3://bucket/data"}).workload
+    [found] = mounts.find("data", STORES.load("s3")(workload), "", workload, Cluster())
+    assert found.place == "s3 from http://127.0.0.1:9"
 
 
 def test_only_hosts_whose_mounts_differ_in_kind_or_tuning_get_a_warning():
