@@ -72,6 +72,11 @@ def translate(given: Mapping[str, object], notes: list[str]) -> tuple[dict[str, 
     ]
     notes += _notes_on_columns(given.get("dataset.parquet.columns"))
     own = {key: value for key, value in given.items() if key not in FORK_KEYS}
+    if (
+        _word(given, "evaluation.epochs_between_evals") == "0"
+        and _word(given, "workflow.evaluation") != "true"
+    ):
+        del own["evaluation.epochs_between_evals"]  # so one of the fork's files says that it never evaluates
     if options.prefetch_workers:
         own.setdefault("reader.queue_depth", options.prefetch_workers)
     if options.decode and _word(given, "dataset.format") == "parquet":

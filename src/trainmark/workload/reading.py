@@ -36,6 +36,8 @@ _FOUND_BY = {
     "dataset.num_files_train": "dataset.train_files",
     "dataset.num_files_generated": "dataset.train_files",
     "dataset.num_samples_per_file": "dataset.train_files",
+    "dataset.parquet.columns": "dataset.train_files",
+    "dataset.parquet.row_group_size": "dataset.train_files",
     "dataset.num_files_eval": "dataset.eval_files",
 }
 
@@ -110,10 +112,15 @@ def build_workload(layers: Sequence[Mapping[str, object]], notes: list[str], sou
     return editions.with_defaults(workload, stated, is_direct, notes)
 
 
+def replaced_by_patterns(later: Mapping[str, object]) -> set[str]:
+    """Return the keys that a later layer resets by naming a user's own files, and does not set itself."""
+    return {key for key in _FOUND_BY if key not in later and _is_replaced(key, later)}
+
+
 def _is_replaced(key: str, later: Mapping[str, object]) -> bool:
     """Whether a later layer resets this key.
 
-    Patterns reset the counts that described other files. A number or a type resets the parts of a time.
+    Patterns reset what described other files. A number or a type resets the parts of a time.
     """
     if key in _FOUND_BY:
         return not keys.is_null(later.get(_FOUND_BY[key]))

@@ -36,6 +36,7 @@ from trainmark.workload.reading import (
     is_folder,
     keys_of,
     presets,
+    replaced_by_patterns,
     resolve,
 )
 from trainmark.workload.schema import Workload
@@ -177,6 +178,8 @@ def _request(
     settings = {key: value for key, value in typed.items() if current_names({key: value}).keys() <= accepted}
     nulls = {key: None for key, value in settings.items() if value is None and key in overridden}
     nulls = {key: None for key in current_names(nulls) if given[key] is None}
+    later = current_names({key: value for key, value in typed.items() if key in overridden})
+    nulls |= dict.fromkeys(replaced_by_patterns(later))
     workload = build_workload([settings, nulls, {"ranks": ranks}], notes, source)
     return WorkloadRequest(workload, source, tuple(notes), command, drop_in=True), given, unknown
 

@@ -72,7 +72,7 @@ def _compare_images(inventory: Inventory, workload: Workload, wanted: Series, fi
         if series.raw and workload.reader.decode:
             inventory.warn(f"The files in {where} hold raw bytes, so decoding only copies them.")
         return
-    if workload.dataset.train_files and not series.raw:  # the workload describes no files of its own
+    if files.surveyed and not series.raw:  # a user's own images, whose sizes have been reported
         return
     is_decoded_size = not (wanted.raw and files.listed is not None)
     found_bytes = files.sample_bytes

@@ -43,7 +43,7 @@ class Png(layouts.Png):
         return 1
 
     def probe(self, file: File) -> FileInfo:
-        if self.series.raw:
+        if self.series.raw and file.name.lower().endswith(self.suffixes()):  # only its name marks a raw file
             if not file.size:
                 raise cut_short(0)
             return FileInfo(1, file.size)
