@@ -15,7 +15,7 @@ from trainmark.core.errors import UsageError, without_os_errors
 from trainmark.core.locks import Lock, LockedError
 from trainmark.core.result import Metric
 from trainmark.core.units import plural
-from trainmark.data import pagecache
+from trainmark.data import pagecache, read_ahead
 from trainmark.data.catalog import FORMATS, STORES
 from trainmark.data.dataset import lifecycle, recognition
 from trainmark.data.dataset.generation import Generation
@@ -242,14 +242,19 @@ class Dataset:
                 "has no manifest for these files; leave it out, or generate into another folder"
             )
         access, held = self._format_type.access, files.series.samples_per_file
-        group_bytes = files.series.group_rows * files.sample_bytes * min(workload.readers, phase.steps)
+        buffer_bytes = files.sample_bytes * (held if access == "whole" else files.series.group_rows or 1)
+        keys = "reader.read_threads"
+        if (depth := workload.reader.queue_depth) > 1:
+            range_bytes = workload.reader.transfer_size or self.store.scan_bytes
+            share_bytes = phase.steps * phase.batch_size * files.sample_bytes / workload.readers
+            queued_bytes = min(share_bytes, read_ahead.held_bytes(depth, buffer_bytes, range_bytes))
+            buffer_bytes, keys = max(buffer_bytes, queued_bytes), f"reader.queue_depth, {keys}"
         preflight.refuse_too_much_memory(
             self._cluster,
             workload.ranks,
-            preflight.reading_bytes(workload, phase, access, held, files.sample_bytes)
-            + workload.ranks * group_bytes,
+            preflight.reading_bytes(workload, phase, access, held, files.sample_bytes, buffer_bytes),
             f"reading for {phase.name}",
-            "lower reader.read_threads, the batch size or the record size",
+            f"lower {keys}, the batch size or the record size",
             per_rank=True,
         )
 

@@ -160,16 +160,17 @@ def refuse_too_much_memory(
     )
 
 
-def reading_bytes(workload: Workload, phase: Phase, access: str, held: int, sample_bytes: float) -> float:
+def reading_bytes(
+    workload: Workload, phase: Phase, access: str, held: int, sample_bytes: float, buffer_bytes: float
+) -> float:
     """The least memory that all readers hold at once: a buffer and a batch each."""
     reader, streams = workload.reader, min(workload.readers, phase.steps)
     if access == "none" or workload.loader_key == "synthetic":
         return 0
-    buffer = sample_bytes * (held if access == "whole" else 1)
     batch = phase.batch_size * (workload.resized_bytes or sample_bytes) if reader.decode else 0
     shuffles = access == "sequential" and reader.sample_shuffle != "off" and reader.decode and held > 1
     shuffle = min(reader.shuffle_size, phase.steps * phase.batch_size) * sample_bytes if shuffles else 0
-    return workload.ranks * (streams * (buffer + batch) + shuffle)
+    return workload.ranks * (streams * (buffer_bytes + batch) + shuffle)
 
 
 def notes_on(workload: Workload, phases: Sequence[Phase], schedule: Schedule, hosts: int) -> Iterator[str]:
