@@ -10,13 +10,6 @@ from trainmark.comparison.noise import Side
 from trainmark.comparison.verdict import unfinished
 from trainmark.core.result import Labels, Metric, Mount, Record, Result, Status
 
-_OF_STORAGE: dict[str, Literal["higher", "lower"] | None] = {
-    "read_bandwidth": "higher",
-    "read_latency": "lower",
-    "cached_fraction": None,
-    "retries": "lower",
-}
-"""`compare` does not judge these, but whoever chooses a store looks at them."""
 _STATISTICS = ("median", "p99")
 
 
@@ -61,7 +54,7 @@ def side_by_side(paths: tuple[str, str], first: Result, second: Result) -> SideB
         for key, metric in (a.metrics | b.metrics).items()
         for figure in _figures(b if key in b.metrics else a, metric, a.metrics.get(key), b.metrics.get(key))
     ]
-    figures.sort(key=lambda each: (each.name == "generate_bandwidth", not each.name.endswith("bandwidth")))
+    figures.sort(key=lambda each: each.unit != "bytes/s")
     return SideBySide(
         a=_shown(paths[0], a),
         b=_shown(paths[1], b),
@@ -85,14 +78,14 @@ def _shown(path: str, side: Side) -> Shown:
 def _figures(side: Side, metric: Metric, a: Metric | None, b: Metric | None) -> Iterator[Figure]:
     declared = side.definition(metric)
     better = declared.better if declared else None
-    is_of_storage = side.declarations.built_in_name(metric.benchmark) == "io" and metric.name in _OF_STORAGE
-    if is_of_storage:
-        better = _OF_STORAGE[metric.name]
-    elif (declared and not better) or side.declarations.benchmarks[metric.benchmark].background:
+    is_asked_for = declared and declared.side_by_side
+    if (declared and not (better or is_asked_for)) or side.declarations.benchmarks[
+        metric.benchmark
+    ].background:
         return
     if "epoch" in metric.labels:
         return
-    for statistic in _STATISTICS if is_of_storage and metric.stats else (None,):
+    for statistic in _STATISTICS if is_asked_for and metric.stats else (None,):
         first, second = (
             None if each is None else getattr(each.stats, statistic, None) if statistic else each.value
             for each in (a, b)

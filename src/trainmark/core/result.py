@@ -321,6 +321,8 @@ class MetricDef:
     """The timing with the same labels that it is calculated from, and whose noise it shares."""
     count_from: tuple[str, int] | None = None
     """The metric that counts the samples behind its interval, and what that count is divided by."""
+    side_by_side: bool = False
+    """`compare --side-by-side` shows it although it has no direction: its median and p99, if it has stats."""
 
     def metric(
         self,

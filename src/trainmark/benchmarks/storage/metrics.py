@@ -32,6 +32,7 @@ READ_BANDWIDTH = MetricDef(
     "read_bandwidth",
     "bytes/s",
     "`bytes_read` / (`elapsed_time` + the time that readers used during checkpoints)",
+    side_by_side=True,
 )
 REQUEST_RATE = MetricDef(
     "request_rate",
@@ -42,14 +43,24 @@ REQUEST_RATE = MetricDef(
 )
 AMPLIFICATION = MetricDef("read_amplification", "ratio", "`bytes_read` / the samples' share of their files")
 CLIENT_CPU = MetricDef("client_cpu_per_gib", "s/GiB", "CPU time of the ranks and their workers / GiB read")
-CACHED = MetricDef("cached_fraction", "fraction", "The share of the bytes read that came from the page cache")
+CACHED = MetricDef(
+    "cached_fraction",
+    "fraction",
+    "The share of the bytes read that came from the page cache",
+    side_by_side=True,
+)
 FETCHED_BYTES = MetricDef(
     "fetched_bytes", "bytes", "The bytes that the kernel fetched from storage, including read-ahead"
 )
-RETRIES = MetricDef("retries", "count", "The requests to an object store that were retried")
+RETRIES = MetricDef(
+    "retries", "count", "The requests to an object store that were retried", side_by_side=True
+)
 BATCH_WAIT = MetricDef("batch_wait", "seconds", "The time that a step waits for its batch")
 READ_LATENCY = MetricDef(
-    "read_latency", "seconds", "The time of one read. A file's first read includes opening it"
+    "read_latency",
+    "seconds",
+    "The time of one read. A file's first read includes opening it",
+    side_by_side=True,
 )
 
 GENERATED_FILES = MetricDef("generated_files", "count", "The files that this run wrote")

@@ -80,8 +80,11 @@ def blocks(result: Result) -> Iterator[Block]:
             continue
         rates = next(iter(columns.values()))
         best = max(rates, key=lambda place: rates[place].value)
-        if rates[best].value:
-            headline = headline or f"{title} at up to {format_rate(rates[best].value)}"
+        if (rate := rates[best].value) and not headline:
+            is_cached = any((each.kind, each.bandwidth) == ("cache_limit", rate) for each in result.findings)
+            headline = f"{title} at up to {format_rate(rate)}" + (
+                ", with the page cache" if is_cached else ""
+            )
         for key in (key for key, values in axes.items() if len(values) > 1):
             for figure, own in columns.items():
                 if figure.chart:
