@@ -54,7 +54,8 @@ class Records:
         file_bytes = math.ceil(files.file_bytes(type(codec)))
 
         def is_fetched(run: Run) -> bool:
-            return is_whole or (file_bytes <= MAX_FETCHED_BYTES and len(run[1]) == self._held(run[0]))
+            is_small = file_bytes <= MAX_FETCHED_BYTES and not files.series.read_columns
+            return is_small and len(run[1]) == self._held(run[0])
 
         def read() -> Iterator[Record]:
             with closing(ReadAhead(reader, workload, workload.reader.queue_depth, file_bytes)) as ahead:
