@@ -12,10 +12,10 @@ from workloads import DLIO, attempt, files_in, generate, needs_dlio, run, train_
 
 import trainmark
 from trainmark import UsageError
+from trainmark.benchmarks.storage import preflight
 from trainmark.cli import dlio
 from trainmark.compat.dlio.composition import compose
 from trainmark.core import keys
-from trainmark.data.dataset import lifecycle
 from trainmark.data.stores.local import Local
 from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.reading import read_workload
@@ -113,17 +113,13 @@ def test_retinanet_asks_for_the_bandwidth_of_raw_files():
     assert needed == pytest.approx(0.85 * 24 * 568**2 / 0.04755)
 
 
-@pytest.mark.parametrize(
-    ("given", "advice"),
-    [
-        ({"dataset.parquet.row_group_size": 10**7, "dataset.num_samples_per_file": 10**7}, "read_threads"),
-        ({"reader.queue_depth": 64, "reader.read_threads": 1000}, "queue_depth"),
-    ],
-)
-def test_row_groups_and_queues_that_do_not_fit_in_memory_are_refused(monkeypatch, given, advice):
-    monkeypatch.setattr(lifecycle, "_refuse_too_large", lambda *_: None)  # nor would they fit on the disk
-    with pytest.raises(UsageError, match=rf"reading for train needs .* lower reader\.{advice}"):
-        trainmark.io("flux_b200", **given, **{"workflow.generate_data": True})
+@pytest.mark.ranks
+def test_row_groups_and_queues_that_do_not_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(preflight, "usable_bytes", lambda _: 1_500_000)
+    with pytest.raises(UsageError, match=r"reading for train needs .* lower reader\.read_threads"):
+        attempt(generate=True, format="parquet", per_file=1024, **V3)
+    with pytest.raises(UsageError, match=r"reading for train needs .* lower reader\.queue_depth"):
+        attempt(generate=True, files=64, size=40_000, reader__queue_depth=64, **V3)
 
 
 @pytest.mark.ranks
