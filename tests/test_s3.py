@@ -76,7 +76,8 @@ def test_every_format_is_what_a_folder_would_hold_and_is_read(server, prefix, ur
 def test_a_bucket_as_the_root_with_keys_in_the_workload_and_odd_names(server, prefix, monkeypatch):
     for name in ("ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
         monkeypatch.delenv(f"AWS_{name}")
-    options = {"endpoint_url": server.url, "access_key_id": KEY, "secret_access_key": SECRET}
+    options = {"access_key_id": KEY, "secret_access_key": SECRET}
+    options |= {"endpoint_url": f"{server.url},{server.url}/", "s3_checksum": "off", "s3_part_size": "8MiB"}
     given = {f"storage__storage_options__{key}": text for key, text in options.items()}
     given |= {
         "storage__storage_type": "s3",
@@ -94,17 +95,6 @@ def test_a_bucket_as_the_root_with_keys_in_the_workload_and_odd_names(server, pr
         "runs"
     ]
     assert not any(secret in path.read_text() for path in result.folder.iterdir() for secret in (KEY, SECRET))
-
-
-def test_over_a_thousand_objects_are_listed_in_pages(server, proxy, prefix, url):
-    generate(folder=url, files=1100, format="npy", size=64, **{ENDPOINT: server.url})
-    server.client.delete_object(Bucket="bucket", Key=f"{prefix}/trainmark-manifest.json")
-    result = run(folder=url, files=1100, format="npy", size=64, threads=4)
-    assert value(result, "samples") == 1100 and any(
-        "continuation-token" in path for _, path, _ in proxy.requests
-    )
-    asked = [method for method, path, _ in proxy.requests if "img_0007" in path]
-    assert asked == ["GET"]
 
 
 def test_samples_are_read_by_range_and_large_files_are_written_in_parts(server, proxy, prefix, url):
@@ -126,11 +116,11 @@ def test_a_large_archive_is_streamed_and_numpy_reads_it(server, prefix, url):
     assert np.load(io.BytesIO(server.get(f"{prefix}/train/img_0_of_1.npz")))["x"].shape == (9216, 9216, 1)
 
 
-@pytest.mark.parametrize(("fault", "name"), [("cut", "npy"), (500, "indexed_binary")])
-def test_retries_of_reads_are_counted_and_the_data_is_right(proxy, url, fault, name):
+@pytest.mark.parametrize(("fault", "name", "depth"), [("cut", "npy", 4), (500, "indexed_binary", 1)])
+def test_retries_of_reads_are_counted_and_the_data_is_right(proxy, url, fault, name, depth):
     generate(folder=url, format=name)
     proxy.fault = failing(3, fault, "GET", f"img_3_of_8.{name}")
-    result = run(folder=url, format=name, verify=True, loader="pytorch")
+    result = run(folder=url, format=name, verify=True, loader="pytorch", reader__queue_depth=depth)
     assert result.metric("retries", phase="train", epoch=None).value == 3
 
 

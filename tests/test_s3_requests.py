@@ -7,6 +7,8 @@ import contextlib
 import hashlib
 import random
 import re
+import ssl
+import subprocess
 import time
 import zlib
 from email.utils import formatdate
@@ -14,7 +16,8 @@ from email.utils import formatdate
 import google_crc32c
 import pytest
 from buckets import credentials, get, prefix, proxy, put, server, short_pauses, store_at, url, workload_at  # noqa: F401
-from servers import KEY, SECRET, Answer, Proxy, failing, flipped, refusal
+from servers import DOMAIN, KEY, SECRET, Answer, Proxy, failing, flipped, refusal
+from support import program
 
 from trainmark import UsageError
 from trainmark.data.files import Reader
@@ -46,6 +49,18 @@ def store(proxy, url):
 def queue(store, url):
     with contextlib.closing(S3.open_queue(workload_at(url), 64)) as queue:
         yield queue
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    """A server's context, and the file of its certificate."""
+    certificate, key = (folder := tmp_path_factory.mktemp("tls")) / "certificate.pem", folder / "key.pem"
+    words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test"
+    names = f"subjectAltName=IP:127.0.0.1,DNS:bucket.{DOMAIN}"
+    files = ["-addext", names, "-keyout", key, "-out", certificate]
+    subprocess.run([program("openssl"), *words.split(), *files], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    return context, str(certificate)
 
 
 def read_of(name, offset=0, length=200_000):
@@ -209,6 +224,40 @@ def test_odd_keys_are_listed_and_read(proxy, url, prefix):
     assert sorted(store.list("")) == sorted(names) and list(store.list("x")) == ["x/é☃&<>'"]
     assert [get(store, name).decode() for name in names] == names
     assert f"{prefix}/a b+c" in store_at("s3://bucket").list("")
+
+
+def test_a_listing_goes_through_all_its_pages(store, proxy, monkeypatch):
+    names = ["a", *(f"b/{number} +" for number in range(6))]
+    for name in names[1:]:
+        put(store, name, b"")
+    page = store._page
+    monkeypatch.setattr(store, "_page", lambda query: page(query | {"max-keys": "3"}))
+    assert list(store.list("")) == names
+    assert sum("continuation-token" in path for _, path, _ in proxy.requests) >= 2
+
+
+def test_a_whole_object_is_one_get(store, proxy):
+    assert get(store, "a") == DATA and [method for method, _, _ in proxy.requests] == ["GET"]
+
+
+def test_tls_is_verified_and_goes_through_a_tunnel(server, tls, url, monkeypatch, short_pauses):
+    data = DATA * 30
+    with Proxy(server.port, tls[0]) as secure, Proxy(secure.server_port) as tunnel:
+        with pytest.raises(OSError, match=r"self.signed certificate; see AWS_CA_BUNDLE"):
+            store_at(url, endpoint_url=secure.url).reach()
+        monkeypatch.setenv("AWS_CA_BUNDLE", tls[1])
+        put(store := store_at(url, endpoint_url=secure.url), "a", data)
+        assert get(store, "a") == data
+        secure.fault = failing(1, f"{server.url}/bucket/a", "GET", "")
+        with pytest.raises(OSError, match="from HTTPS to plain HTTP"):
+            get(store, "a")
+        monkeypatch.setenv("https_proxy", tunnel.url)
+        tunnel.fault = failing(1, 502, "CONNECT", "")
+        workload = workload_at(url, endpoint_url=f"https://{DOMAIN}", s3_addressing_style="virtual")
+        with contextlib.closing(S3.open_queue(workload, 1)) as queue:
+            queue.submit(read := Read("a", 0, memoryview(bytearray(len(data)))))
+            assert queue.wait() == [read] and read.view == data and queue.retries == 1
+        assert [each[:2] for each in tunnel.requests] == [("CONNECT", f"bucket.{DOMAIN}:443")] * 2
 
 
 def test_a_redirected_request_is_signed_again(store, proxy, server):

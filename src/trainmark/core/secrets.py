@@ -8,14 +8,9 @@ from pydantic import JsonValue
 
 REDACTED = "[redacted]"
 
-# Any other key of storage_options may be a misspelt credential. The second line has MLPerf's keys.
-_PLAIN_OPTIONS = (
-    r"endpoint_url|region|secure|s3_\w+"
-    r"|storage_library|uri_scheme|prefetch_window|prefetch_workers|columns|decode"
-)
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|(api|access|auth|private).?key|(^|[_.])(token|credentials?)($|_)"
-    rf"|storage_options\.(?!({_PLAIN_OPTIONS})$)",
+    r"|storage_options\.(?!(endpoint_url|region|secure|s3_\w+)$)",
     re.I,
 )
 _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]+)([=:])[^\s'\"]+")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import subprocess
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError, first_line
 from trainmark.core.secrets import hide_assigned
-from trainmark.data.stores.s3.errors import KEYS_ADVICE
+from trainmark.data.stores.s3.errors import KEYS_ADVICE, FatalError
 from trainmark.data.stores.s3.signing import Keys
 from trainmark.workload.schema import Workload
 from trainmark.workload.storage_options import StorageOptions
@@ -54,9 +55,11 @@ class Account:
         self._profile, self._timeout_s = options.s3_profile, timeout_s / 2
         self._keys = None if options.s3_anonymous else _stated_keys(options)
         self._is_fixed = options.s3_anonymous or self._keys is not None
-        self._due = float("inf") if self._is_fixed else 0.0
+        self._due = math.inf if self._is_fixed else 0.0
         self._credentials: Any = None
         self._found_by_pid = 0
+        self._failure, self._failed_at, self._replaced_at = "", -math.inf, -math.inf
+        """A queue's requests fail together, and must not each ask the source again."""
         self._locks: dict[int, threading.Lock] = {}  # a child must not wait for a thread of its parent
         self.settings: dict[str, Any] = {}
         """The profile's settings. Those under `s3` include the profile's endpoint for that service."""
@@ -85,22 +88,26 @@ class Account:
     def replace(self, refused: Keys | None) -> bool:
         """Look for credentials anew, since the server has refused these. Return whether there are others."""
         with self._lock():
-            if not self._is_fixed and self._keys == refused:
+            if not self._is_fixed and self._keys == refused and not _is_recent(self._replaced_at):
                 self._found_by_pid = 0
                 self._update()
+                self._replaced_at = time.monotonic()
         return self._keys != refused
 
     def _lock(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _update(self) -> None:
+        if _is_recent(self._failed_at):
+            raise FatalError(self._failure)
         expires = hasattr(self._credentials, "refresh_needed")
         if not self._found_by_pid or (expires and self._credentials.refresh_needed()):
             try:
                 stalls.Deadline("their source", self._timeout_s).run(self._fetch)
             except Exception as error:  # botocore passes on whatever a source raises
                 reason = hide_assigned(getattr(error, "strerror", None) or first_line(error))
-                raise OSError(f"cannot get AWS credentials: {reason}") from None
+                self._failure, self._failed_at = f"cannot get AWS credentials: {reason}", time.monotonic()
+                raise FatalError(self._failure) from None
         self._due = time.monotonic() + _RECHECK_S
 
     def _fetch(self) -> None:
@@ -186,6 +193,10 @@ def _plain(keys: Keys) -> Keys:
     ):
         raise UsageError(f"an access key and its secret go together, as plain text; {KEYS_ADVICE}")
     return keys
+
+
+def _is_recent(moment: float) -> bool:
+    return time.monotonic() < moment + _RECHECK_S
 
 
 def _version(path: str) -> tuple[str, int] | None:

@@ -76,8 +76,12 @@ class Client:
         return complete(self.steps(request, handle))
 
     def call_once(self, request: Request, handle: Callable[[Connection], Steps[T]]) -> T:
-        """Make a single short attempt, to clean up."""
-        return complete(self._attempt(self._choose(), request, handle, _CLEAN_UP_TIMEOUT_S))
+        """Make a single short attempt on each endpoint until one answers, to clean up."""
+        *others, last = sorted(self.endpoints, key=lambda each: each.avoided_until)
+        for endpoint in others:
+            with contextlib.suppress(OSError):
+                return complete(self._attempt(endpoint, request, handle, _CLEAN_UP_TIMEOUT_S))
+        return complete(self._attempt(last, request, handle, _CLEAN_UP_TIMEOUT_S))
 
     def steps(self, request: Request, handle: Callable[[Connection], Steps[T]]) -> Steps[T]:
         """Send a request, and pass a successful response to `handle`. An OSError there is retried too.

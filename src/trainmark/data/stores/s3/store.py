@@ -30,6 +30,8 @@ class S3(Store):
         self._client = Client(workload)
         self._prefix = self._client.prefix
         self.location = f"s3://{self._client.bucket}/{self._prefix}".removesuffix("/")
+        self.endpoint = ", ".join(each.name for each in self._client.endpoints)
+        """The servers, and any proxy, for the result to record."""
         self._part_bytes = find_part_bytes(workload.storage.storage_options)
         self._sizes: dict[str, int] = {}
 
@@ -42,6 +44,8 @@ class S3(Store):
         for _ in endpoints:  # requests take them in turn
             self._page({"max-keys": "1", "prefix": self._prefix})
         for each in endpoints:
+            if each.origin.proxy:
+                _LOG.warning("Measuring %s; to leave the proxy out, add the host to no_proxy", each.name)
             if each.failure and len(endpoints) > 1:
                 _LOG.warning(
                     "%s failed, so the other endpoints may get its share: %s", each.name, each.failure
@@ -108,11 +112,10 @@ class S3(Store):
                 abort(self._client, key, upload.findtext("UploadId", ""))
 
     def _page(self, query: dict[str, str]) -> ElementTree.Element:
-        servers = " or ".join(each.name for each in self._client.endpoints)
         try:
             page = self._client.call(Request("GET", query={"list-type": "2"} | query), self._client.xml)
         except FileNotFoundError:
-            raise FatalError(f"{servers} has no such bucket") from None
+            raise FatalError(f"{self.endpoint} has no such bucket") from None
         if page.tag != "ListBucketResult":
-            raise FatalError(f"{servers} does not answer as S3 does")
+            raise FatalError(f"{self.endpoint} does not answer as S3 does")
         return page
