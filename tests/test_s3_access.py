@@ -139,15 +139,19 @@ def test_credentials_that_the_server_calls_expired_are_replaced(config, proxy, u
 
 
 @pytest.mark.parametrize(
-    ("command", "said"), [("sh -c 'echo log in >&2; exit 1'", "log in"), ("sleep 99", "does not end")]
+    ("line", "timeout", "said"),
+    [
+        ("credential_process = sh -c 'echo log in >&2; exit 1'", 60, "log in"),
+        ("credential_process = sleep 99", 2, "does not end"),
+        ("mfa_serial = device", 60, "needs an MFA code"),
+    ],
 )
-def test_a_credential_process_that_fails_or_hangs_is_named(config, url, monkeypatch, command, said):
-    monkeypatch.setattr(stalls, "SHORTEST_S", 2.0)
-    config("[default]", f"credential_process = {command}")
-    with pytest.raises(UsageError, match=f"cannot get AWS credentials: .*({said}|has not answered)"):
-        store_at(url, timeout=2)
-    left = [each for each in psutil.Process().children() if each.name() == "sleep"]
-    assert not psutil.wait_procs(left, timeout=20)[1]
+def test_a_source_that_fails_or_would_hang_is_named(config, url, monkeypatch, line, timeout, said):
+    monkeypatch.setattr(stalls, "SHORTEST_S", 1.0)
+    config("[default]", line)
+    with pytest.raises(UsageError, match=f"cannot get AWS credentials: .*{said}"):
+        store_at(url, timeout=timeout)
+    assert "sleep" not in [each.name() for each in psutil.Process().children()]
 
 
 @pytest.mark.parametrize("source", ["AssumeRole", "AssumeRoleWithWebIdentity", "container", "instance"])

@@ -103,7 +103,9 @@ class Account:
         expires = hasattr(self._credentials, "refresh_needed")
         if not self._found_by_pid or (expires and self._credentials.refresh_needed()):
             try:
-                stalls.Deadline("their source", self._timeout_s).run(self._fetch)
+                # Not on a thread under a Deadline. A thread holds a lock of OpenSSL while it ends, and a
+                # worker that is forked in that moment hangs. Each source has a timeout of its own instead.
+                self._fetch()
             except Exception as error:  # botocore passes on whatever a source raises
                 reason = hide_assigned(getattr(error, "strerror", None) or first_line(error))
                 self._failure, self._failed_at = f"cannot get AWS credentials: {reason}", time.monotonic()
@@ -121,6 +123,8 @@ class Account:
         from botocore.config import Config
         from botocore.credentials import ProcessProvider
 
+        if "mfa_serial" in self.settings:  # botocore would ask for a code in every rank
+            raise OSError("the profile needs an MFA code; use aws configure export-credentials --format env")
         session, wait_s = self._session(), max(1.0, self._timeout_s / 4)
         session.set_config_variable("region", self.region)  # for STS
         session.set_default_client_config(
@@ -130,7 +134,7 @@ class Account:
         # Outside EC2, the search for a metadata service would take seconds in every rank.
         if not (session.get_config_variable("ec2_metadata_service_endpoint") or _is_on_ec2()):
             chain.remove("iam-role")
-        start = functools.partial(_TimedProcess, max(self._timeout_s, stalls.SHORTEST_S) - 1)
+        start = functools.partial(_TimedProcess, max(self._timeout_s, stalls.SHORTEST_S))
         timed = ProcessProvider(session.profile or "default", lambda: session.full_config, start)
         chain.insert_before(timed.METHOD, timed)
         return session.get_credentials()
