@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import storage_plugins
 from hosts import Hosts
-from workloads import attempt, generate, run, settings, value, words
+from workloads import attempt, generate, run, settings, value, words, write_here
 
 import trainmark
 from trainmark import Finding, UsageError
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.storage import capacity, client_load, preflight, slow_peers
-from trainmark.benchmarks.storage.bottleneck import PhaseEvidence, judge
+from trainmark.benchmarks.storage.bottleneck import DeeperQueue, PhaseEvidence, judge
 from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.benchmarks.storage.slow_peers import Suspect, Turn
 from trainmark.cluster.base import Cluster, Machine
@@ -51,6 +52,7 @@ def evidence_of(*ranks, slow=(), **given):
         ({"read_s": 2.0}, "fail", "decoding"),
         ({"read_s": 2.0, "cpu_s": 10.0, "host_user_s": 10.0}, "inconclusive", "decoding"),
         ({"read_s": 2.0, "verify_s": 7.0}, "fail", "client_cpu"),
+        ({"queue_cpu_s": 9.0}, "fail", "client_cpu"),
         ({"wait_s": 0.1}, "fail", "client_cpu"),
         ({"handover_s": 4.5}, "fail", "client_cpu"),
         ({"wait_s": 0.1, "read_s": 1.0}, "fail", "decoding"),
@@ -68,6 +70,33 @@ def evidence_of(*ranks, slow=(), **given):
 def test_causes_are_told_apart(changes, verdict, kind):
     check, finding = judge(evidence_of(changes))
     assert (check.verdict, finding and finding.kind) == (verdict, kind)
+
+
+@pytest.mark.parametrize(
+    ("steps", "gain", "kind"),
+    [(5, 1.3, "storage"), (5, 2, "client_queue"), (1, 1.5, "storage"), (1, 4, "client_queue")],
+)
+def test_the_queue_is_the_cause_if_a_deeper_one_saves_most_of_the_loss(steps, gain, kind):
+    """The readers get half of what 5 steps need, and a tenth of what 1 needs."""
+    evidence = evidence_of({"steps": steps})
+    check, finding = judge(replace(evidence, deeper=DeeperQueue(16, 9.9 * gain, 9.9)))
+    assert finding.kind == kind and ("reader.queue_depth=16" in check.advice) == (kind == "client_queue")
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("store", "kind"), [("slow", "client_queue"), ("limited", "storage")])
+def test_latency_is_blamed_on_the_queue_and_a_full_pipe_on_the_storage(
+    plug_ins, tmp_path, monkeypatch, store, kind
+):
+    """Both stores take 0.1 s for a file."""
+    storage_plugins.install(tmp_path, monkeypatch)
+    monkeypatch.setenv("SLOW_S", "0.1")
+    given = {"format": "npy", "files": 32, "size": 40_000, "train__total_training_steps": 12}
+    write_here(**given)
+    result = run(compute="30ms", storage__storage_type=store, **given)
+    check = result.check("accelerator_utilization")
+    assert (check.verdict, [each.kind for each in result.findings]) == ("fail", [kind]), check.cause
+    assert value(result, "bytes_read") == 12 * 40_128 and value(result, "requests_in_flight") <= 1
 
 
 def test_without_one_cause_the_candidates_are_listed_with_their_shares():
@@ -184,12 +213,13 @@ def test_a_host_that_reads_slowly_leads_the_verdict(tmp_path, start):
 
 @pytest.mark.alone
 @pytest.mark.usefixtures("plug_ins")
-def test_slow_storage_stays_the_cause_while_every_core_is_busy(monkeypatch):
-    generate(files=16, **SLOW)
-    monkeypatch.setenv("SLOW_S", "0.1")
+def test_slow_storage_stays_the_cause_while_every_core_is_busy(tmp_path, monkeypatch):
+    storage_plugins.install(tmp_path, monkeypatch)
+    given = {"files": 12, "size": 40_000}
+    write_here(**given)
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
     try:
-        result = run(files=16, compute="20ms", **SLOW)
+        result = run(compute="20ms", storage__storage_type="limited", **given)
     finally:
         for hog in hogs:
             hog.kill()

@@ -22,12 +22,12 @@ from trainmark import UsageError
 from trainmark.data.catalog import FORMATS
 from trainmark.data.dataset.inventory import Inventory
 from trainmark.data.dataset.manifest import Manifest
-from trainmark.data.dataset.survey import surveyed
 from trainmark.data.feed import Feed
 from trainmark.data.formats import tfrecord
 from trainmark.data.sampler import Order
 from trainmark.data.series import series_of
 from trainmark.data.stores.local import Local
+from trainmark.data.survey import surveyed
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
 

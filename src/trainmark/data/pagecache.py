@@ -8,7 +8,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import psutil
@@ -74,12 +74,18 @@ def keep_uncached(path: Path | None) -> Iterator[None]:
             evict(path, sync=False)
 
 
+def mount_above(path: Path) -> Any:
+    """Return a path's entry in this host's table of mounts, or None. The last at a point hides the others."""
+    real = Path(os.path.realpath(path))
+    with contextlib.suppress(OSError):
+        above = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
+        return max(reversed(above), key=lambda each: len(each.mountpoint), default=None)
+    return None
+
+
 def file_system_of(folder: Path) -> str:
     """Return the type of a folder's file system, as `mount` shows it."""
-    real = folder.resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
-    innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    return innermost.fstype if innermost else "of unknown type"
+    return mount.fstype if (mount := mount_above(folder)) else "of unknown type"
 
 
 def method_on(file_system: str) -> str | None:

@@ -99,7 +99,8 @@ def with_defaults(
     reader, defaults = workload.reader, dict[str, object]()
     if workload.mlperf.edition == "3.0":
         defaults["decode"] = workload.loader_key == "native_dali"
-        has_queue = workload.loader_key != "native_dali" and (is_direct or _is_on_objects(workload))
+        has_queue = is_direct or _is_on_objects(workload) or workload.format_key == "parquet"
+        has_queue = has_queue and workload.loader_key != "native_dali"
         defaults["queue_depth"] = _QUEUE_DEPTH if has_queue else 1
     chosen = {key: value for key, value in defaults.items() if key not in reader.model_fields_set}
     if most := keys.build(_Options, given, OPTIONS).max_outstanding:

@@ -18,7 +18,7 @@ from trainmark.benchmarks.rehearsal.cursor import DataCursor, reads_data
 from trainmark.benchmarks.rehearsal.goodput import CheckpointInterval
 from trainmark.benchmarks.rehearsal.settings import SLOTS
 from trainmark.benchmarks.rehearsal.steps import StepTimer, Usual
-from trainmark.benchmarks.storage import epochs
+from trainmark.benchmarks.storage import epochs, eviction
 from trainmark.cluster.worker.rank import Rank
 from trainmark.core.errors import DataError, RunError
 from trainmark.data.feed import Batch, Feed
@@ -154,7 +154,7 @@ class _RankAttempt:
             self._trainer.engine.update()  # so that a checkpoint holds the optimizer's state
         if self._config.evicts:
             rank.progress("evicting the data")
-            epochs.evict(rank, self._feed, sync=True)
+            eviction.evict_all(rank, self._feed)
 
     def _train(self, interval: CheckpointInterval) -> bool:
         """Train until a checkpoint is due or the time is up, and return whether the job goes on.
@@ -178,7 +178,7 @@ class _RankAttempt:
         rank = self._rank
         begins_epoch = self._step > self._first_step and self._step % self._feed.phase.steps == 0
         if begins_epoch and self._config.evicts and self._feed.workload.reader.cache == "drop":
-            epochs.evict(rank, self._feed, sync=False)
+            eviction.evict_all(rank, self._feed)
             rank.idle_barrier()
         interval.waits_s.append(self._read(self._cursor, interval) if self._cursor else 0.0)
         times = self._timer.take()

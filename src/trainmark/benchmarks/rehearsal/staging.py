@@ -11,6 +11,7 @@ from trainmark.benchmarks.rehearsal.workload import RehearsalWorkload, is_decide
 from trainmark.benchmarks.storage import preflight
 from trainmark.benchmarks.storage.dataset import Dataset
 from trainmark.cluster.base import Cluster
+from trainmark.data.survey import surveyed
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import WorkloadRequest
 from trainmark.workload.shards import schedule_of
@@ -46,6 +47,7 @@ def checked_dataset(
 
     An epoch is shared among the data-parallel `replicas`, which by default are all the ranks.
     """
+    request = surveyed(request, warn)
     workload = request.workload
     phases = phases_of(workload.model_copy(update={"ranks": replicas or workload.ranks}))
     preflight.refuse_contradictions(workload, phases, schedule_of(workload, phases[0].steps))

@@ -72,6 +72,9 @@ class Checkpoints:
             with without_os_errors(f"use {self.location}", UsageError):
                 self._deadline.run(preflight.refuse_unreachable, directory.store)
                 self._deadline.run(self._check_writing if schedule.writes else self._check_reading)
+                if is_direct and (root := directory.store.folder):
+                    first = None if schedule.writes else root / folder_name(1, 1) / directory.names(0)[0]
+                    self._deadline.run(preflight.refuse_without_direct_io, root, first, "checkpoint.odirect")
         except BaseException:
             self.unlock()
             raise

@@ -29,6 +29,7 @@ class EpochCollector:
         self._machines = cluster.machines(workload.ranks)
         self.rank_to_host = stragglers.RankToHost(cluster.hosts(workload.ranks))
         self.sees_cache = self.counts_retries = False
+        self.deeper: bottleneck.DeeperQueue | None = None
         self._workload = workload
         self._phases = {str(phase.name): phase for phase in phases}
         self._arriving: dict[tuple[str, int], dict[int, EpochRecord]] = defaultdict(dict)
@@ -79,7 +80,7 @@ class EpochCollector:
         sums = self.sums_by_phase[name]
         loads = client_load.loads(sums, self._machines, self.rank_to_host)
         return bottleneck.PhaseEvidence(
-            self._workload, self._phases[name], sums, loads, self.slower_than_peers()
+            self._workload, self._phases[name], sums, loads, self.slower_than_peers(), self.deeper
         )
 
     def slower_than_peers(self) -> list[Finding]:
@@ -132,6 +133,8 @@ class EpochCollector:
                 f"{amplification:.1f} bytes were read for each byte of the samples, as when readers share a "
                 "file that is read whole, or samples are smaller than a block or a chunk."
             )
+        if workload.reader.queue_depth > 1 and not total.queue_cpu_s:
+            yield "reader.queue_depth had no effect, since this loader reads these files without a queue."
         if total.fetched_bytes > _NOTABLE_READ_AHEAD * total.paged_bytes + _STRAY_BYTES:
             yield (
                 f"The kernel fetched {format_bytes(total.fetched_bytes)} from the storage for the "
@@ -142,7 +145,11 @@ class EpochCollector:
         yield from self.storage_warnings()
         if (sums := self.sums_by_phase.get("train")) is None or not sums.total.bytes_read:
             return
-        phase, ahead = self._phases["train"], self._workload.reader.read_threads * self._workload.reader_depth
+        phase, reader, total = self._phases["train"], self._workload.reader, sums.total
+        queued = (
+            0 if reader.queue_depth == 1 else 2 * reader.queue_depth * total.steps // max(1, sums.reads.count)
+        )
+        ahead = reader.read_threads * self._workload.reader_depth + self._workload.readers * queued
         if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:
             yield (
                 f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "

@@ -24,6 +24,8 @@ from trainmark.data.dataset.manifest import Manifest
 from trainmark.data.feed import Feed
 from trainmark.data.locking import lock_in
 from trainmark.data.series import Series, series_of
+from trainmark.data.stores import uring
+from trainmark.data.stores.local import Local
 from trainmark.workload.locations import store_name
 from trainmark.workload.phases import MEMORY_FACTOR, Phase
 from trainmark.workload.reading import WorkloadRequest
@@ -71,7 +73,12 @@ class Dataset:
         look = self._look
         look(preflight.refuse_unreachable, store)
         self._inventory = Inventory(
-            store, self._format_type, look(Manifest, store), self._request.command, self._warn
+            store,
+            self._format_type,
+            look(Manifest, store),
+            self._request.command,
+            self._warn,
+            workload.listings,
         )
         if workload.workflow.generate_data:
             self._tasks = look(lifecycle.tasks_for, self._inventory, list(self._wanted.values()))
@@ -94,7 +101,7 @@ class Dataset:
             look(self._take_lock)
             if direct and store.folder:
                 first = None if self._tasks else store.folder / self._files["train"].namer()(0)
-                look(preflight.refuse_without_direct_io, store.folder, first)
+                look(preflight.refuse_without_direct_io, store.folder, first, "reader.odirect")
         except BaseException:
             self.unlock()
             raise
@@ -172,6 +179,8 @@ class Dataset:
             files = self._files[phase.name]
             series = files.series.model_copy(update={"read_columns": workload.reader.columns})
             feeds.append(Feed(workload, phase, replace(files, series=series), *types, 0, random_seed))
+        if workload.reader.queue_depth > 1 and self._store_type is Local and (why := uring.why_unavailable()):
+            self._warn(f"io_uring cannot be used here ({why}), so each request in flight takes a thread.")
         pair = workload.loader_key, workload.format_key
         if pair == ("tensorflow", "tfrecord") and not feeds[0].read_by_tensorflow:
             self._warn("TensorFlow cannot open these files itself, so tf.data runs trainmark's reader.")
@@ -181,7 +190,7 @@ class Dataset:
         cache, files = self._workload.reader.cache, self._files["train"]
         if cache == "keep" or not self.reads or self.store.folder is None:
             return False
-        size_bytes = self._phases[0].files * self._format_type.file_bytes(files.series, files.sample_bytes)
+        size_bytes = self._phases[0].files * files.file_bytes(self._format_type)
         if cache == "auto" and size_bytes >= MEMORY_FACTOR * self._cluster.memory_bytes(self._workload.ranks):
             return False
         if not pagecache.CAN_EVICT:

@@ -35,7 +35,7 @@ _PIECES = 4
 class Turn:
     depth: int
     piece: int
-    """The quarter of each reader's samples at which it begins, so that turns read other data."""
+    """The quarter of each reader's share of the data at which it begins, so that turns read other data."""
     samples: int
     """The most samples that a reader reads."""
     duration_s: float
@@ -125,9 +125,9 @@ def _take_turn(worker: Worker, feed: Feed, turn: Turn) -> Took:
 
 def _runs(feed: Feed, stream: int, turn: Turn) -> Iterator[Run]:
     """Yield a piece of a reader's samples. A file that is read in sequence is read from its start."""
-    each, order = feed.phase.steps * feed.phase.batch_size // feed.streams, feed.order(1)
+    each, order = feed.phase.available // (feed.phase.ranks * feed.streams), feed.order(1)
     samples = min(turn.samples, each)
-    start = feed.phase.first_position(feed.rank) + stream * each
+    start = (feed.rank * feed.streams + stream) * each
     start += min(turn.piece * each // _PIECES, each - samples)
     for file, items in order.runs(start, samples):
         if feed.format_type.access == "random":

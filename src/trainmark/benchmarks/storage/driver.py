@@ -8,7 +8,18 @@ from dataclasses import replace
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.base import Context
 from trainmark.benchmarks.hosts import measure as hosts
-from trainmark.benchmarks.storage import caches, epochs, mounts, preflight, profiling, saving, slow_peers
+from trainmark.benchmarks.storage import (
+    bottleneck,
+    caches,
+    capacity,
+    depth_probe,
+    epochs,
+    mounts,
+    preflight,
+    profiling,
+    saving,
+    slow_peers,
+)
 from trainmark.benchmarks.storage.checkpoint_stats import CheckpointRecord
 from trainmark.benchmarks.storage.checkpoints import Checkpoints
 from trainmark.benchmarks.storage.collector import EpochCollector
@@ -21,6 +32,8 @@ from trainmark.cluster.spawner import GROUP_LIBRARIES, LOADING_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Finding, Metric, Samples, Unknown
 from trainmark.data.catalog import LOADERS
+from trainmark.data.feed import Feed
+from trainmark.data.survey import surveyed
 from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import WorkloadRequest
@@ -41,10 +54,15 @@ class Driver:
         cluster: Cluster,
         warn: Callable[[str], None],
         on_record: OnRecord | None = None,
+        *,
+        seeks_cause: bool = True,
     ) -> None:
+        """With `seeks_cause`, reads that held up the steps are tried again with a deeper queue."""
+        self._seeks_cause = seeks_cause
         self.cluster, self._warn, self._on_record = cluster, warn, on_record
         if request.refusal:
             raise UsageError(request.refusal)
+        request = surveyed(request, warn)
         self.workload = workload = request.workload
         self._phases = phases = phases_of(workload)
         schedule = schedule_of(workload, phases[0].steps if phases else 0)
@@ -178,6 +196,18 @@ class Driver:
             turns = executor.run(slow_peers.take_turns, feeds[0], found, ranks=workload.ranks)
             collector.slow_readers += slow_peers.confirmed(
                 found, turns, collector.rank_to_host, workload.tolerance
+            )
+        if self._seeks_cause:
+            self._probe_depth(executor, feeds[0])
+
+    def _probe_depth(self, executor: JobExecutor, feed: Feed) -> None:
+        evidence, ranks = self.collector.evidence("train"), self.workload.ranks
+        if bottleneck.suspects_storage(evidence, capacity.lasting_utilization(evidence)):
+            self.collector.deeper = depth_probe.probe(
+                evidence,
+                feed,
+                self.cluster.available_bytes(ranks),
+                lambda turns: executor.run(depth_probe.take_turns, feed, turns, ranks=ranks),
             )
 
     @contextlib.contextmanager

@@ -129,6 +129,11 @@ class PhaseStats:
         return sum(each.utilization for each in self.ranks) / len(self.ranks)
 
     @property
+    def in_flight(self) -> float | None:
+        """By Little's law, the mean number of requests in flight is the sum of their latencies / the time."""
+        return self.reads.count * self.reads.describe().mean / self.reading_s if self.reads.count else None
+
+    @property
     def cached_fraction(self) -> float:
         total = self.total
         return max(0.0, 1 - total.missed_bytes / total.paged_bytes) if total.paged_bytes else 0.0
@@ -156,6 +161,8 @@ def to_metrics(
             yield metrics.CACHED.metric(sums.cached_fraction, labels)
     if total.fetched_bytes:
         yield metrics.FETCHED_BYTES.metric(total.fetched_bytes, labels)
+    if in_flight := sums.in_flight:
+        yield metrics.IN_FLIGHT.metric(in_flight, labels)
     if counts_retries:
         yield metrics.RETRIES.metric(total.retries, labels)
     for definition, timings in ((metrics.BATCH_WAIT, sums.waits), (metrics.READ_LATENCY, sums.reads)):

@@ -14,7 +14,7 @@ from pathlib import Path
 from time import perf_counter
 
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage import caches
+from trainmark.benchmarks.storage import caches, eviction
 from trainmark.benchmarks.storage.epoch_stats import EpochStats
 from trainmark.benchmarks.storage.profiling import Profiler
 from trainmark.benchmarks.storage.saving import CheckpointJob, CheckpointWorker
@@ -23,7 +23,6 @@ from trainmark.cluster.host import counters
 from trainmark.cluster.worker.base import Worker
 from trainmark.core import allocator
 from trainmark.core.errors import DataError
-from trainmark.data import pagecache
 from trainmark.data.catalog import LOADERS
 from trainmark.data.dataset.generation import Generation, Written, write_share
 from trainmark.data.feed import Batch, Feed
@@ -110,15 +109,6 @@ def use_scratch(scratch: Path) -> None:
         config["tempdir"] = str(descriptors.resolve() / str(os.open(scratch, os.O_RDONLY)))
 
 
-def evict(worker: Worker, feed: Feed, *, sync: bool) -> None:
-    """Evict this rank's share of all the files from its host's cache, since any host may hold any file."""
-    for path in paths_of(
-        feed, range(worker.local_index, feed.phase.files, worker.local_size), companions=True
-    ):
-        pagecache.evict(path, sync=sync)
-        worker.tick()
-
-
 def train(worker: Worker, training: Training) -> None:
     allocator.keep_freed_records()
     use_scratch(training.scratch[worker.host_index])
@@ -156,7 +146,7 @@ def _run_epoch(
     worker.idle_barrier()
     if training.evicts:
         worker.progress(f"evicting the data before epoch {epoch}")
-        evict(worker, feed, sync=epoch == phase.epochs[0])
+        eviction.before_epoch(worker, feed, epoch)
         worker.idle_barrier()
     if feed.workload.reader.cache != "keep":
         caches.flush(worker, feed.workload)
@@ -263,6 +253,7 @@ def _run_steps(
     record.timeline.cover(began, worker.now())
     _fold(record, waits_s, steps_s, read_stats, log)
     stats.overlap_s, stats.core_wait_s = pauses.overlap_s, read_stats.core_wait_s
+    stats.queue_cpu_s = read_stats.queue_cpu_s
     if feed.workload.loader_key not in _PROCESS_LOADERS:  # their readers' time is in this process's
         stats.saving_cpu_s = max(0.0, stats.saving_cpu_s - pauses.readers_cpu_s)
     stats.steps, stats.counted_steps = phase.steps, len(counted)
@@ -360,15 +351,9 @@ class _Accelerator:
         return self._asked_s + self._ahead_s
 
 
-def paths_of(feed: Feed, indexes: Sequence[int], *, companions: bool) -> Iterator[Path]:
-    folder, codec = feed.open_store().folder, feed.open_format()
-    assert folder is not None
-    for name in map(feed.files.namer(), indexes):
-        yield from (folder / each for each in (name, *(codec.companions(name) if companions else ())))
-
-
 def _watch_cache(feed: Feed, epoch: int, *, evicted: bool) -> caches.CacheWatch:
-    reads_all = feed.phase.samples >= _NEARLY_ALL * feed.phase.files * feed.files.series.samples_per_file
+    held = sum(feed.phase.counts) or feed.phase.files * feed.files.series.samples_per_file
+    reads_all = feed.phase.samples >= _NEARLY_ALL * held
     return caches.CacheWatch(
         feed.workload,
         None if feed.workload.loader_key == "synthetic" else feed.open_store().folder,
@@ -385,4 +370,4 @@ def _next_files(feed: Feed, epoch: int) -> Iterator[Path]:
     first, order = feed.phase.first_position(feed.rank), feed.order(epoch)
     places = range(first, first + samples, math.ceil(samples / _RESIDENCY_FILES))
     files = {file for file, _ in itertools.chain.from_iterable(order.runs(place, 1) for place in places)}
-    yield from paths_of(feed, sorted(files), companions=False)
+    yield from eviction.paths_of(feed, sorted(files), companions=False)

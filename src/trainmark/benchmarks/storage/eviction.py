@@ -18,10 +18,17 @@ def before_epoch(worker: Worker, feed: Feed, epoch: int) -> None:
         return
     phase, order = feed.phase, feed.order(epoch)
     samples = phase.steps * phase.batch_size
-    files: Iterable[int] = range(worker.local_index, phase.files, worker.local_size)
-    if not (order.is_scattered and samples > phase.files):  # else each rank reads from most of the files
-        files = sorted({file for file, _ in order.runs(phase.first_position(feed.rank), samples)})
-    evict(worker, feed, files)
+    if order.is_scattered and samples > phase.files:  # each rank reads from most of the files
+        evict_all(worker, feed)
+    else:
+        evict(
+            worker, feed, sorted({file for file, _ in order.runs(phase.first_position(feed.rank), samples)})
+        )
+
+
+def evict_all(worker: Worker, feed: Feed) -> None:
+    """The ranks of a host share the work."""
+    evict(worker, feed, range(worker.local_index, feed.phase.files, worker.local_size))
 
 
 def evict(worker: Worker, feed: Feed, indexes: Iterable[int]) -> None:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from trainmark.benchmarks.base import Context, Observation, Summary
 from trainmark.benchmarks.storage import capacity, metrics
 from trainmark.benchmarks.storage.driver import Driver
+from trainmark.benchmarks.storage.own_data import with_own_data
 from trainmark.benchmarks.storage.preflight import TooLittleMemoryError
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import MAX_LOCAL_RANKS
 from trainmark.core.result import Check, Finding, Labels, Metric, Samples, Status, Unknown
 from trainmark.core.units import plural
+from trainmark.workload.phases import training_samples
 from trainmark.workload.reading import WorkloadRequest
 
 _MIN_STEPS = 4
@@ -27,7 +29,7 @@ class Search:
 
     def __init__(self, context: Context) -> None:
         self._context, self._cluster = context, context.cluster
-        self._request: WorkloadRequest = context.options
+        self._request = with_own_data(context, context.options)
         workload = self._request.workload
         self._least_steps = math.ceil(_MIN_STEPS / workload.readers) * workload.readers
         self._trials: dict[int, capacity.Trial] = {}
@@ -58,7 +60,7 @@ class Search:
                 missed
                 and missed not in repeated
                 and (cause := self._trials[missed].cause)
-                and cause.kind != "storage"
+                and cause.kind not in ("storage", "client_queue")
             ):
                 repeated.add(ranks := missed)
             if ranks is None:
@@ -104,7 +106,7 @@ class Search:
         workload = self._request.workload
         per_rank = self._least_steps * workload.reader.batch_size
         per_file = workload.dataset.num_samples_per_file
-        by_data = workload.dataset.num_files_train * per_file // per_rank
+        by_data = training_samples(workload) // per_rank
         if not by_data:
             raise UsageError(
                 f"--find-max needs {self._least_steps} steps for each accelerator; set "
@@ -126,9 +128,7 @@ class Search:
     def _trial_request(self, ranks: int, *, generates: bool) -> WorkloadRequest:
         workload = self._request.workload
         dataset, train = workload.dataset, workload.train
-        possible = (
-            dataset.num_files_train * dataset.num_samples_per_file // (ranks * workload.reader.batch_size)
-        )
+        possible = training_samples(workload) // (ranks * workload.reader.batch_size)
         phases = {"generate_data": generates, "evaluation": False, "checkpoint": False, "profiling": False}
         steps = min(train.total_training_steps, possible) if train.total_training_steps > 0 else possible
         steps -= steps % min(steps, workload.readers)  # or some readers would stand idle at the end

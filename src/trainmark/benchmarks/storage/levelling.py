@@ -39,10 +39,8 @@ class Measured:
 
 
 def of_reading(evidence: PhaseEvidence) -> Measured:
-    """By Little's law, the mean number of requests in flight is the sum of their latencies / the time."""
     sums = evidence.sums
-    in_flight = sums.reads.count * sums.reads.describe().mean / sums.reading_s if sums.reads.count else None
-    return Measured(sums.total.bytes_read / sums.reading_s, _limit(evidence), in_flight)
+    return Measured(sums.total.bytes_read / sums.reading_s, _limit(evidence), sums.in_flight)
 
 
 def cache_limit(cached_fraction: float) -> Limit | None:

@@ -6,9 +6,9 @@ from typing import Protocol
 from trainmark.benchmarks.base import Context, Observation, Summary
 from trainmark.benchmarks.storage import metrics, mlperf
 from trainmark.benchmarks.storage.driver import Driver, Record
+from trainmark.benchmarks.storage.own_data import with_own_data
 from trainmark.core.result import Check, Status
 from trainmark.core.units import name_all
-from trainmark.workload.reading import WorkloadRequest
 
 
 class Observer(Protocol):
@@ -21,7 +21,7 @@ class Observer(Protocol):
 
 
 def prepare(context: Context, observer: Observer | None = None) -> Driver:
-    request: WorkloadRequest = context.options
+    request = with_own_data(context, context.options)
     driver = Driver(request, context.cluster, context.warn, observer.take if observer else None)
     context.cluster.prepare(driver.libraries)  # the fork server imports them while the data is checked
     context.progress("preparing", "looking at the data", None)

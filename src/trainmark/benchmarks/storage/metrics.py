@@ -62,6 +62,12 @@ READ_LATENCY = MetricDef(
     "The time of one read. A file's first read includes opening it",
     side_by_side=True,
 )
+IN_FLIGHT = MetricDef(
+    "requests_in_flight",
+    "count",
+    "The mean number of all ranks' reads in flight: the sum of `read_latency` / the time of `read_bandwidth`",
+    side_by_side=True,
+)
 
 GENERATED_FILES = MetricDef("generated_files", "count", "The files that this run wrote")
 GENERATED_BYTES = MetricDef("generated_bytes", "bytes", "The size of the files that this run wrote")

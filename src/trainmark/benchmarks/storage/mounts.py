@@ -1,17 +1,15 @@
 """What holds a workload's files: each host's file system with its mount options, or an object store."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from trainmark.cluster.base import Cluster
 from trainmark.core.result import Mount
 from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.units import name_all
+from trainmark.data import pagecache
 from trainmark.data.stores.base import Store
 from trainmark.workload.locations import OBJECT_STORES, store_name
 from trainmark.workload.schema import Workload
@@ -42,15 +40,8 @@ def _endpoints(workload: Workload) -> str | None:
 
 
 def mount_of(holds: Holds, path: Path) -> Mount:
-    """Look a path up in this host's table of mounts. Of several at one point, the last hides the others."""
-    real = Path(os.path.realpath(path))
-    try:
-        above = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
-    except OSError:
-        above = []
-    if not above:
+    if not (found := pagecache.mount_above(path)):
         return Mount(holds=holds, kind="unknown")
-    found = max(reversed(above), key=lambda each: len(each.mountpoint))
     return Mount(
         holds=holds,
         kind=found.fstype,

@@ -9,6 +9,7 @@ from trainmark.core.units import ceil_div
 from trainmark.data.catalog import layout_of
 from trainmark.data.formats import layouts, parquet_sizes
 from trainmark.data.series import Series
+from trainmark.workload.listings import Listing
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
@@ -25,6 +26,8 @@ def epoch_bytes(workload: Workload, phase: Phase, series: Series) -> float:
     """Add up what each reader reads. A very large job is scaled up from a sample of its ranks."""
     if layout_of(workload.format_key).access == "none" or workload.loader_key == "synthetic":
         return 0.0
+    if listing := workload.listings.get(phase.split):
+        return _of_own_files(workload, phase, listing)
     reads, streams = _Reads(workload, phase, series), min(workload.readers, phase.steps)
     ranks = random.Random(0).sample(range(phase.ranks), min(phase.ranks, _MAX_STREAMS // streams))
     total = sum(reads.of_stream(share) for rank in ranks for share in reads.shares(rank, streams))
@@ -32,6 +35,18 @@ def epoch_bytes(workload: Workload, phase: Phase, series: Series) -> float:
     stored_bytes = phase.samples * reads.sample_bytes
     # The samples' own bytes are exact, so an estimate that adds next to nothing is left out.
     return stored_bytes if math.isclose(total, stored_bytes, rel_tol=_NEGLIGIBLE) else total
+
+
+def _of_own_files(workload: Workload, phase: Phase, listing: Listing) -> float:
+    """Where two readers meet in a file that is read whole, both read it. Other overheads are not known."""
+    files = phase.samples / listing.samples * phase.files
+    if layout_of(workload.format_key).access == "whole" and listing.samples_per_file > 1:
+        files = (
+            phase.samples / phase.available * phase.files
+            + phase.ranks * min(workload.readers, phase.steps)
+            - 1
+        )
+    return files * listing.file_bytes
 
 
 class _Reads:

@@ -129,10 +129,10 @@ def refuse_other_copies(
                 )
 
 
-def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
-    """Try O_DIRECT on a file of the data set, or on a temporary file in its folder."""
+def refuse_without_direct_io(folder: Path, existing_file: Path | None, key: str) -> None:
+    """Try O_DIRECT, which `key` asks for, on a file or else on a temporary file in the folder."""
     if not hasattr(os, "O_DIRECT"):
-        raise UsageError("this system has no O_DIRECT; set reader.odirect=false")
+        raise UsageError(f"this system has no O_DIRECT; set {key}=false")
     try:
         if existing_file:
             os.close(os.open(existing_file, os.O_RDONLY | os.O_DIRECT))
@@ -141,9 +141,7 @@ def refuse_without_direct_io(folder: Path, existing_file: Path | None) -> None:
                 os.close(os.open(file.name, os.O_RDONLY | os.O_DIRECT))
     except OSError as error:
         if error.errno == errno.EINVAL:
-            raise UsageError(
-                f"the file system of {folder} has no O_DIRECT; set reader.odirect=false"
-            ) from None
+            raise UsageError(f"the file system of {folder} has no O_DIRECT; set {key}=false") from None
 
 
 def refuse_too_much_memory(

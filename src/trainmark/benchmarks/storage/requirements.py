@@ -1,4 +1,4 @@
-"""`--plan`: what a run would need, by arithmetic on the workload. No data is touched."""
+"""`--plan`: what a run would need, by arithmetic. It touches no data, unless patterns name the files."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +10,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.result import Labels, Metric
 from trainmark.data.catalog import layout_of
 from trainmark.data.series import Series, series_of
+from trainmark.workload.listings import Split
 from trainmark.workload.phases import Phase, least_files, phases_of
 from trainmark.workload.schema import Workload
 from trainmark.workload.shards import Layout, Schedule, schedule_of
@@ -18,6 +19,10 @@ from trainmark.workload.shards import Layout, Schedule, schedule_of
 def calculate(context: Context) -> list[Metric]:
     """If only one of training and checkpointing is possible, the other gets a note instead of an error."""
     workload: Workload = context.options.workload
+    if workload.dataset.train_files:
+        from trainmark.benchmarks.storage.own_data import with_own_data  # it imports NumPy
+
+        workload = with_own_data(context, context.options).workload
     try:
         phases = phases_of(workload)
     except UsageError as error:
@@ -55,10 +60,12 @@ def _of_data(workload: Workload, phases: Sequence[Phase]) -> Iterator[Metric]:
     if not (workload.workflow.generate_data or workload.workflow.train):
         return
     file_bytes = format_type.file_bytes(series, series.sample_bytes)
-    for name, files in (("train", series.files), ("eval", workload.dataset.num_files_eval)):
+    files_by_split: dict[Split, int] = {"train": series.files, "valid": workload.dataset.num_files_eval}
+    for (split, files), name in zip(files_by_split.items(), ("train", "eval"), strict=True):
         if files:
+            each_bytes = listing.file_bytes if (listing := workload.listings.get(split)) else file_bytes
             yield planned.FILES.metric(files, {"phase": name})
-            yield planned.DATASET_BYTES.metric(round(files * file_bytes), {"phase": name})
+            yield planned.DATASET_BYTES.metric(round(files * each_bytes), {"phase": name})
     for phase in phases:
         labels: Labels = {"phase": phase.name}
         yield planned.EPOCHS.metric(len(phase.epochs), labels)

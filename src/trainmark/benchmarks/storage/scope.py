@@ -26,6 +26,12 @@ def scope(result: Result) -> Iterator[str]:
         yield from _of_reading(result, settings["ranks"], {"epoch": None})
         if settings["ranks"] > 1 and all(each.name != PEERS.name for each in result.checks):
             yield "A host or rank whose reads took less than 50 ms longer than its peers' would go unnoticed."
+    was_cold = any(each.value <= _MOSTLY_CACHED for each in result.select(metrics.CACHED.name, phase="train"))
+    if was_cold and not settings["storage"].get("flush_command"):
+        yield (
+            "The hosts' caches of inodes and directory entries stayed warm, so a first open may be slower. "
+            "storage.flush_command can empty them."
+        )
     if result.select(metrics.CHECKPOINTS.name):
         yield "Checkpoints have no target, and their times are not compared between hosts."
 

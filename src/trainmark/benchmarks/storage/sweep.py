@@ -10,12 +10,14 @@ from trainmark.benchmarks.storage import levelling, metrics
 from trainmark.benchmarks.storage.driver import Driver
 from trainmark.benchmarks.storage.grid import Grid, GridPoint, at_point
 from trainmark.benchmarks.storage.levelling import Limit, Measured
+from trainmark.benchmarks.storage.own_data import with_own_data
 from trainmark.benchmarks.storage.sweep_view import PHASES, is_numeric, show_point, show_swept
 from trainmark.core import keys
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Finding, Metric, Samples, Status, Unknown
 from trainmark.core.units import format_rate, plural
 from trainmark.workload.reading import WorkloadRequest
+from trainmark.workload.schema import Workload
 
 _SHORTEST_S = 1.0
 
@@ -25,7 +27,7 @@ class Sweep:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._grid: Grid = context.options
+        self._grid = _surveyed(context, context.options)
         self._measured: dict[str, dict[int, Measured]] = {phase: {} for phase in PHASES}
         self._notes: dict[str, dict[int, list[str | Unknown]]] = {phase: {} for phase in PHASES}
         self._slow: dict[object, str] = {}
@@ -63,7 +65,8 @@ class Sweep:
                 labels |= {"during": show_point(point.labels)} if "during" in labels else {}
                 context.record(observation.model_copy(update={"labels": labels}))
 
-        with at_point(point), Driver(self._request_of(index), context.cluster, warnings.append) as driver:
+        request = self._request_of(index)
+        with at_point(point), Driver(request, context.cluster, warnings.append, seeks_cause=False) as driver:
             warnings.clear()  # these were given at its check, or are about earlier points' files
             driver.run(context, f"point {index + 1} of {len(self._grid.points)}, {point}", record)
         for warning in warnings:
@@ -156,6 +159,23 @@ class Sweep:
                 kind, text = limit or ("no_limit_found", "")
                 message = f"{subject} is highest with {key}={at[key]}, at {format_rate(rate)}. {text}"
                 yield Finding(kind=kind, subject=key, bandwidth=rate, message=message.rstrip())
+
+
+def _surveyed(context: Context, grid: Grid) -> Grid:
+    """Count a user's own files once for all the points that read them."""
+    found: dict[object, Workload] = {}
+    points = []
+    for point in grid.points:
+        workload = point.request.workload
+        data = workload.model_dump_json(include={"dataset", "storage", "mlperf"}), workload.loader_key
+        if data not in found:
+            with at_point(point):
+                found[data] = with_own_data(context, point.request).workload
+        fitted = workload.model_copy(update={"dataset": found[data].dataset}).with_listings(
+            found[data].listings
+        )
+        points.append(replace(point, request=replace(point.request, workload=fitted)))
+    return replace(grid, points=points)
 
 
 def _place_of_data(point: GridPoint) -> object:

@@ -52,6 +52,7 @@ _OVERALL: tuple[_Column, ...] = (
     ("  dropped", "dropped_samples", _whole),
     ("Batch wait, median / p99 / max", "batch_wait", _percentiles),
     ("File read, median / p99 / max", "read_latency", _percentiles),
+    ("Reads in flight, mean", "requests_in_flight", _number),
     ("Read amplification", "read_amplification", lambda metric: f"{metric.value:.2f}"),
     ("Client CPU per GiB", "client_cpu_per_gib", lambda metric: format_seconds(metric.value)),
     ("Retries", "retries", _whole),
@@ -99,12 +100,15 @@ def setup(result: Result) -> Iterator[str]:
     if workflow["train"]:
         facts["reader.data_loader"] = f"{reader['data_loader']} loader"
         facts["reader.decode"] = "decoded" if reader["decode"] else "not decoded"
+        depth = reader.get("queue_depth", 1)
+        facts["reader.queue_depth"] = f"queue depth {depth}" if depth > 1 else ""
         facts["reader.odirect"] = "O_DIRECT" if reader["odirect"] else ""
         facts["reader.verify"] = "verify on" if reader["verify"] else ""
     if result.select("checkpoints"):
         kind = settings["framework"] if checkpoint["mechanism"] == "files" else checkpoint["mechanism"]
         facts["checkpoint.mechanism"] = f"{kind} checkpoints"
         facts["checkpoint.fsync"] = "fsync" if checkpoint["fsync"] else ""
+        facts["checkpoint.odirect"] = "saved with O_DIRECT" if checkpoint.get("odirect") else ""
     swept = settings.get("sweep") or {}
     yield settings["workload"]
     yield from (text for key, text in facts.items() if text and key not in swept)

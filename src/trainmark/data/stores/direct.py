@@ -29,12 +29,7 @@ class DirectWriter(io.RawIOBase):
         self._pool = ThreadPoolExecutor(_WRITES_AT_ONCE)
         self._in_flight: deque[Future[Array]] = deque()
         self._block = _new_block()
-        try:
-            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
-        except OSError as error:
-            raise OSError(
-                error.errno, "its file system has no O_DIRECT; set checkpoint.odirect=false"
-            ) from None
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
         # Local file systems run one write at a time while they must allocate. Not `os.posix_fallocate`, which
         # writes to every block on a file system that cannot allocate ahead.
         ctypes.CDLL(None).fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes))

@@ -63,7 +63,8 @@ def surveyed(request: WorkloadRequest, warn: Warn) -> WorkloadRequest:
 def _by_layout(workload: Workload, warn: Warn) -> Workload:
     store, codec = _store_of(workload), _codec_of(workload)
     store.reach()
-    if any(each.split == "train" for each in Manifest(store).recorded):
+    has_manifest = any(each.split == "train" for each in Manifest(store).recorded)
+    if has_manifest or any(map(discovery.is_named_by_dlio, itertools.islice(store.list("train"), 1))):
         return workload
     found: dict[Split, list[str]] = {}
     for split in _splits(workload):
