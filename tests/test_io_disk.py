@@ -137,7 +137,7 @@ def test_a_manifest_that_is_stale_damaged_or_newer():
     assert "have 64 KiB" in run(format="npy").warnings[0]
     page = json.loads(MANIFEST.read_text())
     escaping = page | {"series": [page["series"][0] | {"prefix": "../../x"}]}
-    for text, message in (("{", "damaged"), (json.dumps(escaping), "damaged"), ('{"schema": 2}', "upgrade")):
+    for text, message in (("{", "damaged"), (json.dumps(escaping), "damaged"), ('{"schema": 9}', "upgrade")):
         MANIFEST.write_text(text)
         with pytest.raises(UsageError, match=message):
             attempt(format="npy")

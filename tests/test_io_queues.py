@@ -4,7 +4,9 @@ import hashlib
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from support import wait_for
 from workloads import STORED, checkpoint, feed_of, files_in, read_epoch, train_files, workload_of, write_here
 
+from trainmark.benchmarks.storage import eviction
 from trainmark.data import pagecache
 from trainmark.data.files import Reader
 from trainmark.data.read_ahead import WHOLE, ReadAhead
@@ -158,3 +161,24 @@ def test_direct_checkpoints_are_whole_and_leave_the_page_cache_alone(mechanism):
     assert pagecache.resident_share([path]) < 0.1
     if mechanism == "files":
         assert torch.load(path, weights_only=True)["0"].numel() == given["blob"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, {2, 3}), ({"shuffle": "seed", "per_file": 9}, {1, 3, 5, 7})]
+)
+def test_a_rank_evicts_what_it_will_read_or_else_its_share_of_all(given, expected, monkeypatch):
+    given |= {"format": "megatron", "ranks": 4, "cache": "drop"}
+    evicted = []
+    monkeypatch.setattr(pagecache, "evict", lambda path, sync: evicted.append(path))
+    worker = SimpleNamespace(local_index=1, local_size=2, tick=lambda: None)
+    eviction.before_epoch(worker, replace(feed_of(**given), rank=1), 1)
+    names = {f"img_{index}_of_8.{suffix}" for index in expected for suffix in ("bin", "idx")}
+    assert sorted(path.name for path in evicted) == sorted(names)
+
+
+def test_eviction_needs_no_flush_of_the_device_even_for_dirty_pages(monkeypatch):
+    monkeypatch.delattr(os, "fdatasync")
+    (path := Path("file")).write_bytes(bytes(1 << 20))
+    assert pagecache.resident_share([path]) == 1
+    pagecache.evict(path, sync=False)
+    assert pagecache.resident_share([path]) == 0

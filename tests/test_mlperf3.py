@@ -117,7 +117,7 @@ def test_retinanet_asks_for_the_bandwidth_of_raw_files():
 def test_row_groups_and_queues_that_do_not_fit_in_memory_are_refused(monkeypatch):
     monkeypatch.setattr(preflight, "usable_bytes", lambda _: 1_500_000)
     with pytest.raises(UsageError, match=r"reading for train needs .* lower reader\.read_threads"):
-        attempt(generate=True, format="parquet", per_file=1024, **V3)
+        attempt(generate=True, format="parquet", per_file=1024, reader__queue_depth=1, **V3)
     with pytest.raises(UsageError, match=r"reading for train needs .* lower reader\.queue_depth"):
         attempt(generate=True, files=64, size=40_000, reader__queue_depth=64, **V3)
 

@@ -164,7 +164,7 @@ class Reader(Section):
     read_threads: Readers = 1
     """Readers of each rank; with 0 the rank reads between its steps, and 1 is automatic in edition 3.0"""
     queue_depth: Annotated[Count, Field(le=1024)] = 1
-    """Requests that each reader keeps in flight; in edition 3.0, 64 on an object store, direct_fs or parquet"""
+    """Requests in flight for each reader; in edition 3.0, 64 for object stores, direct_fs and parquet"""
     write_threads: Annotated[Count, Field(le=1024)] = 1
     """Threads of each rank that generate files; 1 is automatic"""
     computation_threads: Readers = 1
