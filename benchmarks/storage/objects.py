@@ -49,7 +49,8 @@ if depth == 1:
         store.get(name).bytes()
 else:
     asyncio.run(side_by_side())
-print(len(names) / (time.process_time() - start))
+print(len(names) / (time.process_time() - start), flush=True)
+os._exit(0)  # obstore's threads may still run while Python shuts down
 """
 
 
