@@ -21,9 +21,9 @@ test-root:
 	@$(MAKE) --no-print-directory --keep-going test-root-busy test-root-quiet
 
 # The "busy" tests pass on a busy host, so .ci/run runs them beside other work. The "quiet" ones need the host.
-# Each worker keeps fork servers, and three came close to 8 GB.
+# Each worker keeps fork servers, and three came close to 8 GB. tests/conftest.py orders the files.
 test-busy: .venv/installed-dev
-	$(PYTEST) --tier quick --tier parallel -n 2 --dist loadfile $(BUSY_ARGS)
+	$(PYTEST) --tier quick --tier parallel -n 2 --dist loadfile --no-loadscope-reorder $(BUSY_ARGS)
 
 test-quiet: .venv/installed-dev
 	status=0; \

@@ -11,7 +11,7 @@ from support import Command, require_containment
 
 from trainmark.cli.main import main
 
-pytest_plugins = ["tiers", "guards", "isolation"]
+pytest_plugins = ["tiers", "guards", "isolation", "fork_servers", "caches"]
 
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it
     from hypothesis import HealthCheck, settings
@@ -29,16 +29,20 @@ gc.set_threshold(50_000)  # or importing torch and TensorFlow is much slower
 
 
 def pytest_collection_modifyitems(items):
-    """Within a file, run the cases of one loader together.
+    """Run the files that have only quick tests last, and within a file the cases of one loader together.
 
-    Each loader has its own fork servers, which take seconds to start, and only the last four are kept.
+    The quick files keep both workers busy until the end. A loader's library has its own fork servers, which
+    take seconds to start, and only the last four are kept.
     """
 
     def loader_of(item):
         return str(item.callspec.params.get("loader", "")) if hasattr(item, "callspec") else ""
 
-    by_file = itertools.groupby(items, key=lambda item: item.path)
-    items[:] = [item for _, group in by_file for item in sorted(group, key=loader_of)]
+    def is_quick(file):
+        return not any(item.get_closest_marker(name) for item in file for name in ("ranks", "slow"))
+
+    files = [list(group) for _, group in itertools.groupby(items, key=lambda item: item.path)]
+    items[:] = [item for file in sorted(files, key=is_quick) for item in sorted(file, key=loader_of)]
 
 
 @pytest.fixture(autouse=True)

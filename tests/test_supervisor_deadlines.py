@@ -47,11 +47,12 @@ def modules(tmp_path, monkeypatch):
 
 
 def test_a_fork_server_that_hangs_is_given_up_and_replaced(modules):
-    modules("polling", "import os, time\nwhile not os.path.exists('mended'):\n    time.sleep(0.001)")
+    mended = Path("mended").absolute()
+    modules("polling", f"import os, time\nwhile not os.path.exists({str(mended)!r}):\n    time.sleep(0.001)")
     hanging = executor(3, preload=["polling"])
     with pytest.raises(RunError, match="has made no progress for 3"):
         hanging.run(find_pid(), ranks=2)
-    Path("mended").touch()
+    mended.touch()
     assert len(set(hanging.run(find_pid(), ranks=2))) == 2
 
 

@@ -1,0 +1,31 @@
+"""A pytest plug-in that spares each run in pytest's own process the reading of files that no test changes.
+
+Reading them would take half of this process's time in a small run of `io`, and the tests make thousands.
+"""
+
+import copy
+import functools
+import sys
+from importlib import metadata
+
+import pytest
+
+from trainmark.core.yamlfile import read_own_yaml
+from trainmark.parallel import accelerators
+from trainmark.workload import reading
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _read_the_installation_once():
+    usual_path, scan = list(sys.path), metadata.entry_points
+    scan_once, read_once = functools.cache(scan), functools.cache(read_own_yaml)
+
+    def entry_points(**selection):
+        """A test that installs a plug-in adds its folder to the path."""
+        return (scan_once if sys.path == usual_path else scan)(**selection)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metadata, "entry_points", entry_points)
+        for module in (accelerators, reading):
+            patch.setattr(module, "read_own_yaml", lambda path: copy.deepcopy(read_once(path)))
+        yield
