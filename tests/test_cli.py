@@ -33,11 +33,18 @@ def test_list(cli):
         (["validate", "[bold]x=1"], "'[bold]x'"),
         (["validate", "-n", "two"], "ranks=two"),
         (["validate", "--config", "absent.yaml"], "cannot read absent.yaml"),
-        (["validate", "--device", "cuda"], "needs a GPU"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(cli, words, message):
-    done = cli(*words, env={"CUDA_VISIBLE_DEVICES": ""})
+    require_refusal(cli(*words), message)
+
+
+def test_a_gpu_that_is_missing_is_bad_input(cli_here, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    require_refusal(cli_here("validate", "--device", "cuda"), "needs a GPU")
+
+
+def require_refusal(done, message):
     assert (done.code, done.out) == (2, "")
     assert message in done.err.splitlines()[-1] and "Traceback" not in done.err
     assert not Path("runs").exists()
@@ -76,7 +83,8 @@ def test_exit_codes_and_json(cli_here, words, code, verdict):
     assert done.out == Path("r/result.json").read_text() and not Path("r/report.html").exists()
 
 
-def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
+def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli_here, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "very-secret-words")
     words = [
         "memory",
         "sustained",
@@ -87,7 +95,7 @@ def test_the_second_benchmark_runs_cleanly_after_the_first_fails(cli):
         "2",
         "duration=200ms",
     ]
-    done = cli("run", *words, "--json", "--exit-zero", "-o", "r", env={"SOME_TOKEN": "very-secret-words"})
+    done = cli_here("run", *words, "--json", "--exit-zero", "-o", "r")
     result = json.loads(done.out)
     assert (done.code, result["status"]) == (3, "failed")
     assert [(error["benchmark"], error["rank"]) for error in result["errors"]] == [("memory", 1)]

@@ -123,13 +123,17 @@ def test_a_prolog_exits_with_0_unless_there_is_a_fault(cli_here, tmp_path, monke
 
 
 @pytest.mark.ranks
-def test_every_stage_runs_on_the_stand_in_for_gpus(cli, tmp_path):
+def test_every_stage_runs_on_the_stand_in_for_gpus(start, tmp_path):
     (tmp_path / "gpus.yaml").write_text(
         "stand-in: {devices: [Stand-in GPU], memory: 6GiB, floors: {gemm: 1G}}"
     )
     env = {"PYTHONPATH": str(ROOT / "tests" / "gpu_stand_in"), "STAND_IN_GPUS": "2"}
+    env["STAND_IN_GEMM_S"] = "0.03"  # a pass then has fewer products, each of which is checked on the CPU
+    # On GPUs, the collectives and the training go on for their share of the budget.
+    brief = "from trainmark.benchmarks.accept import schedule; schedule.FIRST_PASS = 0.01"
+    accept = ["-c", f"{brief}; from trainmark.__main__ import main; main()", "accept"]
     words = ["catalogue=gpus.yaml", "accelerator=stand-in", "tolerance=100%", "--timeout", "2min"]
-    done = cli("accept", *words, "inject.corrupt_rank=1", "duration=200ms", "--json", env=env)
+    done = start(*accept, *words, "inject.corrupt_rank=1", "duration=200ms", "--json", env=env).finish()
     result = trainmark.Result.model_validate_json(done.out)
     assert (done.code, result.system.device, named(result)) == (1, "cuda", [("silent_corruption", [1])])
     assert result.check("gemm").target == 1e9

@@ -206,7 +206,9 @@ def wait(rank):
         time.sleep(0.05)
     return "finished"
 
-with JobExecutor(False, 120).start(wait, ranks=1) as job:
+(cluster := Cluster()).prepare(())
+with JobExecutor(False, 120, cluster=cluster, group=False).start(wait, ranks=1) as job:
+    del cluster
     for threads in range(2, 12):
         os.environ["OMP_NUM_THREADS"] = str(threads)
         Cluster().prepare(())

@@ -38,7 +38,14 @@ def installed(tmp_path, monkeypatch):
         "crashing = flawed:crashing\nwrong = flawed:wrong\nscaling = flawed:wrong\nio = flawed:one\n"
     )
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    return site
+
+
+@pytest.fixture
+def cli(cli, installed, monkeypatch):
+    """Only a command needs the variable. A run in this process would start a new fork server for it."""
+    monkeypatch.setenv("PYTHONPATH", str(installed), prepend=":")
+    return cli
 
 
 def test_the_example_runs_with_its_own_setting(cli):

@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,13 @@ import trainmark
 pytestmark = pytest.mark.ranks
 
 
-@pytest.mark.alone
-@pytest.mark.parametrize("fault", ["kill", "hang"])
-def test_the_default_scenarios_recover_bit_for_bit(fault):
-    result = trainmark.run("recovery", fault=fault, **TINY | {"step_time": "90ms"})
+@pytest.mark.parametrize(
+    ("fault", "given"),
+    [("kill", {"heartbeat_timeout": 60}), pytest.param("hang", {}, marks=pytest.mark.alone)],
+    ids=["kill", "hang"],
+)
+def test_the_default_scenarios_recover_bit_for_bit(fault, given):
+    result = trainmark.run("recovery", fault=fault, **given, **TINY | {"step_time": "90ms"})
     assert (result.errors, result.check("recovered_state").verdict) == ([], "pass")
     totals = result.select("recovery_time", fault=fault)
     assert [(each.labels["ranks"], each.labels["failed"]) for each in totals] == [
@@ -93,13 +95,14 @@ def test_fewer_ranks_hide_no_lost_state_and_dropout_is_not_taken_for_it(model, v
 
 
 @pytest.mark.parametrize("asks", [False, True])
-def test_on_gpus_nvls_is_off_unless_it_was_asked_for_and_is_then_named(asks, start):
-    variables = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/gpu_stand_in"), *sys.path])}
-    model = f"model={MODELS}:{'never_the_same' if asks else 'notes_nvls'}"
-    words = ["run", "recovery", "--device", "cuda", model, "scenarios=1:0", "--no-report", "-o", "out"]
-    done = start("-m", "trainmark", *words, env=variables | {"NCCL_NVLS_ENABLE": "1"} if asks else variables)
-    done.finish()
-    check = trainmark.load("out").check("recovered_state")
+def test_on_gpus_nvls_is_off_unless_it_was_asked_for_and_is_then_named(asks, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "gpu_stand_in"), prepend=os.pathsep)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    if asks:
+        monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
+    model = f"{MODELS}:{'never_the_same' if asks else 'notes_nvls'}"
+    result = trainmark.run("recovery", device="cuda", model=model, scenarios="1:0", report=False)
+    check = result.check("recovered_state")
     if asks:
         assert check.verdict == "skipped" and "unset NCCL_NVLS_ENABLE" in check.reason
     else:

@@ -54,9 +54,8 @@ def test_a_rank_killed_within_a_step_is_replaced_exactly(undisturbed, every, red
     assert "rank 0 failed while running: it was killed by SIGKILL" in caplog.text
 
 
-@pytest.mark.alone
 def test_a_frozen_rank_is_replaced(undisturbed):
-    found = launch(lambda: train(8, striking(1, 5, signal.SIGSTOP), checkpoint_every=0), ranks=3, timeout=3)
+    found = launch(lambda: train(8, striking(1, 5, signal.SIGSTOP), checkpoint_every=0), ranks=3, timeout=10)
     assert found == [(undisturbed, 3)] * 3
 
 

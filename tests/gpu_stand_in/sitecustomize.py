@@ -4,6 +4,7 @@ It shows that the code runs, what it asks of Gloo and the store, and how it meet
 nothing about a GPU's kernels, streams, memory or speed. Put this folder on PYTHONPATH, and set:
 
     STAND_IN_GPUS      The number of GPUs. Default: 2.
+    STAND_IN_GEMM_S    The seconds that a large matrix product takes. Default: 0.0003.
     STAND_IN_HOST      The host's name, so that processes on one machine count as several hosts.
     STAND_IN_SYSFS     The folder that stands for /sys/class/infiniband.
     STAND_IN_NET       The network that NCCL logs between hosts. Default: Socket. If empty, it logs nothing.

@@ -79,7 +79,7 @@ class _Devices(TorchFunctionMode):
         if function is torch.device:
             return function(*args, **kwargs)
         if name == "mm" and "out" in kwargs and len(args[0]) >= 2048:  # a GPU's share of the `tensors` model
-            return time.sleep(3e-4)
+            return time.sleep(float(os.environ.get("STAND_IN_GEMM_S", "3e-4")))
         inputs = tensors_in((args, kwargs))
         on_host = [is_on_host(each) for each in inputs]
         on_gpu = [not host and _storage(each) is not None for each, host in zip(inputs, on_host, strict=True)]
