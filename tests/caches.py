@@ -16,13 +16,14 @@ from trainmark.workload import reading
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _read_the_installation_once():
-    usual_path, scan = list(sys.path), metadata.entry_points
+def _read_the_installation_once(tmp_path_factory):
+    scan, tests_folders = metadata.entry_points, str(tmp_path_factory.getbasetemp())
     scan_once, read_once = functools.cache(scan), functools.cache(read_own_yaml)
 
     def entry_points(**selection):
-        """A test that installs a plug-in adds its folder to the path."""
-        return (scan_once if sys.path == usual_path else scan)(**selection)
+        """A test that installs a plug-in adds a folder of its own to the path."""
+        has_plug_ins = any(str(each).startswith(tests_folders) for each in sys.path)
+        return (scan if has_plug_ins else scan_once)(**selection)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(metadata, "entry_points", entry_points)
