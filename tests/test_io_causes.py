@@ -16,12 +16,14 @@ from trainmark import Finding, UsageError
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.storage import capacity, client_load, preflight, slow_peers
 from trainmark.benchmarks.storage.bottleneck import DeeperQueue, PhaseEvidence, judge
+from trainmark.benchmarks.storage.checkpoint_stats import CheckpointCollector, CheckpointRecord
 from trainmark.benchmarks.storage.epoch_stats import EpochStats, PhaseStats
 from trainmark.benchmarks.storage.slow_peers import Suspect, Turn
 from trainmark.cluster.base import Cluster, Machine
 from trainmark.core.result import Host
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
+from trainmark.workload.shards import Layout
 
 SLOW = {"storage__storage_type": "slow"}
 # Of 10 s, the rank computes for 5 and waits for 5, while its reader mostly reads from the storage.
@@ -243,3 +245,11 @@ def test_fewer_ranks_are_advised_only_if_one_would_fit(monkeypatch, ranks, neede
     with pytest.raises(UsageError) as refusal:
         preflight.refuse_too_much_memory(Cluster(), ranks, needed, "reading", "lower the size", per_rank=True)
     assert ("lower -n" in str(refusal.value)) == helps
+
+
+@pytest.mark.parametrize(("cpu_s", "said"), [(3.8, True), (2.0, False)])
+def test_saves_that_keep_every_core_busy_are_limited_by_the_client(cpu_s, said):
+    workload = read_workload("default", settings()).workload
+    collector = CheckpointCollector(workload, Layout(workload), 2, sees_cache=False, counts_retries=True)
+    list(collector.take(0, CheckpointRecord("save", 1, 1, 0.0, elapsed_s=2.0, cpu_s=cpu_s)))
+    assert ["s3_checksum=crc32" in each.message for each in collector.findings()] == [True] * said

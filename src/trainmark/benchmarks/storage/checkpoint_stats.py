@@ -8,6 +8,7 @@ from typing import Literal
 
 from trainmark.analysis import causes, stats
 from trainmark.benchmarks.storage import caches, metrics
+from trainmark.benchmarks.storage.client_load import SATURATED
 from trainmark.core.result import Finding, Labels, Metric, Samples, Unknown
 from trainmark.core.units import format_bytes
 from trainmark.workload.schema import Workload
@@ -29,6 +30,8 @@ class CheckpointRecord:
     elapsed_s: float = 0.0
     blocked_s: float = 0.0
     making_s: float = 0.0
+    cpu_s: float = 0.0
+    """The CPU time of the rank's process while it was blocked."""
     file_bytes: int = 0
     paged_bytes: int = 0
     fetched_bytes: float = 0.0
@@ -49,6 +52,7 @@ class CheckpointRecord:
             slowest.elapsed_s,
             max(each.blocked_s for each in ranks),
             slowest.making_s,
+            sum(each.cpu_s for each in ranks),
             sum(each.file_bytes for each in ranks),
             sum(each.paged_bytes for each in ranks),
             sum(each.fetched_bytes for each in ranks),
@@ -59,7 +63,10 @@ class CheckpointRecord:
 
 
 class CheckpointCollector:
-    def __init__(self, workload: Workload, layout: Layout, *, sees_cache: bool, counts_retries: bool) -> None:
+    def __init__(
+        self, workload: Workload, layout: Layout, cores: float, *, sees_cache: bool, counts_retries: bool
+    ) -> None:
+        self._cores = cores
         self.finished: dict[str, list[CheckpointRecord]] = defaultdict(list)
         """The checkpoints that every rank has reported, by phase."""
         self._workload, self._layout = workload, layout
@@ -110,6 +117,20 @@ class CheckpointCollector:
                 message=f"The client {effect} the rate of saving: {share:.0%} of the time went to waiting "
                 "for the bytes to be made, so the storage may be faster. Use more cores or hosts.",
             )
+        elif self.is_cpu_bound:
+            is_upload = not self.sees_cache and self._workload.storage.storage_options.s3_checksum != "off"
+            cheaper = ", or try storage.storage_options.s3_checksum=crc32" if is_upload else ""
+            yield Finding(
+                kind="checkpoint_client_cpu",
+                message=f"The client limited the rate of saving: the ranks kept all their cores busy, so the "
+                f"storage may be faster. Use more cores or hosts{cheaper}.",
+            )
+
+    @property
+    def is_cpu_bound(self) -> bool:
+        saves = self.finished.get("save", [])
+        elapsed_s = sum(each.elapsed_s for each in saves)
+        return elapsed_s >= 1 and sum(each.cpu_s for each in saves) > SATURATED * self._cores * elapsed_s
 
     def unknown(self) -> Iterator[Unknown]:
         if reason := self._cache_unknown:

@@ -45,7 +45,11 @@ class Checkpoints:
         self._deadline = stalls.Deadline("it", workload.timeout)
         self.job = CheckpointJob(workload, schedule, store_type, seed, request.drop_in)
         self.collector = CheckpointCollector(
-            workload, layout, sees_cache=store.folder is not None, counts_retries=store.retries is not None
+            workload,
+            layout,
+            cluster.cores(workload.ranks),
+            sees_cache=store.folder is not None,
+            counts_retries=store.retries is not None,
         )
         self.modules = [
             store_type.__module__,

@@ -11,7 +11,7 @@ from trainmark.core.secrets import REDACTED, is_secret
 from trainmark.core.units import name_all
 from trainmark.data import pagecache
 from trainmark.data.stores.base import Store
-from trainmark.workload.locations import OBJECT_STORES, store_name
+from trainmark.workload.locations import store_name
 from trainmark.workload.schema import Workload
 
 Holds = Literal["data", "checkpoints"]
@@ -25,18 +25,9 @@ def find(holds: Holds, store: Store, name: str, workload: Workload, cluster: Clu
     """Describe where the store's file `name` is, or is going to be. Hosts that agree share a record."""
     hosts = [each.name for each in cluster.hosts(workload.ranks)]
     if store.folder is None:
-        return [Mount(holds=holds, kind=store_name(workload), source=_endpoints(workload), hosts=hosts)]
+        return [Mount(holds=holds, kind=store_name(workload), source=store.endpoint, hosts=hosts)]
     found = cluster.on_hosts(workload.ranks, mount_of, holds, store.folder / name)
     return merged(each.model_copy(update={"hosts": [host]}) for host, each in zip(hosts, found, strict=True))
-
-
-def _endpoints(workload: Workload) -> str | None:
-    """They may come from the environment or an AWS profile, which the stored settings do not show."""
-    if store_name(workload) not in OBJECT_STORES:
-        return None
-    from trainmark.data.stores.s3.client import Client  # it is slow to import
-
-    return ", ".join(each.name for each in Client(workload).endpoints)
 
 
 def mount_of(holds: Holds, path: Path) -> Mount:

@@ -90,12 +90,12 @@ class CheckpointWorker:
         worker.idle_barrier()  # no rank's time includes the reading of the counters
         worker.progress(f"saving {folder}")
         record = CheckpointRecord("save", epoch, step, time.time())
-        start = perf_counter()
+        cpu_s, start = time.process_time(), perf_counter()
         wait = backend.save(folder)
         if self._settings.rank_sync:
             worker.idle_barrier()
         record.blocked_s = record.elapsed_s = perf_counter() - start
-        self._pending = record, start, wait
+        record.cpu_s, self._pending = time.process_time() - cpu_s, (record, start, wait)
         if self._settings.mechanism != "dcp_async":
             self.finish_save()
 

@@ -117,6 +117,8 @@ class Sweep:
                 limit = Limit("cache_limit", "This may be the page cache's rate; set checkpoint.fsync=true.")
             elif phase == "save" and saved.making_share > MOST:
                 limit = levelling.client_limit("its CPU could not make the bytes any faster")
+            elif phase == "save" and saved.is_cpu_bound:
+                limit = levelling.client_limit("the ranks kept all their cores busy")
             elif not limit and ranks > driver.cluster.cores(ranks):
                 limit = Limit("no_limit_found", "There were more ranks than cores, which may be the limit.")
             self._measured[phase][index] = Measured(metric.value, limit)

@@ -32,6 +32,7 @@ class _Streams(IterableDataset[_Item]):
         worker = get_worker_info()
         index = worker.id if worker else 0
         if self.epoch.value == _NO_EPOCH:
+            self.feed.open_store()  # a spawned worker finds its credentials before the first epoch
             return
         buffers = self.feed.workload.reader_depth + 2 if worker else 1
         tensors: dict[int, torch.Tensor] = {}
@@ -63,6 +64,7 @@ class Pytorch(Loader):
         super().__init__(feed)
         reader = feed.workload.reader
         workers = feed.streams if reader.read_threads else 0
+        feed.open_store()  # forked workers inherit the credentials that it finds
         self._streams = _Streams(feed, pins := reader.pin_memory and torch.cuda.is_available())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores

@@ -19,6 +19,8 @@ class Store(ABC):
 
     folder: Path | None = None
     """The folder, if these are plain files. They may then be evicted, mapped and opened directly."""
+    endpoint: str | None = None
+    """The servers, if there are any, for the result to record."""
     alignment = 1
     """Offsets, lengths and addresses of reads are multiples of this, which divides 4096."""
     scan_bytes = 1 << 20

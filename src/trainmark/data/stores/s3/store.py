@@ -31,7 +31,6 @@ class S3(Store):
         self._prefix = self._client.prefix
         self.location = f"s3://{self._client.bucket}/{self._prefix}".removesuffix("/")
         self.endpoint = ", ".join(each.name for each in self._client.endpoints)
-        """The servers, and any proxy, for the result to record."""
         self._part_bytes = find_part_bytes(workload.storage.storage_options)
         self._sizes: dict[str, int] = {}
 
