@@ -182,3 +182,14 @@ def test_eviction_needs_no_flush_of_the_device_even_for_dirty_pages(monkeypatch)
     assert pagecache.resident_share([path]) == 1
     pagecache.evict(path, sync=False)
     assert pagecache.resident_share([path]) == 0
+
+
+@given(st.lists(st.sampled_from([0, 100, 4096, 5000, 9000, 70_000]), max_size=12), st.booleans())
+def test_whole_files_are_read_whole_whatever_size_the_last_had(sizes, direct):
+    Path("data").mkdir(exist_ok=True)
+    reader = Reader(Local(workload_of(reader__odirect=direct)))
+    for size in (each for size in sizes for each in (size, size)):
+        if not (path := Path(f"data/{size}")).exists():
+            path.write_bytes(os.urandom(size))
+        assert reader.fetch(path.name) == path.read_bytes()
+    assert reader.cost.bytes_read == 2 * sum(sizes)

@@ -105,7 +105,7 @@ class Feed:
             size = self.files.file_bytes(self.format_type)
         if self.format_type.access == "none" or self.workload.reader.queue_depth > 1:
             size = 0
-        memory = Reader(self.open_store()).buffer(int(size) + 1)
+        memory = Reader(self.open_store()).buffer(int(size) + PAGE_BYTES)
         np.frombuffer(memory, np.uint8)[: int(size) : PAGE_BYTES] = 0
         return memory
 

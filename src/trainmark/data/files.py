@@ -12,6 +12,7 @@ import numpy as np
 
 from trainmark.core.errors import DataError, first_line
 from trainmark.data.stores.base import Store
+from trainmark.data.stores.queues import Source
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -110,12 +111,14 @@ class Reader:
         self.read_ahead: ReadRanges | None = None
         """Reads ranges of a file side by side, if this reader has a queue."""
         self._buffer = memory or memoryview(b"")
+        self._last_size = 0
+        self._trial: memoryview | None = None
 
     def buffer(self, size: int) -> memoryview:
         """Return a page-aligned buffer of at least `size` bytes. Earlier views stay valid if it grows."""
         if size > len(self._buffer):
             memory = np.empty(size + size // 4 + 2 * PAGE_BYTES, np.uint8)
-            self._buffer = memory[-memory.ctypes.data % PAGE_BYTES :].data
+            self._trial, self._buffer = None, memory[-memory.ctypes.data % PAGE_BYTES :].data
         return self._buffer
 
     def fetch(self, name: str) -> memoryview:
@@ -123,22 +126,36 @@ class Reader:
         start = perf_counter()
         source = self.store.open_whole(name)
         try:
-            size, got = source.size, 0
-            span = size + -size % self.store.alignment
-            view = self._buffer if span <= len(self._buffer) else self.buffer(span)
-            most = self.transfer_bytes or span
-            while got < size:
-                if not (more := source.read_into(got, view[got : min(span, got + most)])):
-                    raise cut_short(got, size)
-                got += more
+            view, got = self._buffer, 0
+            # Each system call costs a turn at the GIL. So a file's size is not asked for if a read that had
+            # room for more gave as many bytes as the last file had.
+            if self._trial:
+                got = source.read_into(0, self._trial)
+            if not got or got != self._last_size:
+                view, got = self._read_rest(source, got)
         finally:
             source.close()
         stats, seconds = self.cost, perf_counter() - start
         stats.bytes_read += got
-        stats.slack_bytes += -size % PAGE_BYTES
+        stats.slack_bytes += -got % PAGE_BYTES
         stats.read_s += seconds
         stats.latencies_s.append(seconds)
-        return view[:size]
+        return view[:got]
+
+    def _read_rest(self, source: Source, got: int) -> tuple[memoryview, int]:
+        """Read on from `got` to the end. A trial read is made only while the files have one size."""
+        size, begun = source.size, self._buffer[:got]
+        span = size + -size % self.store.alignment
+        view, most = self.buffer(span + PAGE_BYTES), self.transfer_bytes or span
+        if view.obj is not begun.obj:
+            view[:got] = begun
+        while got < size:
+            if not (more := source.read_into(got, view[got : min(span, got + most)])):
+                raise cut_short(got, size)
+            got += more
+        is_alike = size == self._last_size and self.store.folder is not None and not self.transfer_bytes
+        self._last_size, self._trial = size, view[: span + PAGE_BYTES] if is_alike else None
+        return view, size
 
     def open(self, name: str) -> "closing[File]":
         return closing(File(self, name))

@@ -31,10 +31,10 @@ def prefetch_in_threads(
     prefetchers = deque(_Prefetcher(stream, depth) for stream in streams)
     while prefetchers:
         prefetcher = prefetchers.popleft()
+        prefetcher.free_slots.put(None)  # now, so that its reader need not wait for this thread to wake
         if isinstance(batch := prefetcher.take(while_waiting), BaseException):
             raise batch
         if batch is not None:
-            prefetcher.free_slots.put(None)
             prefetchers.append(prefetcher)
             yield batch
 

@@ -23,11 +23,14 @@ _MAX_IDLE_FILES = 256
 
 
 class _Source:
-    __slots__ = ("fd", "size")
+    __slots__ = ("fd",)
 
     def __init__(self, path: str, flags: int) -> None:
         self.fd = os.open(path, flags)
-        self.size = os.lseek(self.fd, 0, os.SEEK_END)
+
+    @property
+    def size(self) -> int:
+        return os.lseek(self.fd, 0, os.SEEK_END)
 
     def read_into(self, offset: int, view: memoryview) -> int:
         return os.preadv(self.fd, (view,), offset)

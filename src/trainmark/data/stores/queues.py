@@ -10,7 +10,8 @@ from typing import Any, Protocol
 class Source(Protocol):
     """A file that is open for reading."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def read_into(self, offset: int, view: memoryview) -> int:
         """Read into `view` and return the number of bytes read, which is 0 at the end of the file."""
