@@ -101,6 +101,18 @@ def test_latency_is_blamed_on_the_queue_and_a_full_pipe_on_the_storage(
     assert value(result, "bytes_read") == 12 * 40_128 and value(result, "requests_in_flight") <= 1
 
 
+@pytest.mark.parametrize(
+    ("given", "supplied_s", "verdict"),
+    [
+        ({"reader__queue_depth": 8}, 8.5, "pass"),
+        ({"reader__queue_depth": 8}, 20, "inconclusive"),
+        ({"format": "webdataset", "files": 4, "per_file": 2, "shuffle": "seed"}, 20, "inconclusive"),
+    ],
+)
+def test_an_epoch_that_was_read_ahead_during_its_first_step_is_no_pass(given, supplied_s, verdict):
+    assert judge(evidence_of({"compute_s": 9.9, "supplied_s": supplied_s}, **given))[0].verdict == verdict
+
+
 def test_without_one_cause_the_candidates_are_listed_with_their_shares():
     evidence = evidence_of({"read_s": 4.0, "preprocess_s": 3.5})
     assert "storage 40%, preprocessing 35%, decoding 25%." in judge(evidence)[0].cause

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import struct
 import tarfile
 from pathlib import Path
@@ -15,11 +16,12 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from workloads import batches_of, write_here
+from workloads import batches_of, workload_of, write_here
 
 import trainmark
 from trainmark import UsageError
 from trainmark.data.catalog import FORMATS
+from trainmark.data.dataset import discovery
 from trainmark.data.dataset.inventory import Inventory
 from trainmark.data.dataset.manifest import Manifest
 from trainmark.data.feed import Feed
@@ -160,6 +162,17 @@ def test_patterns(pattern, files):
     Path("mine/._shard-000.tar").write_text("A resource fork")
     workload, _ = survey(dataset__train_files=pattern() if callable(pattern) else pattern)
     assert (workload.dataset.format, workload.dataset.num_files_train) == ("webdataset", files)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a/*.tar", "a/{1,2}.tar", "a", "**/*.tar", "*/1.tar", "{a,b}/**/1.*", "a/1", "c"]
+)
+def test_a_store_that_only_lists_matches_as_a_file_system_does(pattern):
+    for name in ("a/1.tar", "a/2.tar", "a/.3.tar", "a/1.bin", "a/deep/1.tar", "a1.tar", "b/1.tar"):
+        at(f"data/{name}").touch()
+    on_disk = {os.path.relpath(path, "data") for path in discovery.matching_files(pattern, ["data"])}
+    assert set(discovery.matching_names(pattern, Local(workload_of()))) == on_disk
+    assert bool(on_disk) == (pattern != "c")
 
 
 def test_patterns_may_lie_in_the_data_folder_and_a_count_limits_them():

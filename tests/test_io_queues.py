@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -188,7 +189,7 @@ def test_eviction_needs_no_flush_of_the_device_even_for_dirty_pages(monkeypatch)
 def test_whole_files_are_read_whole_whatever_size_the_last_had(sizes, direct):
     Path("data").mkdir(exist_ok=True)
     reader = Reader(Local(workload_of(reader__odirect=direct)))
-    for size in (each for size in sizes for each in (size, size)):
+    for size in np.repeat(sizes, 2).astype(int).tolist():
         if not (path := Path(f"data/{size}")).exists():
             path.write_bytes(os.urandom(size))
         assert reader.fetch(path.name) == path.read_bytes()

@@ -26,8 +26,10 @@ from workloads import (
     ids_read,
     rank_peak_bytes,
     run,
+    train_files,
     value,
     words,
+    write_here,
 )
 
 import trainmark
@@ -109,6 +111,22 @@ def test_samples_are_read_by_range_and_large_files_are_written_in_parts(server, 
         if verb == "GET" and path.endswith("binary")
     ]
     assert len(set(spans)) == 10 and value(result, "bytes_read") == pytest.approx(10 << 20, rel=0.001)
+
+
+def test_own_shards_behind_latency_are_found_and_the_queue_is_named_as_the_limit(server, proxy, prefix, url):
+    write_here(format="webdataset", files=40, per_file=2)
+    for number, path in enumerate(train_files()):
+        server.client.put_object(Bucket="bucket", Key=f"{prefix}/a/{number:02}.tar", Body=path.read_bytes())
+    before, proxy.delay_s = server.objects(prefix), 0.05
+    given = {"train.total_training_steps": 8, "train.computation_time": "15ms"}
+    given |= {"reader.data_loader": "native", "reader.batch_size": 2, "reader.read_threads": 1}
+    given |= {"reader.sample_shuffle": "off", "dataset.train_files": f"{url}/a/{{00..31}}.tar"}
+    result = trainmark.io("image_text", **given)
+    assert "Found 32 webdataset files" in result.warnings[0] and server.objects(prefix) == before
+    check = result.check("accelerator_utilization")
+    assert check.verdict == "fail" and re.fullmatch(r"Set reader.queue_depth=\d+\.", check.advice), (
+        check.cause
+    )
 
 
 def test_a_large_archive_is_streamed_and_numpy_reads_it(server, prefix, url):

@@ -36,7 +36,7 @@ class Records:
     def __init__(self, reader: Reader, codec: Format, files: Files, phase: Phase, *, decode: bool) -> None:
         self._reader, self._codec, self._files, self._name_of = reader, codec, files, files.namer()
         self._per_file, self._decode, self._held = phase.samples_per_file, decode, files.counter()
-        self._file_count = phase.files
+        self._phase = phase
 
     def one_at_a_time(self, runs: Iterable[Run], max_open: int) -> Iterator[Record]:
         """A random-access format keeps `max_open` files open, or with 0 opens a file for each sample."""
@@ -119,10 +119,10 @@ class Records:
         has_ring = isinstance(reader.store, Local) and reader.store.uses_uring()
         if not is_plain:
             yield from self.one_at_a_time(runs, max_open)
-        elif is_small and has_ring and self._file_count <= scattered.MAX_FILES:
-            allow_open_files(workload.readers * self._file_count + OTHER_DESCRIPTORS)
+        elif is_small and has_ring and self._phase.files <= scattered.MAX_FILES:
+            allow_open_files(workload.readers * self._phase.files + OTHER_DESCRIPTORS)
             planner = Reader(type(reader.store)(workload))
-            reads = scattered.ScatteredReads(planner, depth, self._per_file, self._locator(planner))
+            reads = scattered.ScatteredReads(planner, depth, self._phase, self._locator(planner))
             yield from reads.read(reader, runs, self._decode)
         else:
             with closing(ReadAhead(reader, workload, depth)) as ahead:

@@ -17,18 +17,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainmark.core.units import ceil_div
 from trainmark.data.files import Reader, ReadStats, reading_from, unreadable
 from trainmark.data.formats.base import Locate
 from trainmark.data.random_bytes import Array
 from trainmark.data.sampler import Run
 from trainmark.data.stores import uring
 from trainmark.data.stores.local import Local
+from trainmark.workload.phases import Phase
 
 MAX_SAMPLE_BYTES = 64 << 10
 MAX_FILES = 1024
 
 _BLOCKS = 4
-_DEPTHS_IN_A_BLOCK = 4
+_MAX_DEPTHS_IN_A_BLOCK = 4
 
 
 class Located(NamedTuple):
@@ -69,10 +71,16 @@ class ScatteredReads:
     """A thread of its own drives the ring, as in read_ahead.py, and reads metadata through `planner`."""
 
     def __init__(
-        self, planner: Reader, depth: int, per_file: int, locate_in: Callable[[int], Located]
+        self, planner: Reader, depth: int, phase: Phase, locate_in: Callable[[int], Located]
     ) -> None:
-        self._planner, self._depth, self._per_file, self._locate_in = planner, depth, per_file, locate_in
-        self._size = _DEPTHS_IN_A_BLOCK * depth
+        self._planner, self._depth, self._per_file, self._locate_in = (
+            planner,
+            depth,
+            phase.samples_per_file,
+            locate_in,
+        )
+        # A block is ready only as a whole, so it is no larger than a batch, unless the depth needs that.
+        self._size = min(_MAX_DEPTHS_IN_A_BLOCK * depth, max(phase.batch_size, ceil_div(depth, 2)))
         self._cpu_s = 0.0
         self._opened: dict[int, tuple[Locate, int, float]] = {}
         self._ready: SimpleQueue[tuple[_Block, ReadStats] | BaseException | None] = SimpleQueue()

@@ -13,6 +13,7 @@ from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import format_rate, format_seconds, name_ranks, plural
+from trainmark.data.catalog import layout_of
 from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
@@ -62,6 +63,13 @@ class PhaseEvidence:
     deeper: DeeperQueue | None = None
 
     @property
+    def lasting_utilization(self) -> float:
+        """Prefetching during the first step flatters a short epoch, so the readers' rate must keep up too."""
+        supplied_s = max(each.supplied_s for each in self.sums.ranks)
+        computed_s = self.phase.compute.expected_s * self.phase.steps * self.sums.epochs
+        return min(self.sums.utilization, computed_s / supplied_s if supplied_s else 1.0)
+
+    @property
     def disturbed(self) -> Load | None:
         """The machine on which other work may have cost the most."""
         found = (each for each in self.loads if each.is_disturbed)
@@ -90,6 +98,12 @@ def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
     reason = f"over {plural(sums.epochs, 'epoch')}"
     update: dict[str, object] = {"value": sums.utilization, "verdict": "pass", "reason": reason}
     if sums.utilization >= threshold:
+        if _reads_far_ahead(evidence) and (lasting := evidence.lasting_utilization) < threshold:
+            update["verdict"], update["advice"] = "inconclusive", "Use more files, for a longer epoch."
+            update["cause"] = (
+                "Much of an epoch was read ahead during its first step, which utilization leaves out. Over "
+                f"whole epochs, the readers' rate would give {lasting:.0%}."
+            )
         return check.model_copy(update=update), None
     cause = find_cause(evidence, sums.utilization)
     verdict = "inconclusive" if evidence.is_spoiled(cause) else "fail"
@@ -101,9 +115,9 @@ def judge(evidence: PhaseEvidence) -> tuple[Check, Finding | None]:
     return check.model_copy(update=update), finding
 
 
-def suspects_storage(evidence: PhaseEvidence, utilization: float) -> bool:
+def suspects_storage(evidence: PhaseEvidence) -> bool:
     """Whether reads held up a phase that missed its target or has none, so that a deeper queue may help."""
-    sums, workload = evidence.sums, evidence.workload
+    sums, workload, utilization = evidence.sums, evidence.workload, evidence.lasting_utilization
     if evidence.phase.compute.expected_s:
         is_due = utilization < workload.metric.au
     else:
@@ -265,9 +279,7 @@ def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Par
         return _Part("client_cpu", Candidate("the client's work in reading", lost_s, text, advice))
 
     # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
-    pair = workload.loader_key, workload.format_key
-    is_opaque = pair == ("tensorflow", "tfrecord") or workload.loader_key == "native_dali"
-    if is_opaque and total.user_s > MOST * min(total.metered_s, total.read_s):
+    if _is_opaque(workload) and total.user_s > MOST * min(total.metered_s, total.read_s):
         each = format_seconds(total.user_s / total.samples)
         text = f"The loader's own work: reading and parsing take {each} of CPU time a sample."
         advice = "Run with reader.data_loader=native, which times the storage apart."
@@ -328,6 +340,22 @@ def _beside_queue(evidence: PhaseEvidence, storage: _Part) -> Iterator[_Part]:
     advice = f"Set reader.queue_depth={deeper.depth}."
     yield _Part("client_queue", Candidate("the client's queue", queue_s, text, advice))
     yield _Part("storage", storage.candidate._replace(lost_s=storage.candidate.lost_s - queue_s))
+
+
+def _reads_far_ahead(evidence: PhaseEvidence) -> bool:
+    """Whether a queue, or a shuffle buffer of trainmark's own, adds to the batches that are prefetched."""
+    workload, reader = evidence.workload, evidence.workload.reader
+    is_sequential = (
+        layout_of(workload.format_key).access == "sequential" and evidence.phase.samples_per_file > 1
+    )
+    has_buffer = is_sequential and reader.sample_shuffle != "off" and not _is_opaque(workload)
+    return has_buffer or reader.queue_depth > 1
+
+
+def _is_opaque(workload: Workload) -> bool:
+    """Whether the loader's library reads the files by itself."""
+    by_tensorflow = (workload.loader_key, workload.format_key) == ("tensorflow", "tfrecord")
+    return (by_tensorflow and workload.reader.queue_depth == 1) or workload.loader_key == "native_dali"
 
 
 def _is_threaded(evidence: PhaseEvidence) -> bool:

@@ -21,16 +21,8 @@ class Trial:
     """Whether it might have reached the threshold on a quiet host."""
 
 
-def lasting_utilization(evidence: bottleneck.PhaseEvidence) -> float:
-    """Prefetching during the first step flatters a short epoch, so the readers' own rate must keep up too."""
-    phase = evidence.phase
-    supplied_s = max(each.supplied_s for each in evidence.sums.ranks)
-    pace = phase.compute.expected_s * phase.steps / supplied_s if supplied_s else 1.0
-    return min(evidence.sums.utilization, pace)
-
-
 def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
-    if (utilization := lasting_utilization(evidence)) >= evidence.workload.metric.au:
+    if (utilization := evidence.lasting_utilization) >= evidence.workload.metric.au:
         return Trial(utilization, None)
     cause, busy = bottleneck.find_cause(evidence, utilization), evidence.disturbed
     return Trial(utilization, cause, f", while {busy.other_work}" if busy else "", evidence.is_spoiled(cause))

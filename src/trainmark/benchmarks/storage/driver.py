@@ -11,7 +11,6 @@ from trainmark.benchmarks.hosts import measure as hosts
 from trainmark.benchmarks.storage import (
     bottleneck,
     caches,
-    capacity,
     depth_probe,
     epochs,
     mounts,
@@ -202,7 +201,7 @@ class Driver:
 
     def _probe_depth(self, executor: JobExecutor, feed: Feed) -> None:
         evidence, ranks = self.collector.evidence("train"), self.workload.ranks
-        if bottleneck.suspects_storage(evidence, capacity.lasting_utilization(evidence)):
+        if bottleneck.suspects_storage(evidence):
             self.collector.deeper = depth_probe.probe(
                 evidence,
                 feed,

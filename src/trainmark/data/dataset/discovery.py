@@ -1,13 +1,17 @@
 """Find the files of a user's own data set by their names: from glob patterns, or by the usual layouts."""
 
+import bisect
+import functools
 import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+import bracex
 from wcmatch import glob
-from wcmatch._wcparse import PatternLimitException
 
 from trainmark.core import stalls
 from trainmark.core.errors import UsageError
@@ -15,9 +19,11 @@ from trainmark.data.formats.base import Format
 from trainmark.data.stores.base import Store
 from trainmark.workload.listings import Split
 
+T = TypeVar("T")
+
 MAX_EXPANSIONS = 100_000
 
-_FLAGS = glob.GLOBSTAR | glob.BRACE | glob.NODIR
+_MAGIC = re.compile(r"[*?\[{]")
 _COMPLETIONS = ("", "/**", ".bin")
 """A pattern may also name a folder, or the prefix of Megatron's two files."""
 _FOLDERS: dict[Split, tuple[str, ...]] = {
@@ -38,43 +44,52 @@ _BY_SUFFIX = {
 
 def fixed_part(pattern: str) -> tuple[str, str]:
     """Split a pattern into the folder that holds all its matches, and the rest."""
-    folder = re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
+    folder = _MAGIC.split(pattern)[0].rpartition("/")[0]
     return folder or ("/" if pattern.startswith("/") else ""), pattern.removeprefix(folder).lstrip("/")
 
 
 def matching_files(pattern: str, folders: Iterable[str]) -> list[str]:
     """Return the absolute paths that a pattern matches in the first of `folders` where it matches any."""
-    head, rest = fixed_part(os.path.expanduser(pattern.rstrip("/")))
-    for folder in folders:
-        root = os.path.abspath(Path(folder, head))  # noqa: PTH100
-        for ending in _COMPLETIONS:
-            with_limit = glob.iglob(
-                rest + ending, flags=_FLAGS | glob.FOLLOW, root_dir=root, limit=MAX_EXPANSIONS
-            )
-            if found := [os.path.join(root, name) for name in _expanded(pattern, with_limit)]:  # noqa: PTH118
-                return found
-    return []
+
+    def matches(folder: str, plain: str) -> Iterable[Path]:
+        head, rest = fixed_part(os.path.expanduser(plain))
+        root = Path(os.path.abspath(Path(folder, head)))  # noqa: PTH100
+        if _MAGIC.search(rest):
+            return map(root.joinpath, glob.iglob(rest, flags=glob.GLOBSTAR | glob.NODIR, root_dir=root))
+        return filter(Path.is_file, [root / rest])
+
+    by_folder = (_first_matches(pattern, functools.partial(matches, folder)) for folder in folders)
+    return list(map(str, next(filter(None, by_folder), [])))
 
 
 def matching_names(pattern: str, store: Store) -> list[str]:
     """Return the names that a relative pattern matches in a store that can only list."""
-    head, rest = fixed_part(pattern.rstrip("/"))
-    inside = {name.removeprefix(head).lstrip("/"): name for name in stalls.ticking(store.list(head))}
+    names = sorted(stalls.ticking(store.list(fixed_part(pattern.rstrip("/"))[0])))
+
+    def matches(plain: str) -> Iterable[str]:
+        start = _MAGIC.split(plain)[0]
+        near = names[
+            bisect.bisect_left(names, start) : bisect.bisect_left(names, start + chr(sys.maxunicode))
+        ]
+        if start == plain:
+            return [name for name in near[:1] if name == plain]
+        return glob.globfilter(near, plain, flags=glob.GLOBSTAR)
+
+    return _first_matches(pattern, matches)
+
+
+def _first_matches(pattern: str, matches: Callable[[str], Iterable[T]]) -> list[T]:
+    """`matches` takes a pattern without braces."""
+    try:
+        plain = bracex.expand(pattern.rstrip("/"), limit=MAX_EXPANSIONS)
+    except bracex.ExpansionLimitException:
+        raise UsageError(f"the braces of {pattern} stand for over {MAX_EXPANSIONS:,} names; use *") from None
     for ending in _COMPLETIONS:
-
-        def matches(ending: str = ending) -> Iterable[str]:
-            yield from glob.globfilter(list(inside), rest + ending, flags=_FLAGS, limit=MAX_EXPANSIONS)
-
-        if found := [inside[name] for name in _expanded(pattern, matches())]:
+        if found := [
+            name for each in stalls.ticking(plain) for name in stalls.ticking(matches(each + ending))
+        ]:
             return found
     return []
-
-
-def _expanded(pattern: str, names: Iterable[str]) -> Iterable[str]:
-    try:
-        return list(stalls.ticking(names))
-    except PatternLimitException:
-        raise UsageError(f"the braces of {pattern} stand for over {MAX_EXPANSIONS:,} names; use *") from None
 
 
 def of_format(names: Iterable[str], codec: Format) -> list[str]:
