@@ -12,6 +12,7 @@ from support import Command, require_containment
 from trainmark.cli.main import main
 
 pytest_plugins = ["tiers", "guards", "isolation", "fork_servers", "caches"]
+_HAVE_THE_LONGEST_TESTS = ("test_planted.py", "test_scaling_layouts.py")
 
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it
     from hypothesis import HealthCheck, settings
@@ -29,20 +30,21 @@ gc.set_threshold(50_000)  # or importing torch and TensorFlow is much slower
 
 
 def pytest_collection_modifyitems(items):
-    """Run the files that have only quick tests last, and within a file the cases of one loader together.
+    """Run long tests first and quick files last, and within a file the cases of one loader together.
 
-    The quick files keep both workers busy until the end. A loader's library has its own fork servers, which
+    That keeps all workers busy until the end. A loader's library has its own fork servers, which
     take seconds to start, and only the last four are kept.
     """
 
     def loader_of(item):
         return str(item.callspec.params.get("loader", "")) if hasattr(item, "callspec") else ""
 
-    def is_quick(file):
-        return not any(item.get_closest_marker(name) for item in file for name in ("ranks", "slow"))
+    def place(file):
+        is_quick = not any(item.get_closest_marker(name) for item in file for name in ("ranks", "slow"))
+        return file[0].path.name not in _HAVE_THE_LONGEST_TESTS, is_quick
 
     files = [list(group) for _, group in itertools.groupby(items, key=lambda item: item.path)]
-    items[:] = [item for file in sorted(files, key=is_quick) for item in sorted(file, key=loader_of)]
+    items[:] = [item for file in sorted(files, key=place) for item in sorted(file, key=loader_of)]
 
 
 @pytest.fixture(autouse=True)
