@@ -123,6 +123,7 @@ def test_without_one_cause_the_candidates_are_listed_with_their_shares():
 @pytest.mark.parametrize("others", [{"host_user_s": 20.0}, {"host_user_s": 2.0, "host_system_s": 18.0}])
 def test_a_measured_cause_stays_on_a_busy_host_which_is_named_beside_it(others):
     check, _ = judge(evidence_of({"cpu_s": 2.0, "user_s": 2.0} | others))
+    assert "gave 9.9 B/s where the threshold needs 17.8 B/s" in check.cause
     assert check.cause.startswith("The storage") and "1.8 of 2 cores on client" in check.reason
 
 

@@ -140,7 +140,7 @@ def test_without_a_plug_in_the_prefix_is_not_stored():
     assert stored(workload.model_dump()) == keys(workload) == ("npy", "parallel_fs", "pytorch")
 
 
-@pytest.mark.parametrize("name", ["trainmark:nosuch", "trainmark:webdataset", "trainmark:", "plug-in:npz"])
+@pytest.mark.parametrize("name", ["trainmark:nosuch", "trainmark:hex", "trainmark:", "plug-in:npz"])
 def test_a_prefix_needs_a_built_in(installed, name):
     with pytest.raises(UsageError, match=f"dataset.format={name}: no such built-in format; choose from npz"):
         attempt(format=name)

@@ -34,14 +34,14 @@ def test_every_format_works_on_another_store(name):
 
 
 @pytest.mark.alone
-def test_slow_storage_is_measured_and_blamed(monkeypatch):
+def test_slow_reads_are_measured_and_a_queue_is_advised(monkeypatch):
     monkeypatch.setenv("SLOW_S", "0.1")
     result = run(generate=True, format="npy", files=24, ranks=2, compute="25ms", **SLOW)
-    assert [finding.kind for finding in result.findings] == ["storage"]
+    assert [finding.kind for finding in result.findings] == ["client_queue"]
     assert 0.19 < value(result, "accelerator_utilization") < 0.28
     assert 0.1 <= result.metric("read_latency", epoch=1).stats.median < 0.13
     assert 15 < value(result, "read_bandwidth") / 1152 <= 20
-    assert "needs 82.9 kB/s" in result.check("accelerator_utilization").cause
+    assert result.check("accelerator_utilization").advice.startswith("Set reader.queue_depth=")
 
 
 @pytest.mark.alone

@@ -45,7 +45,10 @@ def limits_model(targets: Iterable[Target], floors: Iterable[type[BaseModel]] = 
         for each in targets
     }
     fields |= {name: (own.annotation, own) for each in floors for name, own in each.model_fields.items()}
-    return create_model("Limits", __base__=Section, **fields)
+    # Looking for docstrings would parse this module's source in every run.
+    return create_model(
+        "Limits", __base__=Section, __cls_kwargs__={"use_attribute_docstrings": False}, **fields
+    )
 
 
 @functools.cache
