@@ -5,6 +5,7 @@ import itertools
 import os
 import struct
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -16,7 +17,7 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from workloads import batches_of, workload_of, write_here
+from workloads import batches_of, feed_of, workload_of, write_here
 
 import trainmark
 from trainmark import UsageError
@@ -94,13 +95,16 @@ def bare(**given):
     return survey("job.yaml", **given)
 
 
-def samples_read(workload, epoch=1):
+def feeds_of(workload):
     format_type, store = FORMATS.load(workload.format_key), Local(workload)
     inventory = Inventory(store, format_type, Manifest(store), "", lambda _: None, workload.listings)
     files = inventory.find(format_type.adapt(series_of(workload, "train")))
     phase = phases_of(workload)[0]
-    feeds = [Feed(workload, phase, files, format_type, Local, rank, 0) for rank in range(workload.ranks)]
-    return [data for feed in feeds for _, data in batches_of(feed, epoch)[0]]
+    return [Feed(workload, phase, files, format_type, Local, rank, 0) for rank in range(workload.ranks)]
+
+
+def samples_read(workload, epoch=1):
+    return [data for feed in feeds_of(workload) for _, data in batches_of(feed, epoch)[0]]
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -170,8 +174,8 @@ def test_patterns(pattern, files):
 def test_a_store_that_only_lists_matches_as_a_file_system_does(pattern):
     for name in ("a/1.tar", "a/2.tar", "a/.3.tar", "a/1.bin", "a/deep/1.tar", "a1.tar", "b/1.tar"):
         at(f"data/{name}").touch()
-    on_disk = {os.path.relpath(path, "data") for path in discovery.matching_files(pattern, ["data"])}
-    assert set(discovery.matching_names(pattern, Local(workload_of()))) == on_disk
+    on_disk = {os.path.relpath(path, "data") for path in discovery.matching_files(pattern, ["data"]).names}
+    assert set(discovery.matching_names(pattern, Local(workload_of())).names) == on_disk
     assert bool(on_disk) == (pattern != "c")
 
 
@@ -202,6 +206,46 @@ def test_the_usual_layouts_are_found_in_a_data_folder(name, train, valid):
     assert [each.available for each in phases_of(workload)] == [8, 3]
 
 
+@pytest.mark.parametrize(
+    ("classes", "given", "files", "said"),
+    [
+        (["cat", "test_tube", "odd [1]"], {"dataset__data_folder": "own"}, 3, None),
+        (["cat", "train"], {"dataset__data_folder": "own"}, 1, "not read, such as cat/0.jpg"),
+        (["odd [1]"], {"dataset__train_files": "own/odd [1]"}, 1, None),
+        (["a", "c"], {"dataset__train_files": "own/{a..e}/0.jpg"}, 2, "No file matches 3 of the names that"),
+        (["train", "val"], {"dataset__train_files": "own"}, 2, "val/0.jpg, which seem to be for evaluation"),
+    ],
+)
+def test_files_that_are_left_out_or_seem_wrong_get_a_note(classes, given, files, said):
+    for name in classes:
+        Image.new("L", (4, 4)).save(at(f"own/{name}/0.jpg"))
+    if "dataset__train_files" in given:
+        Path("own/loop").symlink_to(".")
+    workload, notes = bare(dataset__format="jpeg", **given)
+    assert workload.dataset.num_files_train == files
+    assert [said in note for note in notes[:-1]] == ([True] if said else [])
+
+
+def test_the_counts_that_were_found_give_the_same_files_again():
+    shards("tar")
+    found = survey(dataset__train_files="mine")[0]
+    counts = found.dataset.model_dump(include={"num_files_train", "num_samples_per_file"})
+    again = survey(dataset__train_files="mine", **{f"dataset.{key}": each for key, each in counts.items()})[0]
+    assert again.listings == found.listings
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tfrecord", "generated"])
+def test_a_reader_that_begins_in_the_middle_of_a_shard_does_not_walk_to_there(suffix):
+    if suffix == "generated":
+        write_here(**(given := {"format": "webdataset", "files": 1, "per_file": 202}))
+        feed = feed_of(ranks=2, **given)
+    else:
+        shards(suffix, [202])
+        feed = feeds_of(survey(dataset__train_files="mine", ranks=2)[0])[0]
+    batches, stats = batches_of(replace(feed, rank=1))
+    assert batches[0][0] == [101] and len(stats.latencies_s) < 30
+
+
 def test_class_folders_of_images_of_any_size():
     for split, side in (("train", 9), ("val", 5)):
         for number in range(4):
@@ -218,7 +262,7 @@ def test_a_files_only_sample_is_the_whole_file_whatever_its_shape(kind, depth):
     for index, array in enumerate(arrays):
         if kind.endswith("h5"):
             with h5py.File(at(f"own/{index}.{kind}"), "w") as file:
-                file.create_dataset("volume", data=array, chunks=kind != "h5" or None)
+                file.create_dataset("scan/volume", data=array, chunks=kind != "h5" or None)
         else:
             (np.save if kind == "npy" else np.savez)(at(f"own/{index}.{kind}"), array)
     workload, _ = survey(

@@ -94,8 +94,8 @@ class Feed:
 
     def open_format(self) -> Format:
         codec = self.format_type(self.files.series)
-        if (listing := self.files.surveyed) and listing.counts:
-            codec.counts = dict(zip(listing.names, listing.counts, strict=True))
+        if self.files.surveyed:
+            codec.take_survey(self.files.surveyed)
         return codec
 
     def reading_memory(self) -> memoryview:

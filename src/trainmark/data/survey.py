@@ -6,17 +6,17 @@ import posixpath
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmark.core import stalls
 from trainmark.core.errors import DataError, UsageError
-from trainmark.core.units import format_bytes, plural
+from trainmark.core.units import ceil_div, format_bytes, plural
 from trainmark.data import pagecache
 from trainmark.data.catalog import FORMATS, STORES, layout_of
 from trainmark.data.dataset import discovery
 from trainmark.data.dataset.manifest import Manifest
 from trainmark.data.files import Reader, reading_from
-from trainmark.data.formats.base import FileInfo, Format
+from trainmark.data.formats.base import Format, WalkedInfo
 from trainmark.data.series import series_of
 from trainmark.data.stores.base import Store
 from trainmark.workload.listings import Listing, Split
@@ -28,8 +28,20 @@ from trainmark.workload.schema import Hdf5, Workload
 _PATTERN_KEYS: dict[Split, str] = {"train": "train_files", "valid": "eval_files"}
 _PROBED_FILES = 64
 _THREADS = 8
+_MARKS = 20_000
+"""The most offsets of samples that are kept, over all the files. Every rank gets them."""
+_LEAST_BETWEEN_MARKS = 4
 
 Warn = Callable[[str], None]
+
+
+class _Probed(NamedTuple):
+    name: str
+    samples: int
+    size_bytes: float
+    """The size of all its samples."""
+    file_bytes: int
+    marks: list[tuple[int, int]]
 
 
 def surveyed(request: WorkloadRequest, warn: Warn) -> WorkloadRequest:
@@ -67,6 +79,7 @@ def _by_layout(workload: Workload, warn: Warn) -> Workload:
     if has_manifest or any(map(discovery.is_named_by_dlio, itertools.islice(store.list("train"), 1))):
         return workload
     found: dict[Split, list[str]] = {}
+    looked_at: set[str] = set()
     for split in _splits(workload):
         names, seen = discovery.in_usual_places(store, split, codec)
         if split == "train" and (not seen or any(map(discovery.is_named_by_dlio, (names or seen)[:1]))):
@@ -74,6 +87,16 @@ def _by_layout(workload: Workload, warn: Warn) -> Workload:
         if not names and (split == "train" or _stated(workload, "num_files_eval")):
             raise _none_found(workload, store, split, seen)
         found[split] = sorted(names, key=lambda name: (name.rpartition("/")[2], name))
+        looked_at.update(seen)
+    left = looked_at.union(discovery.beside_splits(store)).difference(*found.values())
+    left = {
+        name for name in left if discovery.format_by_suffix(name) and not discovery.is_named_by_dlio(name)
+    }
+    if left := left.difference(discovery.for_evaluation(list(left))):
+        warn(
+            f"{store.location} has other data that is not read, such as {min(left)}. "
+            "dataset.train_files chooses the files."
+        )
     return _fitted(workload, found, warn)
 
 
@@ -100,7 +123,7 @@ def _by_patterns(workload: Workload, warn: Warn) -> Workload:
         workload, patterns = _in_bucket(workload, patterns)
     store = _store_of(workload)
     store.reach()
-    found = {split: _matches(workload, store, split, each) for split, each in patterns.items() if each}
+    found = {split: _matches(workload, store, split, each, warn) for split, each in patterns.items() if each}
     if store_name(workload) in FILE_SYSTEMS:
         root = os.path.commonpath([posixpath.dirname(path) for paths in found.values() for path in paths])
         workload = _changed(workload, data_folder=root)
@@ -117,6 +140,8 @@ def _by_patterns(workload: Workload, warn: Warn) -> Workload:
                 f"dataset.{_PATTERN_KEYS[split]} also matches {plural(len(others), 'file')} without the "
                 f"suffix of {workload.dataset.format}, such as {others[0]}. Those are not read."
             )
+    if 0 < len(others := discovery.for_evaluation(found["train"])) < len(found["train"]):
+        warn(f"dataset.train_files matches files such as {others[0]}, which seem to be for evaluation.")
     return _fitted(workload, found, warn)
 
 
@@ -137,7 +162,9 @@ def _in_bucket(
     return _changed(workload, data_folder=root), inside
 
 
-def _matches(workload: Workload, store: Store, split: Split, patterns: Sequence[str]) -> list[str]:
+def _matches(
+    workload: Workload, store: Store, split: Split, patterns: Sequence[str], warn: Warn
+) -> list[str]:
     names: set[str] = set()
     for pattern in patterns:
         where = f" in {store.location}"
@@ -146,9 +173,12 @@ def _matches(workload: Workload, store: Store, split: Split, patterns: Sequence[
             where = "" if pattern.startswith(("/", "~")) else f"{where} or in the working folder"
         else:
             matched = discovery.matching_names(pattern, store)
-        if not matched:
+        if not matched.names:
             raise UsageError(f"dataset.{_PATTERN_KEYS[split]}: no file{where} matches {pattern}")
-        names.update(matched)
+        if missing := matched.missing:
+            count = f"{len(missing):,} of the names that {pattern} stands for"
+            warn(f"No file matches {count}, such as {missing[0]}.")
+        names.update(matched.names)
     return sorted(names)
 
 
@@ -161,7 +191,7 @@ def _with_format(workload: Workload, names: Sequence[str], warn: Warn) -> Worklo
         _probe(
             _store_of(workload),
             codec,
-            next(name for name in names if discovery.likely_format([name]) == likely),
+            next(name for name in names if discovery.format_by_suffix(name) == likely),
         )
     except DataError:
         warn(f"The files are read as {likely}, as their suffix says, and not as {workload.dataset.format}.")
@@ -182,7 +212,7 @@ def _fitted(workload: Workload, found: dict[Split, list[str]], warn: Warn) -> Wo
         if wanted and len(names) > wanted:
             warn(f"Only the first {wanted:,} of {len(names):,} files in {store.location} are read.")
         if names:
-            listings[split] = listing = _listing(workload, store, names[:wanted])
+            listings[split] = listing = _listing(workload, store, names, wanted or len(names))
             warn(_describe(workload, store, split, listing))
     train, dataset = listings["train"], workload.dataset
     changes: dict[str, Any] = {
@@ -195,57 +225,65 @@ def _fitted(workload: Workload, found: dict[Split, list[str]], warn: Warn) -> Wo
     return _changed(workload, **changes).with_listings(listings)
 
 
-def _listing(workload: Workload, store: Store, names: Sequence[str]) -> Listing:
-    """Count the samples of every file, unless each file is one sample."""
-    codec, stated = _codec_of(workload), _stated(workload, "num_samples_per_file")
+def _listing(workload: Workload, store: Store, names: Sequence[str], wanted: int) -> Listing:
+    """Count the samples of the first files that have any, unless each file is one sample."""
+    stated, marks = _stated(workload, "num_samples_per_file"), max(1, _MARKS // wanted)
 
-    def probe_all(chosen: Sequence[str]) -> list[tuple[FileInfo, int]]:
-        return list(
-            stalls.in_threads(lambda name: _probe(store, _codec_of(workload), name), chosen, _THREADS)
-        )
+    def probe_all(chosen: Sequence[str]) -> list[_Probed]:
+        def probe(name: str) -> _Probed:
+            return _probe(store, _codec_of(workload), name, marks)
+
+        return list(stalls.in_threads(probe, chosen, _THREADS))
 
     # Nothing in an array says which of its axes counts samples, so by default none does.
-    is_array = workload.format_key in ("npy", "npz") or (
-        stated == 1 and workload.format_key in ("csv", "hdf5")
-    )
-    is_one_sample = is_array and (stated or 1) == 1
-    some = (
-        names[:: max(1, len(names) // _PROBED_FILES)] if codec.access == "whole" or is_one_sample else names
-    )
-    probed = probe_all(some)
-    if is_one_sample or all(info.samples == 1 for info, _ in probed):
-        sample_bytes = statistics.fmean(info.samples * info.sample_bytes for info, _ in probed)
-        return Listing(tuple(names), 1, 1, (), sample_bytes, statistics.fmean(size for _, size in probed))
-    probed = probed if len(some) == len(names) else probe_all(names)
-    if not (held := [(name, *each) for name, each in zip(names, probed, strict=True) if each[0].samples]):
+    kind = workload.format_key
+    is_one = (kind in ("npy", "npz") and (stated or 1) == 1) or (kind in ("csv", "hdf5") and stated == 1)
+    if is_one or layout_of(kind).access == "whole":
+        some = probe_all(names[: wanted : max(1, wanted // _PROBED_FILES)])
+        if is_one or all(each.samples == 1 for each in some):
+            sizes = (
+                statistics.fmean(each.size_bytes for each in some),
+                statistics.fmean(each.file_bytes for each in some),
+            )
+            return Listing(tuple(names[:wanted]), 1, 1, (), *sizes)
+    held, rest = list[_Probed](), iter(names)
+    while chosen := list(itertools.islice(rest, wanted - len(held))):
+        held += [each for each in probe_all(chosen) if each.samples]
+    if not held:
         raise UsageError(f"the files in {store.location} hold no samples; the first is {names[0]}")
-    counts = tuple(info.samples for _, info, _ in held)
+    counts = tuple(each.samples for each in held)
     is_even, most = len(set(counts)) == 1, max(counts)
     return Listing(
-        names=tuple(name for name, _, _ in held),
+        names=tuple(each.name for each in held),
         samples_per_file=most,
         read_per_file=stated if is_even and stated and 1 < stated < most else most,
         counts=() if is_even else counts,
-        sample_bytes=sum(info.samples * info.sample_bytes for _, info, _ in held) / sum(counts),
-        file_bytes=statistics.fmean(size for _, _, size in held),
+        sample_bytes=sum(each.size_bytes for each in held) / sum(counts),
+        file_bytes=statistics.fmean(each.file_bytes for each in held),
+        marks={each.name: each.marks for each in held if each.marks},
     )
 
 
-def _probe(store: Store, codec: Format, name: str) -> tuple[FileInfo, int]:
+def _probe(store: Store, codec: Format, name: str, marks: int = 1) -> _Probed:
     with (
         reading_from(store, name),
         pagecache.keep_uncached(store.folder and store.folder / name),
         Reader(store).open(name) as file,
     ):
-        return codec.probe(file), file.size
+        info = codec.probe(file)
+    starts = info.starts if isinstance(info, WalkedInfo) else ()
+    step = max(_LEAST_BETWEEN_MARKS, ceil_div(len(starts), marks + 1))
+    own = [(item, starts[item]) for item in range(step, len(starts), step)]
+    return _Probed(name, info.samples, info.samples * info.sample_bytes, file.size, own)
 
 
 def _describe(workload: Workload, store: Store, split: Split, listing: Listing) -> str:
     files, most = len(listing.names), listing.samples_per_file
     each = f"{min(listing.counts):,} to {most:,}" if listing.counts else f"{most:,}"
+    size_bytes = listing.file_bytes if most == 1 else listing.sample_bytes  # not an image's decoded size
     about = "about " if most == 1 and files >= 2 * _PROBED_FILES else ""
     found, size = plural(files, f"{workload.dataset.format} file"), format_bytes(files * listing.file_bytes)
-    samples = f"{plural(listing.samples, 'sample')} of {format_bytes(listing.sample_bytes)} on average"
+    samples = f"{plural(listing.samples, 'sample')} of {format_bytes(size_bytes)} on average"
     return (
         f"Found {found} to {'train' if split == 'train' else 'evaluate'} on in {store.location}, "
         f"{about}{size} in all: {samples}, {each} in a file."

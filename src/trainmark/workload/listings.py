@@ -1,6 +1,7 @@
 """The files of a user's own data set, as a survey found them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 Split = Literal["train", "valid"]
@@ -19,6 +20,8 @@ class Listing:
     sample_bytes: float
     file_bytes: float
     """The mean size of a file."""
+    marks: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    """For files without an index, some samples and their offsets, from which a reader can find its first."""
 
     @property
     def samples(self) -> int:

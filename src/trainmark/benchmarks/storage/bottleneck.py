@@ -307,6 +307,8 @@ def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Par
         text += f" With reader.queue_depth={deeper.depth} it gave {format_rate(deeper.bytes_per_s)}."
         if not deeper.is_faster:
             advice = "A deeper queue does not help, so the limit is the storage or these hosts' way to it."
+    elif not deeper:
+        text += " A deeper queue was not tried, so the client's may be the limit instead."
     if got >= wanted:
         text = (
             f"The storage: {share}. Its mean rate of {format_rate(got)} would do, but some batches came late."

@@ -246,8 +246,9 @@ class Dataset:
     def _refuse_unreadable(self, phase: Phase, files: Files) -> None:
         workload = self._workload
         if workload.reader.verify and files.listed is not None:
+            where = self.store.location if files.surveyed else self.store.where(phase.split)
             raise UsageError(
-                f"reader.verify needs data that trainmark generated, and {self.store.where(phase.split)} "
+                f"reader.verify needs data that trainmark generated, and {where} "
                 "has no manifest for these files; leave it out, or generate into another folder"
             )
         access, held = self._format_type.access, files.series.samples_per_file

@@ -164,7 +164,10 @@ def _shares(feed: Feed, rank: int, samples: int, piece: int) -> list[list[Run]]:
     each = feed.phase.steps * feed.phase.batch_size // feed.streams
     samples = min(samples, each)
     start = feed.phase.first_position(rank) + piece % (each // samples) * samples
-    return [list(feed.order(1).runs(start + index * each, samples)) for index in range(feed.streams)]
+    shares = [list(feed.order(1).runs(start + index * each, samples)) for index in range(feed.streams)]
+    if feed.format_type.access == "sequential":  # finding a later sample may take longer than the turn
+        return [[(file, range(len(items))) for file, items in runs] for runs in shares]
+    return shares
 
 
 def _added(turns: Sequence[Turn]) -> Turn:

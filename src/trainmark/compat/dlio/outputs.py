@@ -50,7 +50,7 @@ class Outputs:
             self._write(self._files.log, f"[{level}] {message}\n")
 
     def begin(self, driver: Driver, warnings: Sequence[str]) -> None:
-        self._driver, self._started = driver, time.time()
+        self._driver, self._started, self._workload = driver, time.time(), driver.workload
         layout = driver.cluster.layout(ranks := self._workload.ranks)
         share_bytes = summary.data_bytes(self._workload) / len(layout)
         self._facts = driver.cluster.on_hosts(ranks, summary.host_facts, share_bytes)

@@ -12,6 +12,7 @@ import psutil
 
 from trainmark.cluster.host import facts
 from trainmark.core.result import Result
+from trainmark.workload.phases import training_samples
 from trainmark.workload.schema import Workload
 
 MB, GB = 2**20, 2**30
@@ -137,5 +138,5 @@ def _mean_and_stdev(stem: str, unit: str, values: Sequence[float]) -> dict[str, 
 
 
 def data_bytes(workload: Workload) -> float:
-    samples = workload.dataset.num_files_train * workload.dataset.num_samples_per_file
+    samples = training_samples(workload)
     return (samples - samples % workload.ranks) * workload.dataset.record_length_bytes

@@ -2,13 +2,14 @@
 
 import bisect
 import functools
+import itertools
 import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import bracex
 from wcmatch import glob
@@ -19,10 +20,9 @@ from trainmark.data.formats.base import Format
 from trainmark.data.stores.base import Store
 from trainmark.workload.listings import Split
 
-T = TypeVar("T")
-
 MAX_EXPANSIONS = 100_000
 
+_FEW = 20
 _MAGIC = re.compile(r"[*?\[{]")
 _COMPLETIONS = ("", "/**", ".bin")
 """A pattern may also name a folder, or the prefix of Megatron's two files."""
@@ -48,21 +48,30 @@ def fixed_part(pattern: str) -> tuple[str, str]:
     return folder or ("/" if pattern.startswith("/") else ""), pattern.removeprefix(folder).lstrip("/")
 
 
-def matching_files(pattern: str, folders: Iterable[str]) -> list[str]:
+class Matches(NamedTuple):
+    names: list[str]
+    missing: list[str]
+    """The patterns that its braces stand for, and that match nothing."""
+
+
+def matching_files(pattern: str, folders: Iterable[str]) -> Matches:
     """Return the absolute paths that a pattern matches in the first of `folders` where it matches any."""
 
-    def matches(folder: str, plain: str) -> Iterable[Path]:
-        head, rest = fixed_part(os.path.expanduser(plain))
-        root = Path(os.path.abspath(Path(folder, head)))  # noqa: PTH100
-        if _MAGIC.search(rest):
-            return map(root.joinpath, glob.iglob(rest, flags=glob.GLOBSTAR | glob.NODIR, root_dir=root))
-        return filter(Path.is_file, [root / rest])
+    def matches(folder: str, plain: str) -> Iterable[str]:
+        # A name that exists is taken as it stands, even if it has brackets.
+        whole = Path(os.path.abspath(Path(folder, os.path.expanduser(plain))))  # noqa: PTH100
+        root = next(each for each in (whole, *whole.parents) if os.path.lexists(each))
+        if not _MAGIC.search(rest := str(whole.relative_to(root))):
+            return [str(whole)] if whole.is_file() else []
+        return (
+            str(root / name) for name in glob.iglob(rest, flags=glob.GLOBSTAR | glob.NODIR, root_dir=root)
+        )
 
     by_folder = (_first_matches(pattern, functools.partial(matches, folder)) for folder in folders)
-    return list(map(str, next(filter(None, by_folder), [])))
+    return next((each for each in by_folder if each.names), Matches([], []))
 
 
-def matching_names(pattern: str, store: Store) -> list[str]:
+def matching_names(pattern: str, store: Store) -> Matches:
     """Return the names that a relative pattern matches in a store that can only list."""
     names = sorted(stalls.ticking(store.list(fixed_part(pattern.rstrip("/"))[0])))
 
@@ -78,18 +87,18 @@ def matching_names(pattern: str, store: Store) -> list[str]:
     return _first_matches(pattern, matches)
 
 
-def _first_matches(pattern: str, matches: Callable[[str], Iterable[T]]) -> list[T]:
+def _first_matches(pattern: str, matches: Callable[[str], Iterable[str]]) -> Matches:
     """`matches` takes a pattern without braces."""
     try:
         plain = bracex.expand(pattern.rstrip("/"), limit=MAX_EXPANSIONS)
     except bracex.ExpansionLimitException:
         raise UsageError(f"the braces of {pattern} stand for over {MAX_EXPANSIONS:,} names; use *") from None
     for ending in _COMPLETIONS:
-        if found := [
-            name for each in stalls.ticking(plain) for name in stalls.ticking(matches(each + ending))
-        ]:
-            return found
-    return []
+        found = {each: list(stalls.ticking(matches(each + ending))) for each in stalls.ticking(plain)}
+        if any(found.values()):
+            missing = [each for each, names in found.items() if not names]
+            return Matches([name for names in found.values() for name in names], missing)
+    return Matches([], [])
 
 
 def of_format(names: Iterable[str], codec: Format) -> list[str]:
@@ -102,10 +111,14 @@ def of_format(names: Iterable[str], codec: Format) -> list[str]:
     return found
 
 
+def format_by_suffix(name: str) -> str | None:
+    base = _SHARD_NUMBER.sub("", name.rpartition("/")[2].lower())
+    return None if base.startswith(".") else _BY_SUFFIX.get(f".{base.rpartition('.')[2]}")
+
+
 def likely_format(names: Iterable[str]) -> str | None:
     """Return the built-in format whose suffix most of these names have."""
-    suffixes = (os.path.splitext(_SHARD_NUMBER.sub("", name.lower()))[1] for name in names)  # noqa: PTH122
-    counted = Counter(_BY_SUFFIX[suffix] for suffix in suffixes if suffix in _BY_SUFFIX)
+    counted = Counter(filter(None, map(format_by_suffix, names)))
     return counted.most_common(1)[0][0] if counted else None
 
 
@@ -128,10 +141,24 @@ def in_usual_places(store: Store, split: Split, codec: Format) -> tuple[list[str
     for word in _FOLDERS[split]:
         if named := _with_word(names, (word,)):
             return named, seen
-    others = set(_with_word(names, _FOLDERS["valid"]))
+    others = set(for_evaluation(names))
     return [name for name in names if name not in others] if split == "train" else [], seen
 
 
+def for_evaluation(names: Sequence[str]) -> list[str]:
+    return _with_word(names, _FOLDERS["valid"])
+
+
+def beside_splits(store: Store) -> Iterator[str]:
+    """Yield a few files of the folders that are no split's. One named `train` may be a class among them."""
+    splits = {word for words in _FOLDERS.values() for word in words}
+    folders = (each.name for each in store.folder.iterdir() if each.is_dir()) if store.folder else ()
+    for folder in itertools.islice((name for name in folders if name not in splits), _FEW):
+        yield from itertools.islice(store.list(folder), _FEW)
+
+
 def _with_word(names: Sequence[str], words: Sequence[str]) -> list[str]:
-    word = re.compile(rf"(^|[/_.-])({'|'.join(words)})([/_.\d-]|$)", re.IGNORECASE)
+    """The word may be part of a file's name. It must be all of a folder's: a class's name can hold it."""
+    either = "|".join(words)
+    word = re.compile(rf"(^|/)({either})\d*/|(^|[/_.-])({either})[_.\d-][^/]*$", re.IGNORECASE)
     return list(filter(word.search, names))

@@ -1,5 +1,6 @@
 """The base class of formats."""
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, BinaryIO, ClassVar, Literal, NamedTuple
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO, ClassVar, Literal, NamedTuple
 from trainmark.core.errors import UsageError
 from trainmark.core.units import ceil_div
 from trainmark.data.series import Series
+from trainmark.workload.listings import Listing
 
 if TYPE_CHECKING:
     from trainmark.data.content import Content
@@ -21,6 +23,19 @@ Locate = Callable[[int], tuple[int, int]]
 class FileInfo(NamedTuple):
     samples: int
     sample_bytes: float
+
+
+class WalkedInfo(FileInfo):
+    """What a probe gives if it had to go through the whole file."""
+
+    starts: Sequence[int]
+    """The offset of each sample."""
+
+    @classmethod
+    def of(cls, starts: Sequence[int], total_bytes: float) -> "WalkedInfo":
+        info = cls(len(starts), total_bytes / max(1, len(starts)))
+        info.starts = starts
+        return info
 
 
 def too_few(count: int, needed: int) -> ValueError:
@@ -45,8 +60,8 @@ class Format(ABC):
     """Whether `write` must seek. If not, a large file is uploaded to an object store as it is written."""
     sample_overhead_bytes: ClassVar[int] = 0
     file_overhead_bytes: ClassVar[int] = 0
-    counts: Mapping[str, int] = {}
-    """The number of samples in each file, if the files differ."""
+    _counts: Mapping[str, int] = {}
+    _marks: Mapping[str, Sequence[tuple[int, int]]] = {}
 
     def __init__(self, series: Series) -> None:
         self.series = series
@@ -108,9 +123,18 @@ class Format(ABC):
         """If each sample is a plain range of the file's bytes, say where. A queue can then read ahead."""
         return None
 
+    def take_survey(self, listing: Listing) -> None:
+        self._counts, self._marks = dict(zip(listing.names, listing.counts, strict=False)), listing.marks
+
+    def mark_before(self, file: "File", item: int) -> tuple[int, int]:
+        """Return the last sample up to this one whose offset is known, with that offset."""
+        marks = self._marks.get(file.name, ())
+        place = bisect.bisect_right(marks, item, key=lambda mark: mark[0])
+        return marks[place - 1] if place else (0, 0)
+
     def likely_end(self, file: "File", items: Sequence[int]) -> int:
         """Estimate where the last of these samples ends, so that a sequential read goes no further."""
-        held = self.counts.get(file.name, self.series.samples_per_file)
+        held = self._counts.get(file.name, self.series.samples_per_file)
         return ceil_div(file.size * (items[-1] + 1), held)
 
     def pick(self, data: memoryview, items: Sequence[int], decode: bool) -> "Iterable[Array | None]":

@@ -147,13 +147,15 @@ def _concatenate(parts: list[Array]) -> Array | None:
 
 @contextlib.contextmanager
 def _records(file: File) -> Iterator[list[h5py.Dataset]]:
-    """Open the `records` datasets in order, or all but `labels` in a user's file that has none."""
+    """Open the `records` datasets in order, or else all but `labels`, at the top level if any are there."""
     with h5py.File(FileObject(file), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES) as h5:
         names = sorted(set(h5) - {"labels"}, key=lambda name: (len(name), name))
         found = [h5[name] for name in [name for name in names if name.startswith("records")] or names]
+        if not any(isinstance(each, h5py.Dataset) for each in found):
+            h5.visititems(lambda name, each: found.append(each) if name != "labels" else None)
         datasets = [each for each in found if isinstance(each, h5py.Dataset) and each.shape]
         if not datasets or any(each.dtype.hasobject for each in datasets):
-            raise ValueError("it has no dataset of numbers at its top level")
+            raise ValueError("it has no dataset of numbers, or one whose elements vary in length")
         yield datasets
 
 

@@ -1,6 +1,7 @@
 """tfrecord: framed `tf.train.Example` messages, written and parsed without TensorFlow."""
 
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -10,7 +11,7 @@ import numpy as np
 from trainmark.data.content import Content
 from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.formats.base import FileInfo, WalkedInfo, too_few
 from trainmark.data.formats.example import FRAME_BYTES, example_envelope, framed_bytes, image_of
 from trainmark.data.random_bytes import Array
 from trainmark.data.scans import HeaderReader, scan_from
@@ -37,7 +38,9 @@ class TfRecord(layouts.TfRecord):
         file.writelines(f"{item * framed} {framed}\n".encode() for item in range(content.count))
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        scan = scan_from(file, locate(file, items[0]), self.likely_end(file, items))
+        scan = scan_from(
+            file, locate(file, items[0], *self.mark_before(file, items[0])), self.likely_end(file, items)
+        )
         for item in items:
             if scan.position == file.size:
                 raise too_few(item, item + 1)
@@ -55,8 +58,11 @@ class TfRecord(layouts.TfRecord):
         if not file.size:
             return FileInfo(0, 0)
         length = _length(file.read(0, _HEAD.size))
-        count = _uniform_count(file, length + FRAME_BYTES) or sum(1 for _ in frames(file))
-        return FileInfo(count, max(0, file.size / count - (framed_bytes(length) - length)))
+        overhead = framed_bytes(length) - length
+        if count := _uniform_count(file, length + FRAME_BYTES):
+            return FileInfo(count, max(0, file.size / count - overhead))
+        starts = array("q", (offset for offset, _ in frames(file)))
+        return WalkedInfo.of(starts, max(0, file.size - overhead * len(starts)))
 
 
 def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -> None:
@@ -70,9 +76,9 @@ def write_records(file: BinaryIO, samples: Iterator[Array], sample_bytes: int) -
         file.write(after + masked_crc(google_crc32c.extend(google_crc32c.extend(crc_before, data), after)))
 
 
-def frames(file: File) -> Iterator[tuple[int, int]]:
+def frames(file: File, offset: int = 0) -> Iterator[tuple[int, int]]:
     """Yield the offset and the framed length of each record."""
-    offset, headers = 0, HeaderReader(file)
+    headers = HeaderReader(file)
     while offset < file.size:
         framed = _length(headers.read(offset, _HEAD.size)) + FRAME_BYTES
         if offset + framed > file.size:
@@ -81,15 +87,15 @@ def frames(file: File) -> Iterator[tuple[int, int]]:
         offset += framed
 
 
-def locate(file: File, item: int) -> int:
+def locate(file: File, item: int, known_item: int = 0, known_offset: int = 0) -> int:
     """Return a record's offset. Compute it if the records have one size, and otherwise walk their headers."""
-    if item == 0:
-        return 0
+    if item == known_item:
+        return known_offset
     framed = _length(file.read(0, _HEAD.size)) + FRAME_BYTES
     if item < _uniform_count(file, framed, item):
         return item * framed
-    count = 0
-    for count, (offset, _) in enumerate(frames(file), start=1):
+    count = known_item
+    for count, (offset, _) in enumerate(frames(file, known_offset), known_item + 1):
         if count > item:
             return offset
     raise too_few(count, item + 1)

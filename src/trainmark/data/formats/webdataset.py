@@ -7,6 +7,7 @@ store takes for a small sample.
 import itertools
 import re
 import tarfile
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 from trainmark.data.content import Content
 from trainmark.data.files import File, cut_short
 from trainmark.data.formats import layouts
-from trainmark.data.formats.base import FileInfo, too_few
+from trainmark.data.formats.base import FileInfo, WalkedInfo, too_few
 from trainmark.data.formats.layouts import TAR_BLOCK_BYTES as _BLOCK
 from trainmark.data.random_bytes import Array
 from trainmark.data.scans import HeaderReader, scan_from
@@ -54,7 +55,7 @@ class WebDataset(layouts.WebDataset):
         file.write(2 * _END)
 
     def read(self, file: File, items: Sequence[int], decode: bool) -> Iterator[Array | None]:
-        start = _locate(file, items[0])
+        start = _locate(file, items[0], *self.mark_before(file, items[0]))
         scan = scan_from(file, start, self.likely_end(file, items))
 
         def take(offset: int, length: int) -> memoryview:
@@ -62,7 +63,7 @@ class WebDataset(layouts.WebDataset):
                 scan.take(offset - scan.position)
             return scan.take(length)
 
-        samples = itertools.groupby(_members(take, start, file.size), key=lambda member: member.key)
+        samples = itertools.groupby(_members(take, start, file.size), _key_of)
         for item in items:
             if (sample := next(samples, None)) is None:
                 raise too_few(item, item + 1)
@@ -73,22 +74,41 @@ class WebDataset(layouts.WebDataset):
             yield largest
 
     def probe(self, file: File) -> FileInfo:
-        count, total_bytes, key = 0, 0, None
-        for member in _members(HeaderReader(file).read, 0, file.size):
-            count, total_bytes, key = count + (member.key != key), total_bytes + member.size, member.key
-        return FileInfo(count, total_bytes / max(1, count))
+        starts, total_bytes = array("q"), 0
+        for start, size in _samples(file, 0):
+            starts.append(start)
+            total_bytes += size
+        return WalkedInfo.of(starts, total_bytes)
 
 
-def _locate(file: File, item: int) -> int:
+def _locate(file: File, item: int, known_item: int, known_start: int) -> int:
     """Return the offset of a sample. A tar file has no index, so this walks the headers before it."""
-    if not item:
-        return 0
-    count, key = 0, None
-    for member in _members(HeaderReader(file).read, 0, file.size):
-        count, key = count + (member.key != key), member.key
+    if item == known_item:
+        return known_start
+    count = known_item
+    for count, (start, _) in enumerate(_samples(file, known_start), known_item + 1):
         if count > item:
-            return member.start
+            return start
+        if count == 2 and _is_generated_sample(file, item, item * start):
+            return item * start
     raise too_few(count, item + 1)
+
+
+def _is_generated_sample(file: File, item: int, start: int) -> bool:
+    """Generated samples have one size, and their numbers as names."""
+    name = f"{item:09}.jpg\0".encode()
+    return start + _BLOCK <= file.size and file.read(start, len(name)) == name
+
+
+def _samples(file: File, position: int) -> Iterator[tuple[int, int]]:
+    """Yield each sample's offset, and the bytes of its members."""
+    for _, group in itertools.groupby(_members(HeaderReader(file).read, position, file.size), _key_of):
+        members = list(group)
+        yield members[0].start, sum(each.size for each in members)
+
+
+def _key_of(member: _Member) -> bytes:
+    return member.key
 
 
 def _members(read: Callable[[int, int], memoryview], position: int, file_bytes: int) -> Iterator[_Member]:
