@@ -12,7 +12,7 @@ from trainmark.core.open_files import allow_open_files
 from trainmark.data import scattered
 from trainmark.data.dataset.inventory import Files
 from trainmark.data.files import FetchedFile, File, Reader, reading_from, unreadable
-from trainmark.data.formats.base import Format
+from trainmark.data.formats.base import Format, too_few
 from trainmark.data.random_bytes import Array
 from trainmark.data.read_ahead import OTHER_DESCRIPTORS, WHOLE, ReadAhead, Request
 from trainmark.data.sampler import Run
@@ -40,8 +40,10 @@ class Records:
 
     def one_at_a_time(self, runs: Iterable[Run], max_open: int) -> Iterator[Record]:
         """A random-access format keeps `max_open` files open, or with 0 opens a file for each sample."""
-        if type(self._codec).read is Format.read:
-            return self._whole(runs)
+        kind, is_single = type(self._codec), self._files.series.samples_per_file == 1
+        if kind.read is Format.read:
+            only_checks = is_single and not self._decode and kind.pick is Format.pick
+            return self._checked(runs) if only_checks else self._whole(runs)
         if self._codec.access != "random" or self._per_file == 1:
             return self._from_open_files(runs, 0)
         return self._from_open_files(runs if max_open else _single(runs), max_open)
@@ -65,8 +67,20 @@ class Records:
 
         return read()
 
+    def _checked(self, runs: Iterable[Run]) -> Iterator[Record]:
+        """`_whole` for files of one sample that is not decoded. Small ones are read a seventh faster so."""
+        reader, check, name_of = self._reader, self._codec.check, self._name_of
+        for index, _ in runs:
+            try:
+                data = reader.fetch(name_of(index))
+                reader.cost.stored_bytes += len(data)
+                if check(data) == 0:
+                    raise too_few(0, 1)
+            except Exception as error:
+                raise unreadable(reader.store, name_of(index), error) from None
+            yield index, None
+
     def _whole(self, runs: Iterable[Run]) -> Iterator[Record]:
-        """For small files this is hot."""
         reader, pick, decode, per_file = self._reader, self._codec.pick, self._decode, self._per_file
         name_of, held = self._name_of, self._held
         for index, items in runs:

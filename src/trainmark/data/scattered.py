@@ -7,6 +7,8 @@ it. Here a block of samples shares one buffer and one prepared list of operation
 import contextlib
 import itertools
 import mmap
+import operator
+import struct
 import threading
 import time
 from collections import deque
@@ -29,8 +31,10 @@ from trainmark.workload.phases import Phase
 MAX_SAMPLE_BYTES = 64 << 10
 MAX_FILES = 1024
 
-_BLOCKS = 4
-_MAX_DEPTHS_IN_A_BLOCK = 4
+_BLOCKS = 8
+_MAX_DEPTHS_IN_A_BLOCK = 2
+
+_row = struct.Struct("5q").pack
 
 
 class Located(NamedTuple):
@@ -45,17 +49,18 @@ class Located(NamedTuple):
 class _Block:
     """Consecutive samples of a reader. The tag of a sample's operation is its position among all of them."""
 
-    def __init__(self, memory: Array, first_tag: int, rows: list[tuple[int, ...]], alignment: int) -> None:
+    def __init__(self, memory: Array, first_tag: int, rows: list[bytes], alignment: int) -> None:
         """A row holds a sample's ID, its file's index and descriptor, its offset and its length."""
         ids, self.files, descriptors, self.offsets, self.lengths = (
-            np.fromiter(itertools.chain(*rows), np.int64).reshape(-1, 5).T
+            np.frombuffer(b"".join(rows), np.int64).reshape(-1, 5).T
         )
         skips = self.offsets % alignment
-        spans = skips + self.lengths + -(skips + self.lengths) % alignment
+        needed = skips + self.lengths
+        spans = needed + -needed % alignment
         ends = spans.cumsum()
         self.memory = memory if len(memory) > ends[-1] else _allocate(2 * int(ends[-1]))
         self.ids: list[int] = ids.tolist()
-        self.starts, self.needed = ends - spans + skips, skips + self.lengths
+        self.starts, self.needed = ends - spans + skips, needed.tolist()
         addresses = self.memory.ctypes.data + ends - spans
         self.operations = uring.reads(descriptors, self.offsets - skips, addresses, spans, first_tag)
         self.first_tag, self.left = first_tag, len(rows)
@@ -109,16 +114,15 @@ class ScatteredReads:
     def _serve(self, runs: Iterable[Run]) -> None:
         try:
             with contextlib.ExitStack() as self._files:
-                blocks: deque[_Block] = (
-                    deque()
-                )  # it keeps the buffers alive until the ring has ended its reads
+                # It keeps the buffers alive until the ring has ended its reads.
+                blocks: deque[_Block] = deque()
                 with contextlib.closing(uring.Ring(self._depth)) as ring:
                     self._drive(ring, blocks, self._rows(runs))
             self._ready.put(None)
         except BaseException as error:
             self._ready.put(error)
 
-    def _drive(self, ring: uring.Ring, blocks: deque[_Block], rows: Iterator[tuple[int, ...]]) -> None:
+    def _drive(self, ring: uring.Ring, blocks: deque[_Block], rows: Iterator[bytes]) -> None:
         """The ring is refilled first, so that all other work is done while the storage does its own."""
         size, planner, has_more = self._size, self._planner, True
         prepared = started = ended = 0
@@ -155,7 +159,7 @@ class ScatteredReads:
             started += len(operations)
         return started
 
-    def _rows(self, runs: Iterable[Run]) -> Iterator[tuple[int, ...]]:
+    def _rows(self, runs: Iterable[Run]) -> Iterator[bytes]:
         opened, per_file, planner = self._opened, self._per_file, self._planner
         for index, items in runs:
             locate, descriptor, sample_bytes = opened.get(index) or self._open(index)
@@ -163,7 +167,7 @@ class ScatteredReads:
                 for item in items:
                     offset, length = locate(item)
                     planner.cost.stored_bytes += sample_bytes
-                    yield index * per_file + item, index, descriptor, offset, length
+                    yield _row(index * per_file + item, index, descriptor, offset, length)
             except Exception as error:
                 raise unreadable(planner.store, self._locate_in(index).name, error) from None
 
@@ -177,9 +181,10 @@ class ScatteredReads:
 
     def _deliver(self, block: _Block) -> None:
         """A read that failed or came short is repeated in the plain way, which raises its error."""
-        planner, got = self._planner, np.array(block.got)
-        planner.cost.bytes_read += int(got.clip(0).sum())
-        for place in np.flatnonzero(got < block.needed).tolist():
+        planner, got = self._planner, block.got
+        planner.cost.bytes_read += sum(got)
+        for place in itertools.compress(itertools.count(), map(operator.lt, got, block.needed)):
+            planner.cost.bytes_read -= min(0, got[place])  # an error's code
             name, start = self._locate_in(int(block.files[place])).name, block.starts[place]
             with reading_from(planner.store, name), planner.open(name) as file:
                 data = file.read(int(block.offsets[place]), int(block.lengths[place]))

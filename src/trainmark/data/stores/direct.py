@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _ALIGNMENT = 4096
-_BLOCK_BYTES = 16 << 20
-_WRITES_AT_ONCE = 4
+_BLOCK_BYTES = 4 << 20
+_WRITES_AT_ONCE = 16
 
 
 class DirectWriter(io.RawIOBase):
