@@ -20,6 +20,7 @@ from PIL import Image
 from support import ROOT
 from workloads import IMAGES, STORED, attempt, files_in, generate, ids_read, run, settings, train_files, value
 
+from trainmark.core.errors import UsageError
 from trainmark.data.catalog import FORMATS
 from trainmark.data.content import Content
 from trainmark.data.dataset.inventory import Files
@@ -255,7 +256,8 @@ def test_pickled_arrays_are_never_loaded():
 
     Path("data/train").mkdir(parents=True)
     np.save("data/train/a.npy", np.array([Trap()], object))
-    assert "pickled objects" in attempt(format="npy", files=1).errors[0].message
+    with pytest.raises(UsageError, match="pickled objects"):
+        attempt(format="npy", files=1)
     assert not Path("sprung").exists()
 
 
