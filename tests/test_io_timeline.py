@@ -85,7 +85,8 @@ def test_a_slow_stretch_and_a_checkpoint_are_found_where_they_were(tmp_path, mon
         [line] = raw(result, name, **labels)
         return line["values"]
 
-    reads = [tuple(map(float, line.split())) for line in Path("reads").read_text().splitlines()]
+    lines = Path("reads").read_text().splitlines()[:100]  # the later reads try a deeper queue
+    reads = [tuple(map(float, line.split())) for line in lines]
     began = [at - reads[0][0] for at, _ in reads]
     assert [index for index, (_, is_slow) in enumerate(reads) if is_slow] == [40, 41, 42, 43, 44]
     times = values("timeline_time", of="timeline_read_bandwidth")
