@@ -51,6 +51,13 @@ def rows(work, found):
         yield f"| {' | '.join(cells)}{'' if ratio >= least else ', missed'} |", ratio >= least
 
 
+def report(table):
+    """Print the rows, and return whether a target was missed."""
+    print("| Work | trainmark | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    print(*(row for row, _ in table), sep="\n")
+    return not all(met for _, met in table)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)}; by default all")
@@ -76,9 +83,7 @@ def main():
         with tempfile.TemporaryDirectory(dir=options.disk if name in ON_DISK else options.ram) as folder:
             work = WORKS[name](Path(folder).absolute(), peers)
             table += rows(work, medians(work, options.rounds))
-    print("| Work | trainmark | Peer | Ratio | Target |\n|---|---|---|---|---|")
-    print(*(row for row, _ in table), sep="\n")
-    return not all(met for _, met in table)
+    return report(table)
 
 
 if __name__ == "__main__":

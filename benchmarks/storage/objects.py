@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from cases import BIN, Work
-from compare import medians, rows
+from compare import medians, report, rows
 from object_server import serving
 from tools import wall_s
 
@@ -166,9 +166,7 @@ def main():
             )
             with make(size, folder, python) as work:
                 table += rows(work, medians(work, options.rounds))
-    print("| Work | trainmark | Peer | Ratio | Target |\n|---|---|---|---|---|")
-    print(*(row for row, _ in table), sep="\n")
-    return not all(met for _, met in table)
+    return report(table)
 
 
 if __name__ == "__main__":

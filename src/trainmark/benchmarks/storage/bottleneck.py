@@ -21,7 +21,7 @@ _MOSTLY_CACHED = 0.9
 _LEAST_GAIN = 1.4
 _LEAST_READING_S = 1.0
 """A shorter run without compute says too little about what limits it."""
-_THREADED_LOADERS = ("native", "tensorflow")
+THREADED_LOADERS = ("native", "tensorflow")
 _USE_PROCESSES = "Use reader.data_loader=pytorch, whose readers are processes"
 _SLOW_KINDS = ("slow_rank", "slow_host")
 
@@ -361,7 +361,7 @@ def _is_opaque(workload: Workload) -> bool:
 
 
 def _is_threaded(evidence: PhaseEvidence) -> bool:
-    return evidence.workload.loader_key in _THREADED_LOADERS and evidence.workload.reader.read_threads > 0
+    return evidence.workload.loader_key in THREADED_LOADERS and evidence.workload.reader.read_threads > 0
 
 
 def _decodes(evidence: PhaseEvidence) -> bool:

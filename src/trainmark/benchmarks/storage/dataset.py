@@ -100,7 +100,7 @@ class Dataset:
         try:
             look(self._take_lock)
             if direct and store.folder:
-                first = None if self._tasks else store.folder / self._files["train"].namer()(0)
+                first = None if self._tasks else store.folder / self.first_name
                 look(preflight.refuse_without_direct_io, store.folder, first, "reader.odirect")
         except BaseException:
             self.unlock()
@@ -125,6 +125,11 @@ class Dataset:
         if files is None or Inventory.is_of_size(files.sample_bytes, wanted, probed=files.listed is not None):
             return requirements.ruled_bytes(wanted)
         return max(1.0, files.sample_bytes)
+
+    @property
+    def first_name(self) -> str:
+        """The first file to train on."""
+        return self._files["train"].namer()(0)
 
     @property
     def has_right_images(self) -> bool:

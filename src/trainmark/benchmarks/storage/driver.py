@@ -151,7 +151,7 @@ class Driver:
         workload, dataset, places = self.workload, self.dataset, []
         if dataset and (dataset.reads or workload.workflow.generate_data):
             # A split, or a file, may be a link to another file system.
-            name = dataset.feeds(self.random_seed)[0].files.namer()(0) if self._phases else "train"
+            name = dataset.first_name if self._phases else "train"
             places.append(mounts.find("data", dataset.store, name, workload, self.cluster))
         if self.checkpoints:
             placed = at_checkpoints(workload)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainmark.analysis.causes import MOST
-from trainmark.benchmarks.storage.bottleneck import PhaseEvidence
+from trainmark.benchmarks.storage.bottleneck import THREADED_LOADERS, PhaseEvidence
 from trainmark.benchmarks.storage.client_load import SATURATED
 from trainmark.core.result import Finding
 from trainmark.core.units import format_rate
@@ -19,7 +19,6 @@ _MORE_LOAD = 1.5
 _MORE_IN_FLIGHT = 1.25
 _FED = 0.9
 _CROWDED = 0.25
-_THREADED_LOADERS = ("native", "tensorflow")
 
 
 class Limit(NamedTuple):
@@ -70,7 +69,7 @@ def _limit(evidence: PhaseEvidence) -> Limit | None:
         other = f", while {evidence.disturbed.other_work}" if evidence.disturbed else ""
         return client_limit(f"the readers waited for a CPU core in much of their time{other}")
     is_busy = total.cpu_s > SATURATED * total.metered_s and total.user_s > MOST * total.metered_s
-    if is_busy and workload.loader_key in _THREADED_LOADERS:
+    if is_busy and workload.loader_key in THREADED_LOADERS:
         return client_limit("each rank's threads kept a CPU core busy under one GIL, so try more ranks")
     if total.cpu_s > (MOST if full else SATURATED) * total.busy_s:
         return client_limit("the readers spent most of their time on the CPU")

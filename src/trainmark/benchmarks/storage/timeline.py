@@ -20,7 +20,7 @@ MAX_BINS = 256
 MAX_SPANS = 256
 """The most epochs, saves or loads whose times are kept. Of more, every second is kept, and so on."""
 
-_MIN_BINS = 16
+_MIN_BINS = 32
 _STEPS_IN_A_BIN = 4
 _BUCKETS_PER_E = 25
 _BUCKETS = 1024
@@ -187,7 +187,7 @@ class JobTimeline:
         if not (reads.is_timed and any(reads.bytes_read.values())):
             return
         # Readers wait for the steps, so narrower bins would show only the rhythm of the prefetching.
-        reads.widen((reads.end - reads.start) / max(2 * _MIN_BINS, self._steps / _STEPS_IN_A_BIN))
+        reads.widen((reads.end - reads.start) / max(_MIN_BINS, self._steps / _STEPS_IN_A_BIN))
         yield from curve(samples.BANDWIDTH, "bytes/s", list(reads.rates()), {})
         for name, fraction in samples.QUANTILES.items():
             yield from curve(samples.LATENCY, "seconds", list(reads.latencies(fraction)), {"statistic": name})

@@ -75,9 +75,8 @@ class Streamed(CheckpointBackend):
             writer.write(tfbundle.index(shard.tensors, checksums))
 
     def _read(self, file: File, tensors: Sequence[Tensor]) -> None:
-        if problem := size_problem(
-            file.size, tensors
-        ):  # the rate would be that of bytes that were never read
+        # A short file would give a rate for bytes that were never read.
+        if problem := size_problem(file.size, tensors):
             raise ValueError(f"it {problem}")
         step = file.reader.transfer_bytes or file.size
         for _ in file.read_ranges((at, min(step, file.size - at)) for at in range(0, file.size, step)):
