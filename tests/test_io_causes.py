@@ -113,6 +113,13 @@ def test_an_epoch_that_was_read_ahead_during_its_first_step_is_no_pass(given, su
     assert judge(evidence_of({"compute_s": 9.9, "supplied_s": supplied_s}, **given))[0].verdict == verdict
 
 
+def test_the_shuffle_buffer_gives_no_pass_where_tensorflow_runs_our_reader():
+    given = {"format": "tfrecord", "loader": "tensorflow", "files": 4, "per_file": 2, "shuffle": "seed"}
+    evidence = evidence_of({"compute_s": 9.9, "supplied_s": 20}, reader__odirect=True, **given)
+    evidence.sums.reads.add([0.1])
+    assert judge(evidence)[0].verdict == "inconclusive"
+
+
 def test_without_one_cause_the_candidates_are_listed_with_their_shares():
     evidence = evidence_of({"read_s": 4.0, "preprocess_s": 3.5})
     assert "storage 40%, preprocessing 35%, decoding 25%." in judge(evidence)[0].cause

@@ -350,7 +350,9 @@ def _reads_far_ahead(evidence: PhaseEvidence) -> bool:
     is_sequential = (
         layout_of(workload.format_key).access == "sequential" and evidence.phase.samples_per_file > 1
     )
-    has_buffer = is_sequential and reader.sample_shuffle != "off" and not _is_opaque(workload)
+    # Where tf.data cannot open the files, it runs trainmark's reader, and only then are reads counted.
+    is_ours = not _is_opaque(workload) or evidence.sums.reads.count > 0
+    has_buffer = is_sequential and reader.sample_shuffle != "off" and is_ours
     return has_buffer or reader.queue_depth > 1
 
 
