@@ -19,22 +19,17 @@ from trainmark.benchmarks.plan import settings as plan_settings
 from trainmark.benchmarks.profile.settings import Options as ProfileOptions
 from trainmark.benchmarks.scorecard import ScorecardOptions
 from trainmark.core import keys
+from trainmark.core.fields import show_default
 from trainmark.core.keys import TIME_KEYS
 from trainmark.core.result import MetricDef, Result
 from trainmark.core.settings import ALWAYS_READ
-from trainmark.core.units import format_value, name_all, parse_bytes, parse_mean_bytes, parse_seconds
+from trainmark.core.units import format_value, name_all
 from trainmark.parallel import accelerators
 from trainmark.workload.schema import Workload
 
 DOCS = Path(__file__).parent
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end generated -->)", re.DOTALL)
 _KEY_HEADINGS = ("Key", "Default", "Meaning")
-_BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
-_UNITS_BY_PARSER = {
-    parse_seconds: {"d": 86400, "min": 60, "s": 1, "ms": 0.001},
-    parse_bytes: _BYTE_UNITS,
-    parse_mean_bytes: _BYTE_UNITS,
-}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -45,15 +40,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def default_of(field: FieldInfo) -> str:
-    """Write a default as a user would type it, with a unit if it is a time or a number of bytes."""
     if field.is_required():
         return "required"
-    value = field.get_default(call_default_factory=True)
-    for constraint in field.metadata:
-        for unit, size in _UNITS_BY_PARSER.get(getattr(constraint, "func", None), {}).items():
-            if value >= size and round(value / size, 9).is_integer():
-                return f"`{round(value / size)}{unit}`"
-    text = keys.show(value)
+    text = show_default(field)
     return f"`{text.replace(',', ', ') if len(text) > 30 else text}`"  # spaces let a long list wrap
 
 

@@ -19,15 +19,16 @@ from trainmark.core.units import parse_number
 
 TARGETS = "targets."
 USUAL_MODEL_KEYS = (
-    *("model", "batch_size", "step_time", "strategy", "precision"),
-    *("parallel.tp", "parallel.pp", "accelerator"),
+    *("model", "strategy", "precision", "batch_size", "parallel.tp", "parallel.pp"),
+    *("accelerator", "step_time"),
 )
 USUAL_WORKLOAD_KEYS = (
-    *("workflow.generate_data", "workflow.train", "workflow.evaluation", "workflow.checkpoint"),
-    *("storage.storage_type", "storage.storage_root", "dataset.data_folder", "dataset.format"),
-    *("dataset.num_files_train", "dataset.num_samples_per_file", "dataset.record_length_bytes"),
-    *("reader.data_loader", "reader.batch_size", "reader.read_threads", "reader.cache"),
-    *("train.epochs", "train.computation_time", "checkpoint.checkpoint_folder", "metric.au"),
+    *("dataset.data_folder", "workflow.generate_data", "dataset.num_files_train", "dataset.train_files"),
+    *("dataset.format", "dataset.num_samples_per_file", "dataset.record_length_bytes"),
+    *("reader.data_loader", "reader.batch_size", "reader.read_threads", "reader.queue_depth", "reader.cache"),
+    *("train.epochs", "train.computation_time", "workflow.train", "workflow.evaluation"),
+    *("workflow.checkpoint", "checkpoint.checkpoint_folder", "storage.storage_type", "storage.storage_root"),
+    "metric.au",
 )
 """The help and the reports show the usual keys, and say where the others are."""
 _RARE_KEYS = ("balance", "heartbeat_timeout", "inject.")
@@ -119,10 +120,10 @@ def is_read(key: str, benchmark: Benchmark) -> bool:
     return key in (*ALWAYS_READ, *_named_by(benchmark)) or (benchmark.needs.model and is_model_key(key))
 
 
-def is_usual(key: str, benchmark: Benchmark) -> bool:
-    """Whether a user of this benchmark is likely to set this key."""
-    is_named = key in _named_by(benchmark) and not key.startswith(_RARE_KEYS)
-    return is_named or (benchmark.needs.model and key in USUAL_MODEL_KEYS)
+def usual_keys(benchmark: Benchmark) -> list[str]:
+    """The settings that a user of this benchmark is likely to give, the likeliest first."""
+    named = [key for key in _named_by(benchmark) if not key.startswith(_RARE_KEYS)]
+    return [*benchmark.usual] or [*(USUAL_MODEL_KEYS if benchmark.needs.model else ()), *named]
 
 
 def _named_by(benchmark: Benchmark) -> list[str]:

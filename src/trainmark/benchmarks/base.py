@@ -131,6 +131,10 @@ class Benchmark:
     view: Callable[[Result, SampleReader], Iterable[Block]] | None = None
     """Yields the blocks that reports show. The result that it gets has only this benchmark's metrics."""
 
+    example: str = ""
+    """The command that its help page shows, after `trainmark`."""
+    usual: Sequence[str] = ()
+    """The settings that its help page lists first and that reports show, if not all that it names."""
     summarize: Callable[["Context", Status], Iterable[Summary]] | None = None
     """Yields the totals so far, at each save, so that an interrupted run has them too."""
     scope: Callable[[Result], Iterable[str]] | None = None

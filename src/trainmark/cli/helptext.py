@@ -1,150 +1,121 @@
-"""The list of settings under a command's help: the usual ones, or with --help-all every one that it reads."""
+"""The look of every help page: the usage, examples, options, settings and exit codes."""
 
-import contextlib
-import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
-from trainmark.core import keys
-from trainmark.core.plug_ins import BUILT_IN_PREFIX
-
-if TYPE_CHECKING:
-    from trainmark.benchmarks.base import Benchmark
+from trainmark.core.fields import show_default
 
 _HELP_ALL = "--help-all"
-_WIDTH = 78
-_INDENT = 36
-_UNITS = (
-    "Times take units (20ms, 2min; bare means seconds), and so do sizes (4MB is decimal; 4MiB and 4M are "
-    "binary).\n\n\b"  # \b stops the formatter from wrapping the list again
-)
-_AFTER_SETTINGS = (
-    "\nExit codes: 0 every target met; 1 a target missed; 2 bad input; 3 the run failed; "
-    "4 a target inconclusive or not measured; 130 or 143 interrupted."
-)
-AFTER_PLAN = (
-    "\nA layout key that is given is held, and the others are searched. For example:\n\n\b\n"
-    "trainmark plan model=llama3-70b accelerator=h100 -n 512 tokens=2T price=2\n"
-    "\nExit codes: 0 a forecast was made; 2 bad input, or no layout fits."
-)
+_WIDTH, _LONGEST_TERM = 78, 30
+_UNITS = "Times take units (20ms, 2min), and so do sizes (4MB is decimal; 4MiB and 4M are binary)."
+
+Entries = dict[str, tuple[str, str]]
+"""For each key, how it is typed with its default, and what it means."""
 
 
-def command_with_settings(
-    describe: Callable[[Sequence[str], bool], list[str]], ending: str = _AFTER_SETTINGS
-) -> type[TyperCommand]:
-    """Return a command class whose help ends with the settings, which are imported only for the help.
-
-    `describe` is given the command's arguments, and whether to list every setting.
-    """
-
-    class Command(TyperCommand):
-        typed: Sequence[str] = ()
-
-        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-            self.typed = args
-            return super().parse_args(ctx, ["--help" if each == _HELP_ALL else each for each in args])
-
-        def format_help(self, *args: Any) -> None:
-            every = _HELP_ALL in self.typed
-            title = (
-                "Settings and their defaults."
-                if every
-                else f"The usual settings and their defaults; {_HELP_ALL} lists the others too."
-            )
-            self.epilog = "\n".join([f"{title} {_UNITS}", *describe(self.typed, every), ending])
-            super().format_help(*args)
-
-    return Command
+class Listing(NamedTuple):
+    title: str
+    rows: Iterable[tuple[str, str]]
 
 
-def describe_settings(fields: Iterable[tuple[str, FieldInfo]]) -> list[str]:
-    """List each key with its default, as it would be typed, and what it means."""
-    lines = []
-    for key, field in fields:
-        default = field.get_default(call_default_factory=True)
-        entry = key if field.is_required() else f"{key}={keys.show(default)}"
-        lines += _describe(entry, field.description or "")
-    return lines
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """What a command's help has beside its options."""
+
+    usage: str = "[OPTIONS]"
+    summary: str = ""
+    """It replaces the command's own."""
+    examples: Sequence[str]
+    """Each is what follows `trainmark`."""
+    settings: Entries = field(default_factory=dict)
+    """Every setting that the command reads."""
+    usual: Sequence[str] = ()
+    listing: Listing | None = None
+    ending: str = ""
 
 
-def describe_training(command: str, typed: Sequence[str], every: bool) -> list[str]:
-    """List what the command's benchmarks read. Without a name, `run` lists its benchmarks instead."""
-    from trainmark import all_settings, registry
-    from trainmark.benchmarks.scorecard import SCORECARD
+def command_with(make_page: Callable[[Sequence[str]], Page]) -> type["Command"]:
+    """`make_page` is given the command's arguments. It is called only for the help, so it may import much."""
+    return type("Command", (Command,), {"make_page": staticmethod(make_page)})
 
-    fields = all_settings.fields()
-    names = {"validate": SCORECARD, "run": typed}.get(command, [BUILT_IN_PREFIX + command])
-    plug_ins = [name for name in names if command == "run" and name in registry.plug_ins()]
-    built_ins = [name.removeprefix(BUILT_IN_PREFIX) for name in names if name not in plug_ins]
-    built_ins = [name for name in built_ins if name in (command, *registry.RUNNABLE)]
-    is_unnamed = not (built_ins or plug_ins)
-    if is_unnamed and not every:
-        lines = describe_settings((key, fields[key]) for key in all_settings.USUAL_MODEL_KEYS)
-        lines += ["", "\b", "trainmark run BENCHMARK --help lists the settings of one of these:"]
-        summaries = {name: registry.built_in(name).summary for name in registry.RUNNABLE}
-        summaries |= dict.fromkeys(registry.plug_ins(), "A plug-in")
-        return lines + [line for name, text in summaries.items() for line in _describe(name, text, 16)]
 
-    chosen = {name: registry.built_in(name) for name in (registry.RUNNABLE if is_unnamed else built_ins)}
-    with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-        loaded = {name: registry.load_plug_in(name) for name in plug_ins}
-    matters = all_settings.is_read if every else all_settings.is_usual
-    shown = {
-        key: field
-        for key, field in fields.items()
-        if is_unnamed
-        or any(matters(key, each) for each in (*chosen.values(), *loaded.values()))
-        or (key == "skip" and command == "validate")
+class Command(TyperCommand):
+    make_page: Callable[[Sequence[str]], Page]
+    typed: Sequence[str] = ()
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        self.typed = list(args)
+        return super().parse_args(ctx, ["--help" if each == _HELP_ALL else each for each in args])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [self.make_page(self.typed).usage]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        page = self.make_page(self.typed)
+        formatter.write(f"Usage: {ctx.command_path} {page.usage}\n")
+        sections = [_wrapped(page.summary or self.help or "", "  "), examples(page.examples)]
+        for kind in ("argument", "option"):
+            own = (each for each in self.get_params(ctx) if each.param_type_name == kind)
+            if rows := [row for each in own if (row := _row(each, ctx))]:
+                sections.append([f"{kind.capitalize()}s:", *table(rows)])
+        usual = [page.settings[key] for key in page.usual]
+        others = [entry for key, entry in page.settings.items() if key not in page.usual]
+        if usual:
+            sections.append(["The usual settings, as KEY=VALUE with their defaults:", *table(usual)])
+        if others and _HELP_ALL in self.typed:
+            sections.append(["The other settings:", *table(others)])
+        elif others:
+            sections.append(_wrapped(f"{_HELP_ALL} lists the other settings too. {_UNITS}"))
+        if page.listing:
+            sections.append([page.listing.title, *table(page.listing.rows)])
+        sections.append(_wrapped(page.ending))
+        formatter.write("".join("\n" + "\n".join(lines) + "\n" for lines in sections if lines))
+
+
+def entries(fields: Iterable[tuple[str, FieldInfo]]) -> Entries:
+    return {
+        key: (key if each.is_required() else f"{key}={show_default(each)}", each.description or "")
+        for key, each in fields
     }
-    for name, benchmark in chosen.items():
-        if benchmark.options and not benchmark.top_level_keys:
-            shown |= keys.fields(benchmark.options, f"{name}.")
-        elif benchmark.options and not is_unnamed:  # it may share a key, and have another default for it
-            shown |= ((key, field) for key, field in keys.fields(benchmark.options) if key in shown)
-    own = (line for name, benchmark in loaded.items() for line in describe_plug_in(name, benchmark))
-    return [*describe_settings(shown.items()), *own]
 
 
-def describe_plug_in(name: str, benchmark: "Benchmark") -> list[str]:
-    from trainmark import all_settings
-
-    options = keys.fields(benchmark.options, f"{name}.") if benchmark.options else ()
-    limits = keys.fields(all_settings.limits_model(benchmark.targets), all_settings.TARGETS)
-    return describe_settings([*options, *limits])
-
-
-def describe_plan(_: Sequence[str], every: bool) -> list[str]:
-    from trainmark.benchmarks.plan import settings
-
-    fields = settings.fields()
-    return describe_settings((key, fields[key]) for key in (fields if every else settings.USUAL_KEYS))
+def examples(commands: Sequence[str]) -> list[str]:
+    """A long command is continued with a backslash, so that it can be pasted."""
+    wrapper = textwrap.TextWrapper(_WIDTH, "  ", "      ", break_long_words=False, break_on_hyphens=False)
+    lines = (" \\\n".join(wrapper.wrap(f"trainmark {each}")) for each in commands)
+    return ["Examples:" if len(commands) > 1 else "Example:", *lines]
 
 
-def describe_workload(_: Sequence[str], every: bool) -> list[str]:
-    from trainmark.all_settings import USUAL_WORKLOAD_KEYS
-    from trainmark.workload.schema import Workload
-
-    lines = []
-    for key, field in keys.fields(Workload):
-        whole, _, part = key.rpartition(".")
-        if not (every or key in USUAL_WORKLOAD_KEYS or whole in USUAL_WORKLOAD_KEYS):
-            continue
-        if whole not in keys.TIME_KEYS and field.description:
-            lines += _describe(f"{key}={keys.show(field.default)}", field.description)
-        elif whole in keys.TIME_KEYS and part == "type":
-            section, name = whole.split(".")
-            meaning = Workload.model_fields[section].annotation.model_fields[name].description  # type: ignore[union-attr]
-            text = f"{meaning}: a time, or a distribution such as {{mean: 1, stdev: 0.1}}"
-            lines += _describe(f"{whole}=0", text)
-    return lines
+def table(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Set each term beside its meaning. A long term gets lines of its own."""
+    rows, lines = list(rows), []
+    indent = " " * (4 + max((len(term) for term, _ in rows if len(term) <= _LONGEST_TERM), default=0))
+    for term, meaning in rows:
+        first, *rest = _wrapped(meaning, indent) or [""]
+        if len(term) > _LONGEST_TERM:
+            parts = textwrap.wrap(
+                term.replace(",", ", "), _WIDTH, initial_indent="  ", subsequent_indent="    "
+            )
+            lines += [*(each.replace(", ", ",") for each in parts), first, *rest]
+        else:
+            lines += [f"  {term}".ljust(len(indent)) + first.lstrip(), *rest]
+    return [line.rstrip() for line in lines if line]
 
 
-def _describe(entry: str, text: str, indent: int = _INDENT) -> list[str]:
-    meaning = textwrap.wrap(text, _WIDTH - indent) or [""]
-    if len(entry) >= indent:
-        meaning.insert(0, "")
-    return [(entry.ljust(indent) + meaning[0]).rstrip(), *(" " * indent + line for line in meaning[1:])]
+def _row(parameter: Any, ctx: Any) -> tuple[str, str] | None:
+    """Typer would show an argument's Python type."""
+    if parameter.param_type_name == "option":
+        row: tuple[str, str] | None = parameter.get_help_record(ctx)
+        return row
+    return (parameter.metavar, parameter.help) if parameter.help else None
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )

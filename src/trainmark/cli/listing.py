@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainmark import registry
-from trainmark.cli.helptext import describe_plug_in
+from trainmark.cli import help_pages, helptext
 from trainmark.core.errors import UsageError
 from trainmark.core.llm_settings import PRESETS
 from trainmark.core.plug_ins import BUILT_IN_PREFIX
@@ -36,7 +36,7 @@ def print_list() -> None:
             table.add_row(plain(f"  {name}"), plain(f"Not usable: {error}", "red"))
         else:
             table.add_row(plain(f"  {name}"), plain(f"{benchmark.summary} (plug-in)"))
-            options += describe_plug_in(name, benchmark)
+            options += helptext.table(help_pages.of_plug_in(name, benchmark).values())
     table.add_row(Text("Models", "bold"))
     for name, summary in (
         ("tensors", "Tensors of a given shape, with compute that takes step_time"),
@@ -60,8 +60,7 @@ def print_list() -> None:
     console = Console(highlight=False)
     console.print(table)
     if options:
-        lines = [plain(f"  {line}") for line in options]
-        console.print(Text("Settings of plug-ins", "bold"), *lines, sep="\n")
+        console.print(Text("Settings of plug-ins", "bold"), *map(plain, options), sep="\n")
 
 
 def _describe_preset(name: str) -> str:

@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs as it runs, so that help, refusals and plans are instant."""
 
-import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.table import Column, Table
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
-from trainmark.cli import exit_codes, helptext, profiling
+from trainmark.cli import exit_codes, help_pages, profiling
+from trainmark.cli.helptext import command_with, examples
 from trainmark.cli.measuring_commands import accept, run_benchmarks, run_workload
 from trainmark.cli.options import ExitZero, Json, parse_out, parse_path
 from trainmark.cli.planning import plan
@@ -20,11 +20,7 @@ from trainmark.core.errors import without_os_errors
 from trainmark.core.version import VERSION
 from trainmark.report.console import plain
 
-_BENCHMARK_COMMANDS = {
-    "validate": "Run the scorecard: five benchmarks, four targets, one score.",
-    "run": "Run the named benchmarks; trainmark list shows them.",
-    "tune": "Search for a faster layout or DDP settings; confirm the gain.",
-}
+_FIRST_COMMANDS = ("doctor", "validate --quick", "accept --help")
 _DIAGNOSTIC_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 
@@ -32,6 +28,9 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         with without_os_errors():  # typer would take a broken socket for a broken pipe, and exit with 1
             return super().invoke(ctx)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        formatter.write("\n".join(["", *examples(_FIRST_COMMANDS), ""]))
 
 
 app = typer.Typer(
@@ -59,33 +58,37 @@ def _root(
     """Will this cluster train well, and if not, what is in the way?"""
 
 
-def _add_measuring_command(name: str, command: Callable[..., None], summary: str | None = None) -> None:
-    app.command(
-        name,
-        help=summary,
-        cls=helptext.command_with_settings(functools.partial(helptext.describe_training, name)),
-        options_metavar=f"[OPTIONS] {'BENCHMARK... ' if name == 'run' else ''}[KEY=VALUE]...",
-        context_settings={"allow_extra_args": True},
-    )(command)
+def _add(
+    name: str, command: Callable[..., None], page: type[TyperCommand], summary: str | None = None
+) -> None:
+    app.command(name, help=summary, cls=page, context_settings={"allow_extra_args": True})(command)
 
 
-_add_measuring_command("accept", accept)
-for _name, _summary in _BENCHMARK_COMMANDS.items():
-    _add_measuring_command(_name, run_benchmarks, _summary)
-app.command(
-    cls=helptext.command_with_settings(helptext.describe_plan, helptext.AFTER_PLAN),
-    options_metavar="[OPTIONS] [KEY=VALUE]...",
-    context_settings={"allow_extra_args": True},
-)(plan)
-app.command(
-    cls=profiling.ProfileCommand, epilog=profiling.EPILOG, context_settings={"allow_extra_args": True}
-)(profiling.profile)
-app.command(
-    "io", cls=helptext.command_with_settings(helptext.describe_workload), options_metavar="[OPTIONS]"
-)(run_workload)
+_add("accept", accept, command_with(help_pages.accept))
+_add("plan", plan, command_with(help_pages.plan))
+_add("profile", profiling.profile, profiling.ProfileCommand)
+_add(
+    "validate",
+    run_benchmarks,
+    command_with(help_pages.validate),
+    "Run the scorecard: five benchmarks, four targets, one score.",
+)
+_add(
+    "run",
+    run_benchmarks,
+    command_with(help_pages.run),
+    "Run the named benchmarks; trainmark list shows them.",
+)
+_add(
+    "tune",
+    run_benchmarks,
+    command_with(help_pages.tune),
+    "Search for a faster layout or DDP settings; confirm the gain.",
+)
+app.command("io", cls=command_with(help_pages.io))(run_workload)
 
 
-@app.command()
+@app.command(cls=command_with(lambda _: help_pages.REPORT))
 def report(
     run: Annotated[
         Path, typer.Argument(metavar="RUN", parser=parse_path, help="A run's folder, or its result.json.")
@@ -110,9 +113,7 @@ def report(
     export(run, kind, out)
 
 
-@app.command(
-    epilog="Exit codes: 0 no regression; 1 a regression; 2 bad input; 3 RUN did not finish; 4 inconclusive."
-)
+@app.command(cls=command_with(lambda _: help_pages.COMPARE))
 def compare(
     baseline: Annotated[
         Path,
@@ -144,7 +145,7 @@ def compare(
     raise typer.Exit(compare_runs(baseline, run, threshold, as_json=as_json, exit_zero=exit_zero))
 
 
-@app.command(epilog="Exit codes: 0 nothing got worse; 1 something did; 2 bad input; 4 inconclusive.")
+@app.command(cls=command_with(lambda _: help_pages.HISTORY))
 def history(
     runs: Annotated[
         list[Path],
@@ -175,9 +176,9 @@ def history(
     )
 
 
-@app.command()
+@app.command(cls=command_with(lambda _: help_pages.DOCTOR))
 def doctor(as_json: Json = False) -> None:
-    """Check this installation and this host. Exits with 1 if there is a problem."""
+    """Check this installation and this host."""
     from trainmark.doctor import examine
 
     found, console = list(examine()), Console(highlight=False)
@@ -194,9 +195,9 @@ def doctor(as_json: Json = False) -> None:
         raise typer.Exit(exit_codes.MISSED)
 
 
-@app.command("list")
+@app.command("list", cls=command_with(lambda _: help_pages.LIST))
 def list_benchmarks() -> None:
-    """Show the benchmarks, models, workloads, formats, stores and loaders that exist."""
+    """List the benchmarks, models, accelerators and workloads."""
     from trainmark.cli.listing import print_list
 
     print_list()

@@ -145,9 +145,12 @@ def accept(
 
 def run_workload(
     workload: Annotated[
-        str, typer.Argument(metavar="WORKLOAD", help="A preset's name, or a DLIO workload file.")
+        str,
+        typer.Argument(
+            metavar="WORKLOAD", help="A preset that trainmark list shows, or a DLIO workload file."
+        ),
     ],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="See below.")] = None,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE")] = None,
     ranks: Annotated[
         str | None, typer.Option("-n", "--ranks", metavar="N", help="Emulated accelerators.")
     ] = None,
@@ -159,7 +162,7 @@ def run_workload(
         list[str] | None,
         typer.Option(metavar="KEY=A,B,C", help="Run at each value. Repeat it for a grid; KEY may be ranks."),
     ] = None,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="Compute is always emulated.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", hidden=True)] = None,
     out: Out = None,
     overwrite: Overwrite = False,
     config: Config = None,
@@ -169,7 +172,7 @@ def run_workload(
     exit_zero: ExitZero = False,
     verbose: Verbose = False,
 ) -> None:
-    """Generate data, train on it and checkpoint, to see whether the storage keeps up."""
+    """Test whether the storage keeps up with loading and checkpoints."""
 
     def make_plan(cluster: "Cluster | None") -> "Plan":
         from trainmark.benchmarks.storage.declaration import plan_sweep, plan_workload

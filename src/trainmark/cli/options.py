@@ -24,7 +24,7 @@ def from_option(help_text: str) -> Any:
 Ranks = Annotated[
     str | None,
     typer.Option(
-        "-n", "--ranks", metavar="N", help="A list such as 1,2,4,8, or a count, which scaling sweeps up to."
+        "-n", "--ranks", metavar="N", help="The most ranks, or a list of world sizes such as 1,2,4,8."
     ),
 ]
 Device = Annotated[

@@ -7,7 +7,6 @@ import typer
 
 from trainmark.cli.options import (
     Config,
-    ExitZero,
     Json,
     NoReport,
     Out,
@@ -51,7 +50,7 @@ def plan(
     ] = None,
     as_json: Json = False,
     no_report: NoReport = False,
-    exit_zero: ExitZero = False,
+    exit_zero: Annotated[bool, typer.Option("--exit-zero", hidden=True)] = False,
     verbose: Verbose = False,
 ) -> None:
     """Forecast a language model's best layout, its days and its cost."""

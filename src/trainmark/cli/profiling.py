@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from typer.core import TyperCommand
 
+from trainmark.cli import help_pages, helptext
 from trainmark.cli.exit_codes import FAILED
-from trainmark.cli.options import Config, Json, NoReport, Out, Overwrite, Verbose, from_option, parse_path
+from trainmark.cli.options import Json, NoReport, Out, Overwrite, Verbose, from_option, parse_path
 from trainmark.core import keys
 from trainmark.core.errors import TrainmarkError, one_line
 from trainmark.report.console import error_line, plain
@@ -24,13 +24,11 @@ if TYPE_CHECKING:
     from trainmark.runner.recorder import Recorder
 
 _COMMAND = "trainmark.command"
-EPILOG = (
-    "With a job, the exit code is the job's, and the report goes to standard error. "
-    "Example: trainmark profile -o slow -- torchrun --nproc-per-node 8 train.py"
-)
 
 
-class ProfileCommand(TyperCommand):
+class ProfileCommand(helptext.Command):
+    make_page = staticmethod(help_pages.profile)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Keep the job's words away from the parser, which would take its options for ours."""
         end = args.index("--") if "--" in args else len(args)
@@ -45,9 +43,6 @@ class ProfileCommand(TyperCommand):
         rest = super().parse_args(ctx, own)
         ctx.meta[_COMMAND], ctx.args = (args[end + 1 :], ctx.args) if "--" in args else (ctx.args, [])
         return rest
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS] (-- COMMAND... | --traces PATH...)"]
 
 
 def profile(
@@ -71,7 +66,12 @@ def profile(
     ] = None,
     out: Out = None,
     overwrite: Overwrite = False,
-    config: Config = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", parser=parse_path, help="YAML with timeout, kill_on_hang or profiler_steps."
+        ),
+    ] = None,
     as_json: Json = False,
     no_report: NoReport = False,
     exit_zero: Annotated[bool, typer.Option("--exit-zero", hidden=True)] = False,

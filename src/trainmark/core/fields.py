@@ -1,16 +1,19 @@
 """Annotated types that parse and check the values of settings."""
 
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
+from trainmark.core import keys
 from trainmark.core.units import (
     parse_bandwidth,
     parse_bytes,
     parse_count,
     parse_flops,
     parse_fraction,
+    parse_mean_bytes,
     parse_seconds,
 )
 
@@ -18,12 +21,34 @@ T = TypeVar("T")
 
 LARGEST_COUNT = 2**31 - 1
 LONGEST_TIME_S = 30 * 24 * 3600
+_BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_UNITS_BY_PARSER: dict[object, Mapping[str, float]] = {
+    parse_seconds: {"d": 86400, "min": 60, "s": 1, "ms": 0.001},
+    parse_bytes: _BYTE_UNITS,
+    parse_mean_bytes: _BYTE_UNITS,
+    parse_fraction: {"%": 0.01},
+}
 
 
 class Section(BaseModel):
     """A group of settings. A field's docstring is its help text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+def show_default(field: FieldInfo) -> str:
+    """Write a default as a user would type it, with its unit."""
+    value = field.get_default(call_default_factory=True)
+    for parser in _parsers([*field.metadata, field.annotation]) if isinstance(value, int | float) else ():
+        for unit, size in _UNITS_BY_PARSER.get(parser, {}).items():
+            if value >= size and round(value / size, 9).is_integer():
+                return f"{round(value / size)}{unit}"
+    return keys.show(value)
+
+
+def _parsers(annotations: Iterable[object]) -> Iterator[object]:
+    for each in annotations:
+        yield from [each.func] if isinstance(each, BeforeValidator) else _parsers(get_args(each))
 
 
 def _for_text(convert: Callable[[str], object]) -> BeforeValidator:

@@ -184,13 +184,13 @@ class Settings(Section):
     balance: Choice[Literal["none", "speed", "memory"]] = "none"
     """none, or share the global batch among the ranks by their speed or memory"""
     duration: Duration = 60.0
-    """Length of the load in sustained and health, and of a rehearsal"""
+    """How long the load or the rehearsal lasts"""
     fault: Choice[Literal["kill", "hang"]] = "kill"
     """kill (SIGKILL) or hang (SIGSTOP)"""
     heartbeat_timeout: Timeout = 2.0
     """Time without a heartbeat after which recovery and rehearsal count a rank as lost"""
     tolerance: Fraction = 0.1
-    """How far a host, link or rank may fall below its peers before it fails the run"""
+    """How far a host, link or rank may fall below its peers before it counts as slow"""
     seed: Index = 0
     """Seeds weights and inputs"""
     inject: Inject = Field(default_factory=Inject)

@@ -28,7 +28,7 @@ def shown_settings(declarations: Declarations) -> dict[str, dict[str, Any]]:
         model = "llm" if declarations.llm_settings else stored.get("model")
         read = [key for key in stored if key not in defaults or _is_read(key, ran, model)]
         usual = list(filter(all_settings.model_of, read))
-        usual += [key for key in read if any(all_settings.is_usual(key, each) for each in ran)]
+        usual += (key for each in ran for key in all_settings.usual_keys(each))
     for section in filter(None, (each.open_section for each in ran)):  # it holds the keys of a workload
         defaults |= keys.dotted(workload, section)
     changed = {key: stored[key] for key in read if stored[key] != defaults.get(key) or key in result.held}

@@ -37,6 +37,8 @@ def repeat(result: Result, command: Command) -> None:
 
 benchmark = Benchmark(
     summary="Latency and bandwidth of each collective at each message size",
+    example="run collectives -n 8 ops=all_reduce max_size=1GiB",
+    usual=("ops", "min_size", "max_size", "dtype", "size_factor", "steps", "tolerance"),
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,

@@ -49,6 +49,7 @@ def scope(result: Result) -> Iterator[str]:
 
 benchmark = Benchmark(
     summary="Gradient synchronisation, and the part that a step waits for",
+    example="run gradient-sync -n 8 model=transformer strategy=fsdp",
     run=Lazy(f"{__package__}.measure"),
     reads=("steps", "balance", "tolerance"),
     prepare=warn_of_short_warmup,

@@ -5,6 +5,15 @@ from trainmark.benchmarks.health import metrics, settings, view
 
 benchmark = Benchmark(
     summary="Each device's speed and correctness under load, and the hardware's error counters",
+    example="run health -n 8 duration=10min",
+    usual=(
+        "duration",
+        "accelerator",
+        "gpus_per_host",
+        "tolerance",
+        "targets.gemm",
+        "targets.memory_bandwidth",
+    ),
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,

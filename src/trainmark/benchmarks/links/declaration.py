@@ -36,6 +36,7 @@ def _scope(result: Result) -> Iterator[str]:
 
 benchmark = Benchmark(
     summary="Bandwidth and latency between every pair of hosts, and the slow ones",
+    example="run links -n 8",
     run=Lazy(f"{__package__}.measure"),
     options=Options,
     top_level_keys=True,

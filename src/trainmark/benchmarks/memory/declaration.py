@@ -115,6 +115,7 @@ def _own_advice(least: Metric, most: Metric, evidence: Evidence) -> str:
 
 benchmark = Benchmark(
     summary="Each rank's peak memory, and the imbalance",
+    example="run memory -n 8 model=transformer strategy=fsdp",
     run=Lazy(f"{__package__}.measure"),
     reads=("balance", "inject.ballast_rank", "inject.ballast"),
     needs=Needs(quiet_host=False),

@@ -19,6 +19,7 @@ def _repeat(result: Result, command: Command) -> None:
 
 benchmark = Benchmark(
     summary="Time from a killed or hung rank to the next step",
+    example="run recovery fault=hang",
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,

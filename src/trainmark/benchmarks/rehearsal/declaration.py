@@ -5,6 +5,11 @@ from trainmark.benchmarks.rehearsal import metrics, settings, view
 
 benchmark = Benchmark(
     summary="The whole job with its data, checkpoints and failures: goodput",
+    example="run rehearsal -n 4 duration=2min mtbf=30s checkpoint_every=5s",
+    usual=(
+        *("duration", "checkpoint_every", "mtbf", "fault", "workload", "model", "batch_size", "step_time"),
+        *("projection.hosts", "projection.host_mtbf"),
+    ),
     run=Lazy(f"{__package__}.measure"),
     options=settings.Options,
     top_level_keys=True,

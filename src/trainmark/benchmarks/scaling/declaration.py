@@ -32,6 +32,7 @@ def _only_the_baseline(settings: Settings) -> Unmeasured | None:
 
 benchmark = Benchmark(
     summary="Throughput, step time and efficiency at each world size",
+    example="run scaling -n 1,2,4,8 model=transformer precision=bf16",
     run=Lazy(f"{__package__}.measure"),
     reads=("steps", "balance", "tolerance"),
     fit=_sweep_sizes,

@@ -31,6 +31,7 @@ def track(_: Result, series: Mapping[str, Samples]) -> Track | None:
 
 benchmark = Benchmark(
     summary="Throughput, drift and memory growth under steady load",
+    example="run sustained -n 8 duration=10min",
     run=Lazy(f"{__package__}.measure"),
     reads=("balance", "duration", "tolerance"),
     diagnose=FIND_SLOW_ENDS,

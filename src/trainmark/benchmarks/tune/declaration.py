@@ -25,6 +25,11 @@ def _repeat(result: Result, command: Command) -> None:
 
 benchmark = Benchmark(
     summary="The fastest layout, bucket size, compression and accumulation",
+    example="tune -n 8 model=transformer budget=5min",
+    usual=(
+        *("model", "budget", "strategy", "batch_size", "accumulate", "bucket_size", "compression"),
+        *("parallel.tp", "parallel.pp", "precision", "accelerator", "targets.communication_overhead"),
+    ),
     run=Lazy(f"{__package__}.measure"),
     options=Options,
     top_level_keys=True,
