@@ -13,6 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+COMMANDS = (
+    *("", "accept", "plan", "profile", "validate", "run", "tune", "io"),
+    *("report", "compare", "history", "doctor", "list"),
+)
 ROOT = Path(__file__).parent.parent
 MODELS = Path(__file__).parent / "own_models.py"
 

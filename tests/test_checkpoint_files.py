@@ -21,7 +21,7 @@ from trainmark import UsageError
 from trainmark.core import keys
 from trainmark.data.checkpoints.dcp_metadata import parse_metadata
 from trainmark.workload.reading import read_workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 pytestmark = pytest.mark.ranks
 
@@ -40,7 +40,7 @@ def leaves(tree):
 
 
 def layout(**given):
-    return Layout(read_workload("llama_7b", checkpoint_settings(**given)).workload)
+    return CheckpointLayout(read_workload("llama_7b", checkpoint_settings(**given)).workload)
 
 
 @pytest.mark.parametrize("name", DTYPES)

@@ -6,16 +6,17 @@ A launcher's own words are left off: test_launchers.py runs those. An object sto
 
 import re
 import shlex
+import shutil
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL_MODELS
+from support import COMMANDS, ROOT, SMALL_MODELS
 from workloads import LLAMA
 
 import trainmark
-from trainmark import all_settings
+from trainmark import all_settings, registry
 from trainmark.cli import dlio
 from trainmark.core import keys
 from trainmark.core.llm_settings import LLM_MODELS
@@ -76,9 +77,18 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+    questions = re.findall(r"^\| \[[^|]*\?\][^|]*\| `([^`]*)`", page.read_text(), re.M)
+    return commands_in([*questions, *blocks(page, "sh")])
+
+
+def commands_in(scripts):
+    lines = (line for script in scripts for line in script.replace("\\\n", " ").splitlines())
     found = (START.search(line.partition(" #")[0]) for line in lines if not line.startswith(".venv"))
     return [(each[1], shlex.split(re.split(r" [>|]", each[2])[0])) for each in found if each]
+
+
+def expanded(words):
+    return [str(each) for word in words for each in (sorted(Path().glob(word)) if "/*" in word else [word])]
 
 
 def assignments(values, prefix=""):
@@ -176,12 +186,27 @@ def test_the_commands_of_a_page_run(page, cli_here, monkeypatch, capfd):
                 DLIO[name]()
             assert ending.value.code == 0, (words, capfd.readouterr().err)
         else:
-            expanded = [
-                each for word in words for each in (sorted(Path().glob(word)) if "/*" in word else [word])
-            ]
-            done = cli_here(*made_small(list(map(str, expanded))))
+            done = cli_here(*made_small(expanded(words)))
             # What doctor finds depends on the host.
             assert done.code in ((0, 1) if words == ["doctor"] else (0,)), (words, done.err)
     for saved in Path().glob("**/result.json"):
         assert trainmark.load(saved).status == "complete"
         assert page.name == "dlio.md" or "hydra_log" in saved.parts or saved.with_name("report.html").exists()
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, *(f"run {each}" for each in registry.RUNNABLE)])
+def test_a_help_page_has_examples_that_work(name, cli_here):
+    """Those that a page of the docs shows too have been run with that page."""
+    text = cli_here(*name.split(), "--help").out
+    assert max(map(len, text.splitlines())) <= 80
+    shown = commands_in(re.findall(r"^Examples?:\n(.*?)(?:\n\n|\Z)", text, re.S | re.M))
+    assert shown
+    if name in ("report", "compare", "history"):
+        for folder in ("baseline", "tonight", "first-store", "second-store", "nights/1"):
+            shutil.copytree(ROOT / "tests" / "data" / "reports" / "io", folder)
+    if name == "plan":
+        shutil.copytree(ROOT / "tests" / "data" / "reports" / "network", "accepted")
+    documented = [each for page in PAGES for each in commands(page)]
+    for _, words in (each for each in shown if each not in documented and name != "run"):
+        done = cli_here(*made_small(expanded(words)))
+        assert done.code == 0, (words, done.err)

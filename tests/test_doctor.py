@@ -25,7 +25,9 @@ def test_a_missing_extra_and_a_low_limit_are_named_with_their_remedies(start):
     signs = {sign["subject"]: sign for sign in json.loads(command.out)}
     assert command.code == 1 and (signs["backends"]["state"], signs["extra s3"]["state"]) == ("ok", "ok")
     assert signs["open files"]["state"] == "problem" and "ulimit -n" in signs["open files"]["remedy"]
-    assert signs["extra parquet"]["state"] == "note" and ".[parquet]" in signs["extra parquet"]["remedy"]
+    assert (
+        signs["extra parquet"]["state"] == "note" and "trainmark[parquet]" in signs["extra parquet"]["remedy"]
+    )
 
 
 @pytest.mark.root

@@ -95,7 +95,7 @@ def test_only_a_part_that_accounts_for_most_of_the_loss_is_its_cause():
     found = loss(data=21, checkpoint=10, redo=9)
     assert found.kind == "loss_to_data" and "21.0% of the time, is waiting for data" in found.message
     found = loss(data=16, checkpoint=14, redo=10)
-    assert found.kind == "loss_to_several" and "biggest" not in found.message
+    assert found.kind == "loss_to_several" and found.message.startswith("No single cause")
     assert "waiting for data 40%, writing checkpoints 35%, work that was lost" in found.message
 
 

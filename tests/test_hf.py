@@ -140,5 +140,5 @@ def test_a_folder_without_a_config_is_refused():
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(trainmark.UsageError, match=r"pip install '\.\[hf\]'"):
+    with pytest.raises(trainmark.UsageError, match=r"pip install 'trainmark\[hf\]'"):
         hf.fetch_config("anything")

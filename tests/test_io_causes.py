@@ -23,7 +23,7 @@ from trainmark.cluster.base import Cluster, Machine
 from trainmark.core.result import Host
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 SLOW = {"storage__storage_type": "slow"}
 # Of 10 s, the rank computes for 5 and waits for 5, while its reader mostly reads from the storage.
@@ -270,6 +270,8 @@ def test_fewer_ranks_are_advised_only_if_one_would_fit(monkeypatch, ranks, neede
 @pytest.mark.parametrize(("cpu_s", "said"), [(3.8, True), (2.0, False)])
 def test_saves_that_keep_every_core_busy_are_limited_by_the_client(cpu_s, said):
     workload = read_workload("default", settings()).workload
-    collector = CheckpointCollector(workload, Layout(workload), 2, sees_cache=False, counts_retries=True)
+    collector = CheckpointCollector(
+        workload, CheckpointLayout(workload), 2, sees_cache=False, counts_retries=True
+    )
     list(collector.take(0, CheckpointRecord("save", 1, 1, 0.0, elapsed_s=2.0, cpu_s=cpu_s)))
     assert ["s3_checksum=crc32" in each.message for each in collector.findings()] == [True] * said

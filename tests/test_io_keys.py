@@ -20,7 +20,7 @@ from trainmark.data.stores.local import Local
 from trainmark.runner.plan import plan_benchmarks
 from trainmark.workload.phases import phases_of
 from trainmark.workload.reading import read_workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 
 def write_workload(text):
@@ -98,7 +98,7 @@ def test_the_checkpoint_keys_of_dlio_2_give_its_sizes(read, sizes, size_bytes):
     """DLIO 2.0.0 writes the model, three times each group, and `num_layers` times each layer."""
     write_workload(f"checkpoint: {{model_size: 7, {sizes}}}")
     request = read(ranks=2)
-    assert Layout(request.workload).size_bytes == size_bytes
+    assert CheckpointLayout(request.workload).size_bytes == size_bytes
     assert not request.refusal and not any("IGNORED" in note or ".type" in note for note in request.notes)
 
 

@@ -17,6 +17,7 @@ from reports import text_of
 import trainmark
 from trainmark import UsageError, all_settings
 from trainmark.core import keys
+from trainmark.core.units import format_seconds
 from trainmark.parallel import accelerators
 from trainmark.parallel.refusals import Room, why_not
 
@@ -295,4 +296,7 @@ def test_the_command_that_verifies_a_plan_runs_and_calibrates_the_next(cli_here)
     step_s = trainmark.load("verified").metric("step_time").value
     again = forecast(first.forecast.rows[0], **job, from_runs="verified")
     assert inputs(again)["Calibrating steps"].value == 1
+    verified = inputs(again)["Step time on 2 ranks"]
+    assert verified.value == pytest.approx(step_s, rel=0.05)
+    assert verified.source == f"verified, forecast at {format_seconds(values(first)[0])}"
     assert abs(math.log(values(again)[0] / step_s)) <= max(0.02, abs(math.log(values(first)[0] / step_s)) / 2)

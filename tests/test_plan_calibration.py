@@ -193,6 +193,11 @@ def test_a_run_without_gpus_calibrates_a_forecast_of_such_runs():
     assert "gpus was not used, because it ran on GPUs" in " ".join(result.warnings)
 
 
+def test_a_plan_that_lacks_a_gpu_says_why_its_run_gave_none():
+    with pytest.raises(trainmark.UsageError, match=r"name the GPU.*without GPUs.*needs --device cpu"):
+        trainmark.plan(model="llm", ranks=2, from_runs=DATA / "reports" / "network")
+
+
 def test_emulated_rows_of_a_file_calibrate_no_gpu():
     result = forecast(LARGE, measured=write([SEEN[0] | {"device": "emulated", "measured_step_time": 99}]))
     assert values(result) == values(forecast(LARGE))

@@ -15,7 +15,7 @@ from trainmark.benchmarks.profile.account import Account
 from trainmark.benchmarks.profile.attach import ledger, protocol
 from trainmark.benchmarks.profile.attach.protocol import COLUMNS
 from trainmark.benchmarks.profile.collector import Collector
-from trainmark.benchmarks.profile.job import Job, Rank
+from trainmark.benchmarks.profile.job import ProfiledJob, ProfiledRank
 from trainmark.benchmarks.profile.losses import Losses
 from trainmark.benchmarks.profile.messages import Identity, Loader, State
 from trainmark.core.result import Finding
@@ -115,7 +115,7 @@ def row(**seconds):
 def job_of(size, steps, work, transfer_s=0.001, **state):
     """`work(rank, step)` gives a rank's parts before all ranks meet. There are two ranks to a host."""
     who = (Identity(rank=rank, size=size, host=f"node{rank // 2}") for rank in range(size))
-    job = Job(Account(size), {each.rank: Rank(each, State(**state)) for each in who})
+    job = ProfiledJob(Account(size), {each.rank: ProfiledRank(each, State(**state)) for each in who})
     for step in range(steps):
         parts = [work(rank, step) for rank in range(size)]
         longest_s = max(sum(each.values()) for each in parts)
@@ -205,7 +205,7 @@ def stuck(rank, waiting=None, position=(5, 5), line=1, size=4, heard_s=100.0, **
     counts = [(*name.split("__"), count) for name, count in calls.items()]
     stack = [("train.py", line, "main", "")]
     state = State(waiting=waiting and waiting.split("__"), calls=counts, position=position, stack=stack)
-    return Rank(Identity(rank=rank, size=size, host="node"), state, heard_s=heard_s)
+    return ProfiledRank(Identity(rank=rank, size=size, host="node"), state, heard_s=heard_s)
 
 
 @pytest.mark.parametrize(

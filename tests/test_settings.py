@@ -124,6 +124,7 @@ CLEAN = "steps: 7\nfault: hang\nscenarios: [4:1, 8:2+5]\ntargets:\n  memory_imba
         CLEAN.replace("7", '"7"').replace("hang", "Hang").replace("0.2", "20%"),
         CLEAN.replace("targets:\n  ", "targets.") + "inject:\n  # slow_rank: 1\n",
         CLEAN.replace("[4:1, 8:2+5]", "\n- {ranks: 4, failed: 1}\n- [8, [5, 2]]"),
+        ("steps:\u00a03\nwarmup: 1\n".encode(), "line 1 has the space U.00A0"),
     ],
 )
 def test_a_file_as_people_save_it_equals_a_clean_one(data):

@@ -6,7 +6,7 @@ import pytest
 import reports
 from reports import stored, text_of
 
-from trainmark import all_settings
+from trainmark import all_settings, registry
 from trainmark.core import keys
 from trainmark.declarations import Declarations
 from trainmark.report import markdown
@@ -30,6 +30,8 @@ def listed(cli_here):
     [
         ("validate", "model step_time skip targets.recovery_time", "ops budget mtbf mlp.width"),
         ("tune", "budget bucket_size compression accumulate", "scenarios ops skip"),
+        ("accept", "budget accelerator targets.gemm", "model seed health.sysfs"),
+        ("run breakdown", "parallel.cp accumulate", "tolerance ops"),
         ("run", "model batch_size", "ops link_size scenarios"),
         ("run links", "link_size", "model ops"),
         ("run -n 2 trainmark:links collectives", "link_size ops max_size", "model"),
@@ -43,14 +45,20 @@ def test_help_lists_the_usual_settings_of_its_command(listed, command, shown, hi
 
 
 def test_help_all_lists_every_setting_that_is_read_with_its_default(listed, cli_here):
-    defaults = {key: keys.show(field.default) for key, field in all_settings.fields().items()}
-    assert listed("run --help-all") == defaults
+    shown = listed("run --help-all")
+    assert shown.keys() == all_settings.fields().keys() and list(shown)[:2] == ["model", "strategy"]
+    assert (shown["step_time"], shown["tolerance"], shown["max_size"]) == ("200ms", "10%", "128MiB")
+    del shown["ops"]  # it is continued on the next line
+    assert all_settings.build(keys.parse_assignments(map("=".join, shown.items()))) == all_settings.build({})
     assert "mlp.width" in listed("tune --help-all") and "ops" not in listed("tune --help-all")
     assert "model.parallelism.tensor" in listed("io --help-all")
     assert "--help-all" in cli_here("io", "--help").out
 
 
 def test_the_usual_keys_exist():
+    for benchmark in map(registry.built_in, registry.WITH_SETTINGS):
+        assert all(all_settings.is_read(key, benchmark) for key in benchmark.usual)
+        assert set(benchmark.usual) <= all_settings.fields().keys()
     assert set(all_settings.USUAL_MODEL_KEYS) <= all_settings.fields().keys()
     assert set(all_settings.USUAL_WORKLOAD_KEYS) <= keys.dotted(Workload().model_dump(mode="json")).keys()
 

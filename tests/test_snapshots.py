@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from reports import DATA, KINDS, stored
 from rich.console import Console
-from support import ROOT
+from support import COMMANDS, ROOT
 
 from trainmark.report import terminal
 
@@ -26,7 +26,6 @@ SUFFIXES = {
     "prometheus": "prom",
 }
 ONLY_FOR = {"trace": "io", "prometheus": "validate"}
-COMMANDS = ("", "validate", "run", "tune", "plan", "io", "report", "compare", "history", "doctor", "list")
 
 
 def snapshot(name, text):

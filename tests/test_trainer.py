@@ -237,7 +237,7 @@ def test_an_optimizer_of_another_model_is_refused():
 
 
 def test_all_that_is_public_is_documented():
-    named = set(re.findall(r"`(?:trainer\.)?(\w+)", (ROOT / "docs" / "guides" / "trainer.md").read_text()))
+    named = set(re.findall(r"`(?:trainer\.)?(\w+)", (ROOT / "docs" / "reference" / "trainer.md").read_text()))
     public = {
         *dir(Trainer),
         *Trainer.__init__.__kwdefaults__,

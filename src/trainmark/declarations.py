@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from trainmark import registry
@@ -77,6 +78,13 @@ class Declarations:
             kept = {name: limit for name, limit in stored["targets"].items() if name not in taken}
             own["targets"] = kept | stored.get(BUILT_IN_PREFIX + "targets", {})
         return own
+
+    def dotted(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """These settings by their dotted keys. The values of a sweep take the place of the key's own."""
+        stored = keys.dotted(settings)
+        return {
+            key: each for key, each in stored.items() if not (self.standalone and f"sweep.{key}" in stored)
+        }
 
     @functools.cached_property
     def llm_settings(self) -> Settings | None:

@@ -13,7 +13,7 @@ from trainmark.cluster.executor import JobExecutor
 from trainmark.cluster.host import facts, limits
 from trainmark.cluster.host.limits import Diagnostic
 from trainmark.cluster.spawner import GROUP_LIBRARIES
-from trainmark.core.errors import TrainmarkError, UsageError, first_line
+from trainmark.core.errors import TrainmarkError, UsageError, first_line, install_command
 from trainmark.core.jobs import CPUS_PER_GPU
 from trainmark.core.launch_env import find_launch_env, why_alone
 from trainmark.core.units import plural
@@ -39,7 +39,7 @@ def examine() -> Iterator[Diagnostic]:
         if is_installed(library):
             yield Diagnostic(f"extra {extra}", "ok", "installed")
         else:
-            remedy = f"pip install '.[{extra}]' in trainmark's folder"
+            remedy = install_command(extra)
             message = f"{library} is missing, and is needed for {use}"
             yield Diagnostic(f"extra {extra}", "note", message, remedy)
     yield from _launcher()

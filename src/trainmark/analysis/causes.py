@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trainmark.core.result import Finding
+
+LOSS = "loss_to_"
+"""The kind of a finding about lost time is this, and then the part that took it."""
 MOST = 0.5
 """The share of a loss that a cause must exceed."""
 _WORTH_LISTING = 0.05
@@ -17,6 +21,35 @@ class Candidate(NamedTuple):
     cause: str
     """The sentence that gives it as the cause, with its evidence."""
     advice: str
+
+
+class Loss(NamedTuple):
+    """A part of a step, or of a run, that is not useful compute."""
+
+    kind: str
+    name: str
+    lost_s: float
+    advice: str
+    evidence: str = ""
+
+
+def biggest_loss(losses: Iterable[Loss], whole: str, whole_s: float, unexplained_s: float = 0.0) -> Finding:
+    """Name the loss that accounts for most of the lost time, or else list them all before the biggest."""
+    kinds = {}
+    for each in losses:
+        cause = f"The biggest loss, {each.lost_s / whole_s:.1%} of {whole}, is {each.name}. {each.evidence}"
+        kinds[Candidate(each.name, each.lost_s, cause.rstrip(), each.advice)] = each.kind
+    loss_s, biggest = (
+        sum(each.lost_s for each in kinds) + unexplained_s,
+        max(kinds, key=lambda each: each.lost_s),
+    )
+    message = f"{biggest.cause} {biggest.advice}".rstrip()
+    if main_cause(kinds, loss_s):
+        return Finding(kind=LOSS + kinds[biggest], message=message)
+    shares, _ = explain(kinds, loss_s)
+    return Finding(
+        kind=f"{LOSS}several", message=f"{shares} {message}" if biggest.lost_s > unexplained_s else shares
+    )
 
 
 def main_cause(candidates: Iterable[Candidate], loss_s: float) -> Candidate | None:

@@ -76,8 +76,7 @@ def subject(finding: Finding) -> str:
         return f"the link between {hosts}"
     if hosts and (finding.kind == "slow_host" or not finding.ranks):
         return f"host {hosts}"
-    ranks = name_ranks(finding.ranks) if finding.ranks else "a rank"
-    return f"{ranks} on {hosts}" if hosts else ranks
+    return name_ranks(finding.ranks, finding.hosts) if finding.ranks else "a rank"
 
 
 def headline(slow: Sequence[Finding], predicate: str = "slow") -> str:

@@ -52,7 +52,7 @@ def validate(_: Sequence[str]) -> Page:
     from trainmark.benchmarks.scorecard import SCORECARD, ScorecardOptions
 
     page, own = _of_benchmarks(_built_ins(SCORECARD)), entries(keys.fields(ScorecardOptions))
-    examples = ["validate --quick", "validate --device cuda model=llama3-8b strategy=fsdp"]
+    examples = ["validate --quick", "validate model=llama3-8b strategy=fsdp device=cuda"]
     return replace(page, examples=examples, settings=page.settings | own, usual=[*page.usual, *own])
 
 

@@ -222,14 +222,13 @@ class Cluster:
                 "TORCHELASTIC_USE_AGENT_STORE": True,  # or rank 0 of a new `env://` group would bind the port
             }
             cpus = slot.cpus if self.launcher else None
-            is_first = rank == machine.ranks[0]
             as_text = {name: str(value) for name, value in variables.items()}
             yield replace(
                 task,
                 extra_variables=task.extra_variables | _interface_variables(slot) | as_text,
                 process_state=process_state if self.is_forked_here(rank) else None,
                 batch_scheduling=facts.wants_batch_scheduling(len(machine.ranks), machine.cores),
-                placement=Placement(slot.address, slot.clock_offset_s, largest_host, is_first, cpus),
+                placement=Placement(slot.address, slot.clock_offset_s, largest_host, cpus),
             )
 
     @functools.cached_property

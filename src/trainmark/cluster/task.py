@@ -35,7 +35,6 @@ class Placement:
     clock_offset_s: float = 0.0
     largest_host: int = 1
     """The largest number of ranks on any host of the job."""
-    first_on_machine: bool = True
     cpus: frozenset[int] | None = None
     """The CPUs that a launcher bound the rank to."""
 

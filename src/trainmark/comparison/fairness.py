@@ -82,7 +82,8 @@ def _storage(baseline: Result, run: Result) -> Iterator[Difference]:
 
 def _settings(result: Result) -> dict[str, str]:
     """A model's setting that an earlier release lacked was then as its default is now."""
-    stored, declarations = keys.dotted(result.settings), Declarations(result)
+    declarations = Declarations(result)
+    stored = declarations.dotted(result.settings)
     if not declarations.standalone:
         defaults = all_settings.defaults(stored)
         stored |= {
@@ -95,8 +96,6 @@ def _settings(result: Result) -> dict[str, str]:
         for key in all_settings.fitted_keys():
             if not any(all_settings.is_read(key, each) for each in ran):
                 stored.pop(key, None)
-    else:  # the values under `sweep` take the place of the key's own
-        stored = {key: value for key, value in stored.items() if f"sweep.{key}" not in stored}
     shown = {key: keys.show(value) for key, value in stored.items() if not f"{key}.".startswith(_HARMLESS)}
     own, assumed = declarations.llm_settings, result.system.accelerator
     if own and assumed and declarations.is_emulated and own.step_time is None:

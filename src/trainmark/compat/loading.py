@@ -21,6 +21,8 @@ def load(path: str | os.PathLike[str]) -> Result:
         data = stream.read(MAX_LOG_BYTES + 1)
         if is_json := bool(_JSON.match(data)):
             data += stream.read()
+    if not data.strip():
+        raise UsageError(f"{file} is empty")
     if is_json and (b'"schema"' in data or b'"nccl_version"' not in data):
         return folder.from_json(data, file)
     if len(data) > MAX_LOG_BYTES:

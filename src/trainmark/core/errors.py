@@ -119,3 +119,8 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     if same_leaf:
         return difflib.get_close_matches(word, same_leaf, n=1, cutoff=0)[0]
     return next(iter(difflib.get_close_matches(word, names, n=1)), None)
+
+
+def install_command(extra: str) -> str:
+    """pip adds an extra to the trainmark that is installed, wherever that came from."""
+    return f"pip install 'trainmark[{extra}]'"

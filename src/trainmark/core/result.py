@@ -205,6 +205,10 @@ class Host(Record):
     """The version of each driver, by its name."""
 
 
+def host_of_each_rank(hosts: Iterable[Host]) -> list[str]:
+    return [host.name for host in hosts for _ in range(host.ranks)]
+
+
 class Peaks(Record):
     """What the catalogue said of the accelerator when the run began."""
 

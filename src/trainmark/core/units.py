@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 
@@ -213,14 +213,29 @@ def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def uncapitalized(text: str) -> str:
+    """Put a title, or a sentence, inside a sentence."""
+    return text[:1].lower() + text[1:]
+
+
+def format_change(value: float, unit: str, *, relative: bool) -> str:
+    """A signed change, as a fraction of the value before it or else in the metric's own unit."""
+    if relative:
+        return f"{value:+.1%}" if value < 9 else f"x{format_number(value + 1)}"
+    if unit == "fraction":
+        return f"{value * 100:+.1f} pt"
+    return ("+" if value >= 0 else "") + format_value(value, unit)
+
+
 def natural_order(name: str) -> list[str | int]:
     """A key that sorts `node2` before `node10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def name_ranks(ranks: Sequence[object]) -> str:
-    """Return `rank 1`, or `ranks 2 and 5`."""
-    return f"{'ranks' if len(ranks) > 1 else 'rank'} {name_all(ranks)}"
+def name_ranks(ranks: Sequence[object], hosts: Iterable[str] = ()) -> str:
+    """Return `rank 1`, or `ranks 2 and 5 on node1`. A host may be given once for each of its ranks."""
+    text, names = f"{'ranks' if len(ranks) > 1 else 'rank'} {name_all(ranks)}", list(dict.fromkeys(hosts))
+    return f"{text} on {name_all(names)}" if names else text
 
 
 def short_names(names: Sequence[str], longest: int) -> list[str]:

@@ -5,6 +5,7 @@ turn `4:1` into 241, `010` into 8 and leave `1e2` a string.
 """
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -39,11 +40,19 @@ def parse_yaml(text: str, source: str) -> Tree:
         return _Builder(yaml.parse(text, Loader=yaml.BaseLoader), source).document()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line}: not valid YAML: {error.problem}") from None
+        raise UsageError(f"{source}{line}: not valid YAML: {error.problem}{_on_odd_spaces(text)}") from None
     except yaml.YAMLError:
         raise UsageError(f"{source} is not a text file; save it as UTF-8") from None
     except (ValueError, OverflowError):
         raise UsageError(f"{source}: not valid YAML: an escape in double quotes names no character") from None
+
+
+def _on_odd_spaces(text: str) -> str:
+    """Text from a web page can have spaces that look plain, and that YAML takes for letters."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if odd := re.search(r"[^\S\x00-\x7f]", line.partition("#")[0]):
+            return f"; line {number} has the space U+{ord(odd[0]):04X}, so type a plain one in its place"
+    return ""
 
 
 class _Builder:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Generic, TypeVar
 
-from trainmark.core.errors import UsageError, nearest
+from trainmark.core.errors import UsageError, install_command, nearest
 from trainmark.core.plug_ins import installed
 from trainmark.data.formats import layouts
 from trainmark.data.formats.base import Format
@@ -33,8 +33,8 @@ class Catalog(Generic[T]):
         entry = self.built_in[name]
         if entry.library and not is_installed(entry.library):
             raise UsageError(
-                f"{self.key}={name} needs {entry.library}; install it with pip install '.[{entry.extra}]' "
-                f"in trainmark's folder, or choose another {self.kind}"
+                f"{self.key}={name} needs {entry.library}; run {install_command(str(entry.extra))}, "
+                f"or choose another {self.kind} from trainmark list"
             )
         return f"trainmark.data.{self.kind}s.{entry.target.partition(':')[0]}"
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from trainmark.core.errors import DataError
 from trainmark.core.run_queue import CoreWait
+from trainmark.data.aligned import PAGE_BYTES
 from trainmark.data.batching import Allocate, Collator, shuffled
 from trainmark.data.content import Content
 from trainmark.data.dataset.inventory import Files
-from trainmark.data.files import PAGE_BYTES, Reader, ReadStats
+from trainmark.data.files import Reader, ReadStats
 from trainmark.data.formats.base import Format
 from trainmark.data.random_bytes import Array
 from trainmark.data.records import MAX_FETCHED_BYTES, Record, Records

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trainmark.core.errors import DataError, first_line
+from trainmark.data.aligned import PAGE_BYTES, aligned_array
 from trainmark.data.stores.base import Store
 from trainmark.data.stores.queues import Source
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-PAGE_BYTES = 4096
 
 ReadRanges = Callable[[str, Sequence[tuple[int, int]]], Iterator[memoryview]]
 
@@ -117,8 +117,7 @@ class Reader:
     def buffer(self, size: int) -> memoryview:
         """Return a page-aligned buffer of at least `size` bytes. Earlier views stay valid if it grows."""
         if size > len(self._buffer):
-            memory = np.empty(size + size // 4 + 2 * PAGE_BYTES, np.uint8)
-            self._trial, self._buffer = None, memory[-memory.ctypes.data % PAGE_BYTES :].data
+            self._trial, self._buffer = None, aligned_array(size + size // 4 + PAGE_BYTES).data
         return self._buffer
 
     def fetch(self, name: str) -> memoryview:

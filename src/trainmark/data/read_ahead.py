@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 from trainmark.core.open_files import allow_open_files
 from trainmark.core.units import ceil_div
-from trainmark.data.files import PAGE_BYTES, Reader, ReadStats, cut_short, unreadable
+from trainmark.data.aligned import PAGE_BYTES
+from trainmark.data.files import Reader, ReadStats, cut_short, unreadable
 from trainmark.data.stores.queues import Read, ReadQueue
 from trainmark.workload.schema import Workload
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.errors import RunError, UsageError, first_line
+from trainmark.core.errors import RunError, UsageError, first_line, install_command
 from trainmark.core.stalls import Deadline, StalledError
 
 _KEYS = {
@@ -28,9 +28,7 @@ def read_config(name: str) -> Any:
     try:
         import transformers
     except ImportError:
-        raise UsageError(
-            f"model=hf:{name} needs transformers; in trainmark's folder, run: pip install '.[hf]'"
-        ) from None
+        raise UsageError(f"model=hf:{name} needs transformers; run {install_command('hf')}") from None
     if name.startswith((".", "/", "~")):
         name = str(Path(os.path.expanduser(name)).resolve())
         if not Path(name).exists():

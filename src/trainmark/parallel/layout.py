@@ -5,12 +5,21 @@ import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from trainmark.core.llm_settings import Parallel
 from trainmark.core.settings import Settings
 
+Strategy = Literal["ddp", "fsdp", "zero1"]
 Axis = Literal["tp", "pp", "cp", "ep", "dp"]
 AXES: tuple[Axis, ...] = ("tp", "pp", "cp", "ep", "dp")
 Group = Literal["tp", "pp", "cp", "ep", "dp", "shard", "replicate", "expert_shard", "expert_replicate"]
 """A dimension of one of the layout's meshes. FSDP shards within `shard`, and all-reduces over `replicate`."""
+
+
+def divisors(number: int, most: int | None = None) -> list[int]:
+    """The degrees that divide a number, in ascending order. 1 is always among them."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    every = sorted({*small, *(number // each for each in small)})
+    return [each for each in every if each == 1 or most is None or each <= most]
 
 
 def axis_of(group: Group) -> Axis:
@@ -28,21 +37,24 @@ class Layout:
     ep: int = 1
     interleave: int = 1
     sequence: bool = False
-    strategy: Literal["ddp", "fsdp", "zero1"] = "ddp"
+    strategy: Strategy = "ddp"
     shard_size: int | None = None
 
     @classmethod
     def of(cls, settings: Settings, ranks: int) -> Self:
-        own = settings.parallel
+        return cls.of_degrees(settings.parallel, settings.strategy, ranks)
+
+    @classmethod
+    def of_degrees(cls, own: Parallel, strategy: Strategy, ranks: int) -> Self:
         return cls(
-            settings.data_ranks(ranks),
+            max(1, ranks // own.model_ranks),
             own.tp,
             own.pp,
             own.cp,
             own.ep,
             own.interleave if own.pp > 1 else 1,
             own.sequence and own.tp > 1,
-            settings.strategy,
+            strategy,
             own.shard_size,
         )
 

@@ -34,6 +34,11 @@ class Estimate:
         return sum(vars(self).values())
 
 
+def bytes_by_stage(job: LlmJob, optimizer: Literal["sgd", "adamw"]) -> list[int]:
+    """The estimate for a rank of each place in the pipeline."""
+    return [estimate(job, first, optimizer).total_bytes for first in job.layout.members("pp", 0)]
+
+
 def estimate(job: LlmJob, rank: int, optimizer: Optimizer, *, on_cpu: bool = False) -> Estimate:
     """`rank` counts within the job, and only its place in the pipeline matters."""
     layout, count = job.layout, job.micro_batches

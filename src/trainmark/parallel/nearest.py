@@ -12,7 +12,7 @@ from trainmark.core.settings import Settings
 from trainmark.core.units import plural
 from trainmark.parallel import memory, schedule, sizes
 from trainmark.parallel.job import LlmJob
-from trainmark.parallel.layout import Layout
+from trainmark.parallel.layout import Layout, divisors
 from trainmark.parallel.refusals import Room, sequence_multiple, why_not_largest
 
 Changes = dict[str, object]
@@ -117,9 +117,9 @@ def _candidates(settings: Settings, ranks: int) -> Iterator[Changes]:
     if settings.is_llm:
         degrees = [
             (tp, pp, cp)
-            for tp in _divisors(math.gcd(ranks, llm.kv_head_count, llm.ffn))
-            for pp in _divisors(ranks // tp)
-            for cp in _divisors(ranks // (tp * pp))
+            for tp in divisors(math.gcd(ranks, llm.kv_head_count, llm.ffn))
+            for pp in divisors(ranks // tp)
+            for cp in divisors(ranks // (tp * pp))
             if pp <= llm.layers and cp <= max(own.cp, 16)
         ]
         choices: list[tuple[Changes, ...]] = [
@@ -145,14 +145,14 @@ def _mended(settings: Settings, ranks: int) -> Changes:
     own, llm, layout = settings.parallel, settings.llm, Layout.of(settings, ranks)
     changes: Changes = {}
     if own.shard_size:
-        changes["parallel.shard_size"] = _closest(own.shard_size, _divisors(layout.copies))
+        changes["parallel.shard_size"] = _closest(own.shard_size, divisors(layout.copies))
     if settings.mode == "strong":
         changes["batch_size"] = _multiple(settings.batch_size, layout.dp)
     samples = settings.batch_size * layout.dp
     micro_batches = _multiple(settings.global_batch or samples * settings.accumulate, samples) // samples
     if settings.is_llm:
-        changes["parallel.ep"] = _closest(own.ep, _divisors(math.gcd(layout.dp, llm.experts or 1)))
-        changes["sequence_length"] = _multiple(settings.sequence_length, sequence_multiple(settings))
+        changes["parallel.ep"] = _closest(own.ep, divisors(math.gcd(layout.dp, llm.experts or 1)))
+        changes["sequence_length"] = _multiple(settings.sequence_length, sequence_multiple(llm, layout))
         if own.pp > 1:
             changes["parallel.interleave"] = interleave = min(own.interleave, llm.layers // own.pp)
             if interleave > 1 and micro_batches % schedule.rounds(layout, micro_batches):
@@ -180,11 +180,6 @@ def _distance(stated: dict[str, Any], changes: Changes) -> float:
     ):
         distance += 2.0  # such a pipeline is mostly bubble
     return distance
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
 
 
 def _closest(number: int, choices: Iterable[int]) -> int:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainmark.core.llm_settings import Llm
 from trainmark.core.settings import Settings
 from trainmark.core.units import format_bytes, plural
 from trainmark.parallel import memory, schedule
@@ -13,6 +14,8 @@ from trainmark.parallel.layout import Layout
 
 USABLE_SHARE = 0.97
 """The share of a GPU's memory that tensors may take. The CUDA context and NCCL's buffers take the rest."""
+SAFE_SHARE = 0.9
+"""Above this share, what an estimate leaves out, such as fragmentation, may slow a job or end it."""
 _PROCESS_BYTES = 64 * 2**20  # a forked rank's own pages, beside its tensors
 
 
@@ -57,17 +60,16 @@ def why_not_largest(settings: Settings, ranks: int, room: Room | None = None) ->
     return why_not(settings, ranks, room)
 
 
-def sequence_multiple(settings: Settings) -> int:
+def sequence_multiple(llm: Llm, layout: Layout) -> int:
     """A cp rank takes two pieces of a sequence, and the tp ranks may then share out its positions."""
-    own = settings.parallel
-    splits = own.sequence or settings.llm.experts
-    return math.lcm(2 * own.cp if own.cp > 1 else 1, own.cp * own.tp if splits else 1)
+    splits = layout.sequence or llm.experts
+    return math.lcm(2 * layout.cp if layout.cp > 1 else 1, layout.cp * layout.tp if splits else 1)
 
 
 def _indivisible(settings: Settings, ranks: int) -> Iterator[str]:
     own, layout = settings.parallel, Layout.of(settings, ranks)
     if settings.is_llm:
-        yield from _unsuited_to_model(settings, layout)
+        yield from unsuited(settings.llm, layout, settings.sequence_length)
     if ranks % own.model_ranks:
         degrees = [
             f"parallel.{axis}={size}" for axis in ("tp", "pp", "cp") if (size := getattr(own, axis)) > 1
@@ -97,25 +99,25 @@ def _indivisible(settings: Settings, ranks: int) -> Iterator[str]:
         )
 
 
-def _unsuited_to_model(settings: Settings, layout: Layout) -> Iterator[str]:
-    llm, own = settings.llm, settings.parallel
+def unsuited(llm: Llm, layout: Layout, sequence_length: int) -> Iterator[str]:
+    """Yield each way in which a layout does not divide the model or its sequences."""
     for key, count in (("heads", llm.heads), ("kv_heads", llm.kv_head_count), ("ffn", llm.ffn)):
-        if count % own.tp:
-            yield f"parallel.tp={own.tp} does not divide llm.{key}={count}"
+        if count % layout.tp:
+            yield f"parallel.tp={layout.tp} does not divide llm.{key}={count}"
     if layout.stages > llm.layers:
-        interleave = f" x parallel.interleave={own.interleave}" if layout.interleave > 1 else ""
-        yield f"parallel.pp={own.pp}{interleave} makes more stages than llm.layers={llm.layers}"
-    if own.ep > 1 and not llm.experts:
-        yield f"parallel.ep={own.ep} shares out experts, and the model has none (llm.experts=0)"
-    if llm.experts % own.ep:
-        yield f"parallel.ep={own.ep} does not divide llm.experts={llm.experts}"
-    if settings.sequence_length % (multiple := sequence_multiple(settings)):
-        by_cp = [f"parallel.cp={own.cp} cuts it into {2 * own.cp} pieces"] if own.cp > 1 else []
-        why_tp = "under parallel.sequence" if own.sequence else "with experts"
-        by_tp = [f"{why_tp} the {own.tp} tp ranks share out its positions"]
-        reasons = by_cp + (by_tp if own.tp > 1 and (own.sequence or llm.experts) else [])
+        interleave = f" x parallel.interleave={layout.interleave}" if layout.interleave > 1 else ""
+        yield f"parallel.pp={layout.pp}{interleave} makes more stages than llm.layers={llm.layers}"
+    if layout.ep > 1 and not llm.experts:
+        yield f"parallel.ep={layout.ep} shares out experts, and the model has none (llm.experts=0)"
+    if llm.experts % layout.ep:
+        yield f"parallel.ep={layout.ep} does not divide llm.experts={llm.experts}"
+    if sequence_length % (multiple := sequence_multiple(llm, layout)):
+        by_cp = [f"parallel.cp={layout.cp} cuts it into {2 * layout.cp} pieces"] if layout.cp > 1 else []
+        why_tp = "under parallel.sequence" if layout.sequence else "with experts"
+        by_tp = [f"{why_tp} the {layout.tp} tp ranks share out its positions"]
+        reasons = by_cp + (by_tp if layout.tp > 1 and (layout.sequence or llm.experts) else [])
         yield (
-            f"sequence_length={settings.sequence_length} must be a multiple of {multiple}, since "
+            f"sequence_length={sequence_length} must be a multiple of {multiple}, since "
             f"{', and '.join(reasons)}"
         )
 

@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from trainmark.core.jobs import MAX_LOCAL_RANKS, doublings
 from trainmark.core.settings import Settings
-from trainmark.parallel.refusals import USABLE_SHARE, Room, why_not, why_not_largest
+from trainmark.parallel.refusals import SAFE_SHARE, USABLE_SHARE, Room, why_not, why_not_largest
 
 _USUAL_LARGEST = 8
-_SAFE_SHARE = 0.9
-"""Above this share of a GPU's memory, what the estimate leaves out may slow a job or end it."""
 
 
 def layout_ranks(settings: Settings) -> int:
@@ -67,11 +65,11 @@ def _only_just_fits(settings: Settings, ranks: int, room: Room) -> str | None:
     if settings.device != "cuda" or room.gpu_bytes is None:
         return None
     if not why_not(
-        settings, ranks, replace(room, gpu_bytes=round(room.gpu_bytes * _SAFE_SHARE / USABLE_SHARE))
+        settings, ranks, replace(room, gpu_bytes=round(room.gpu_bytes * SAFE_SHARE / USABLE_SHARE))
     ):
         return None
     return (
-        f"a job of {ranks:,} would fill over {_SAFE_SHARE:.0%} of {room.gpu_name}, and so might run out of "
+        f"a job of {ranks:,} would fill over {SAFE_SHARE:.0%} of {room.gpu_name}, and so might run out of "
         "memory; a list of sizes given with -n can include it"
     )
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from trainmark.comparison.fairness import STORAGE_NAMES
 from trainmark.comparison.verdict import Change, Comparison, Outcome
-from trainmark.core.units import format_number, format_value, plural
+from trainmark.core.units import format_change, format_value, plural
 from trainmark.report.console import labelled, plain
 from trainmark.report.wording import show_labels
 
@@ -120,11 +120,8 @@ def _interval(change: Change) -> Text:
 
 
 def _amount(change: Change, value: float) -> str:
-    if change.relative:
-        return f"{value:+.1%}" if value < 9 else f"x{format_number(value + 1)}" if value < 999 else "any"
-    if change.unit == "fraction":
-        return f"{value * 100:+.1f} pt"
-    return ("+" if value >= 0 else "") + format_value(value, change.unit)
+    is_unbounded = change.relative and value >= 999
+    return "any" if is_unbounded else format_change(value, change.unit, relative=change.relative)
 
 
 def remarks(comparison: Comparison) -> list[RenderableType]:

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from trainmark.comparison.history.record import ChangePoint, History, Outcome, Run, Trend
-from trainmark.core.units import format_value, name_all, plural
+from trainmark.core.units import format_change, format_value, name_all, plural
 from trainmark.report.console import labelled, plain
 from trainmark.report.wording import show_labels
 
@@ -99,11 +99,7 @@ def _hosts(change: ChangePoint) -> str:
 
 
 def amount(metric: ChangePoint | Trend, value: float) -> str:
-    if metric.relative:
-        return f"{value:+.1%}"
-    if metric.unit == "fraction":
-        return f"{value * 100:+.1f} pt"
-    return ("+" if value >= 0 else "") + format_value(value, metric.unit)
+    return format_change(value, metric.unit, relative=metric.relative)
 
 
 def sentence(history: History, change: ChangePoint) -> str:

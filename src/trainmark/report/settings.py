@@ -13,10 +13,8 @@ FOOTNOTE = "Times are in seconds, and sizes in bytes. result.json holds all the 
 
 def shown_settings(declarations: Declarations) -> dict[str, dict[str, Any]]:
     """Return groups of dotted keys and their values, by the titles of the groups."""
-    stored, result = keys.dotted(declarations.built_in_settings), declarations.result
+    stored, result = declarations.dotted(declarations.built_in_settings), declarations.result
     stored.pop("device", None)  # the verdict says what computed
-    if declarations.standalone:  # the values under `sweep` take the place of the key's own
-        stored = {key: value for key, value in stored.items() if f"sweep.{key}" not in stored}
     ran = [declarations.benchmarks[name] for name in result.benchmarks]
     if own := next((each.shown_settings for each in ran if each.shown_settings), None):
         return {title: dict(values) for title, values in own(result).items() if values}

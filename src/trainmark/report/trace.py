@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from trainmark.benchmarks.base import Track
-from trainmark.core.result import Result, Samples
+from trainmark.core.result import Result, Samples, host_of_each_rank
 from trainmark.core.units import plural
 from trainmark.declarations import Declarations
 from trainmark.report import wording
@@ -44,7 +44,7 @@ def _events(result: Result, samples: Iterable[Samples]) -> Iterator[Event]:
         marks += ", SHARED GPU"
     if result.status != "complete":
         marks += f", run {result.status}"
-    hosts = [host.name for host in result.system.hosts for _ in range(host.ranks)]
+    hosts = host_of_each_rank(result.system.hosts)
     processes: dict[str, int] = {}
     # A thread's number must be unique in the whole trace.
     for thread, (rank, track) in enumerate(tracks(result, samples), start=1_000_000):

@@ -36,7 +36,7 @@ class BatchReader:
         self._spread = spread
         self._known: dict[int, list[_Path]] = {}
 
-    def read(self, batch: Any, expected: int | None = None, *, for_model: bool = True) -> "Layout":
+    def read(self, batch: Any, expected: int | None = None, *, for_model: bool = True) -> "BatchLayout":
         """`expected` is the number of samples, if it is known. Only a batch `for_model` can be spread."""
         parts = dict(_walk(batch))
         paths = self._known.get(_outline(parts))
@@ -50,7 +50,7 @@ class BatchReader:
                 "a batch must hold a tensor with the samples along dimension 0, but this "
                 f"{type(batch).__name__} has none"
             )
-        return Layout(batch, first, dict(zip(paths, lists, strict=True)), self)
+        return BatchLayout(batch, first, dict(zip(paths, lists, strict=True)), self)
 
     def remember(self, batch: Any, paths: list[_Path]) -> None:
         """Note where a batch has lists of samples, if it has too few samples to show that itself."""
@@ -61,7 +61,7 @@ class BatchReader:
 
 
 @dataclasses.dataclass
-class Layout:
+class BatchLayout:
     """Where the samples of one batch are."""
 
     batch: Any

@@ -91,7 +91,7 @@ def schedule_of(workload: Workload, epoch_steps: int) -> Schedule:
     return Schedule(epochs, range(epoch_steps + 1, epoch_steps + 2))
 
 
-class Layout:
+class CheckpointLayout:
     """How a checkpoint is sharded over the ranks. It raises UsageError if the model does not fit them."""
 
     def __init__(self, workload: Workload) -> None:

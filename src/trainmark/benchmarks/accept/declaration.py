@@ -47,7 +47,7 @@ def _repeat(result: Result, command: Command) -> None:
 
 benchmark = Benchmark(
     summary="Whether to sign for a cluster, and which hosts go back",
-    example="accept accelerator=h100 gpus_per_host=8 -o accepted",
+    example="accept budget=15min -o accepted",
     usual=(
         *("accelerator", "gpus_per_host", "budget", "tolerance", "health.ports", "targets.gemm"),
         *("targets.memory_bandwidth", "targets.link_bandwidth", "targets.bus_bandwidth"),

@@ -81,7 +81,10 @@ def _rounded(size_bytes: int, ranks: int) -> int:
 def _collective(
     rank: Rank, operation: str, group: dist.ProcessGroup | None, size_bytes: int
 ) -> tuple[Callable[[], object], Callable[[], int]]:
-    """Return the call, and a function that makes it once on known values and counts the wrong ones."""
+    """Return the call, and a function that makes it once on known values and counts the wrong ones.
+
+    The `exchange` of `collectives` checks each rank's part apart, which is too slow for thousands of ranks.
+    """
     if group is None:
         return int, int
     ranks, own = group.size(), 1 + group.rank() % _PERIOD

@@ -87,7 +87,7 @@ def examine(rails: Rails, seconds: float) -> None:
         doubts.append("targets.bus_bandwidth cannot be judged, because only one host was left.")
     _name_slow(inspection, figures, doubts)
     if floors and largest > 1 and all(len(each.hosts) == 1 for each in floors):
-        inspection.without_floor.append(f"{BUS_BANDWIDTH.name} across hosts")
+        inspection.without_floor.append(f"{BUS_BANDWIDTH.title} across hosts")
     _name_wrong(inspection, wrong, len(first))
 
 

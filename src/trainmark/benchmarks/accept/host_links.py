@@ -43,7 +43,7 @@ def examine(inspection: Inspection, _seconds: float) -> None:
         raise UnfinishedError("no host is left")
     faults = list(_faults(inspection, by_host, slow, doubts))
     inspection.faults += faults
-    inspection.without_floor.append(HOST_LINK_BANDWIDTH.name)
+    inspection.without_floor.append(HOST_LINK_BANDWIDTH.title)
     for rank, rate in slowest.items():
         inspection.context.record(HOST_LINK_BANDWIDTH.metric(rate, inspection.labels(rank)))
     inspection.conclude(

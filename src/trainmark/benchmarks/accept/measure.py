@@ -30,7 +30,7 @@ def run(context: Context) -> Iterator[Observation]:
     inspection: Inspection = context.prepared
     pool = inspection.pool
     began = pool.now() - context.elapsed_s() - (context.cluster.joining_s or _STARTING_S)
-    _announce(inspection, "installation")
+    _announce(inspection, "checking the installation")
     loading_began = pool.now()
     pool.ask(NodeAgent.prepare, _LIBRARIES, every_rank=True)
     with inspection.doing(INSTALLATION):
@@ -63,8 +63,8 @@ def run(context: Context) -> Iterator[Observation]:
         rail_links.skip_on_one_host(inspection)
     if not inspection.cuda or len(inspection.hosts) == 1:
         inspection.does_not_apply(TRANSPORT, "it needs GPUs on two hosts")
-    for name, (examine, checks) in stages.items():
-        _announce(inspection, name)
+    for number, (name, (examine, checks)) in enumerate(stages.items(), start=1):
+        _announce(inspection, f"[{number}/{len(stages)}] {name}")
         with inspection.doing(*checks):
             inspection.require(INSTALLATION)
             examine(schedule.stage_s(name, stages, pool.deadline - pool.now() - loading_s, len(pool.slots)))
@@ -98,8 +98,7 @@ def _load_s(inspection: Inspection, stage_s: float) -> float:
     return min(asked_s, most_s)
 
 
-def _announce(inspection: Inspection, stage: str) -> None:
-    title = f"[{schedule.STAGES.index(stage) + 1}/{len(schedule.STAGES)}] {stage}"
+def _announce(inspection: Inspection, title: str) -> None:
     progress, pool = inspection.context.progress, inspection.pool
     progress(title, "starting", None)
     pool.executor = replace(pool.executor, on_heartbeat=lambda beat: progress(title, beat.phase, beat.done))

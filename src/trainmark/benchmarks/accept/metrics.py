@@ -22,13 +22,13 @@ LINK_BANDWIDTH = MetricDef(
 RAIL_BANDWIDTH = health.rate(
     "rail_bandwidth",
     "bytes/s",
-    "Adapters",
+    "Adapter",
     "What a `host` gives on one `rail`: the lower of its best link for sending and its best for receiving",
 )
 BUS_BANDWIDTH = health.rate(
     "bus_bandwidth",
     "bytes/s",
-    "Collectives",
+    "Bus bandwidth",
     "As in nccl-tests, from the median call. A part of the cluster has the label `host` or `first_host`",
 )
 STEP_TIME = MetricDef(

@@ -13,7 +13,7 @@ from trainmark.benchmarks.common import link_findings
 from trainmark.benchmarks.common.link_analysis import Lag, LinkTimes, Pair
 from trainmark.benchmarks.common.link_findings import End
 from trainmark.core.result import Finding
-from trainmark.core.units import capitalized, format_rate, name_all, plural
+from trainmark.core.units import capitalized, format_rate, name_all, plural, uncapitalized
 from trainmark.parallel.accelerators import Floor
 
 _MAX_IN_HEADLINE = 3
@@ -90,7 +90,7 @@ def _of_rail(rails: Rails, links: Sequence[Pair], slow: Mapping[Pair, Lag]) -> I
     switches = Counter(rails.inspection.hosts[end.host].switch for end in ends.values())
     for each in found:
         rank = each.ranks[0]
-        update = {"message": f"On {rails.name(rank)}, {each.message[0].lower()}{each.message[1:]}"}
+        update = {"message": f"On {rails.name(rank)}, {uncapitalized(each.message)}"}
         if each.kind == "slow_host":
             update |= {"kind": "slow_adapter", "subject": rails.adapter(rank)}
             if (switch := rails.inspection.hosts[each.hosts[0]].switch) and switches[switch] == 1:

@@ -202,7 +202,7 @@ def _judge_floor(inspection: Inspection, judged: _Judged, floor: Floor | None) -
         return {}
     fields: dict[str, Any] = {"value": min(found.values()), "unit": LINK_BANDWIDTH.unit}
     if not floor:
-        inspection.without_floor += [] if judged.doubts else [LINK_BANDWIDTH.name]
+        inspection.without_floor += [] if judged.doubts else [LINK_BANDWIDTH.title]
         return fields
     low, usual = (
         [pair for pair, rate in found.items() if rate < floor.value],

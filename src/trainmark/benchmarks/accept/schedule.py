@@ -12,7 +12,6 @@ from trainmark.core.units import parse_seconds
 
 SHARES = {"devices": 0.3, "links inside hosts": 0.08, "rails": 0.25, "collectives": 0.17, "training": 0.2}
 """Each stage's weight when what is left of the budget is shared among the stages that are left."""
-STAGES = ("installation", *SHARES)
 FIRST_PASS = 0.4
 """The part of a stage's time in which it measures everything. The rest is kept for the suspects."""
 LONGEST_RUN = 1.25

@@ -44,7 +44,7 @@ def _rails(result: Result) -> Iterator[Block]:
         rows.append(
             [f"Rail {rail}", format_rate(statistics.median(own.values())), format_rate(own[slowest]), slowest]
         )
-    yield Table(rows)
+    yield Table(rows, caption="An adapter counts with its best link. The scorecard has the slowest link.")
     for rail, own in sorted(by_rail.items()):
         links = result.select(metrics.LINK_BANDWIDTH.name, rail=rail) if len(own) <= _MAX_MAPPED_HOSTS else []
         rates = {(each.labels["source_host"], each.labels["target_host"]): each.value for each in links}

@@ -3,10 +3,9 @@
 import collections
 import statistics
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from trainmark.analysis import causes, formulas, peers
-from trainmark.analysis.causes import Candidate
+from trainmark.analysis.causes import Loss
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.breakdown.advice import TIME_THE_LINKS, Adviser
 from trainmark.benchmarks.common.replay import Split
@@ -30,33 +29,16 @@ _AXIS_NAMES = {
 }
 
 
-class _Loss(NamedTuple):
-    kind: str
-    name: str
-    lost_s: float
-    advice: str
-    evidence: str = ""
-
-
 def main_loss(
     settings: Settings, split: Split, spent_s: Mapping[str, float], hosts: RankToHost, room: Room
 ) -> Finding:
     """Name what accounts for most of the time that is not compute, or else list the losses."""
-    step_s, losses = sum(spent_s.values()), {}
-    for each in _Losses(settings, split, spent_s, hosts, room).all():
-        cause = f"The biggest loss, {each.lost_s / step_s:.1%} of the step, is {each.name}. {each.evidence}"
-        losses[Candidate(each.name, each.lost_s, cause.rstrip(), each.advice)] = each
+    step_s, losses = sum(spent_s.values()), list(_Losses(settings, split, spent_s, hosts, room).all())
     loss_s = sum(each.lost_s for each in losses) + spent_s["other"]
     if loss_s < _MATTERS * step_s:
         message = f"All losses together are {loss_s / step_s:.1%} of the step, which is too small to matter."
         return Finding(kind="small_loss", message=message)
-    found, biggest = causes.main_cause(losses, loss_s), max(losses, key=lambda each: each.lost_s)
-    cause, advice = causes.explain(losses, loss_s)
-    if found:
-        return Finding(kind=f"loss_to_{losses[found].kind}", message=f"{cause} {advice}".rstrip())
-    if biggest.lost_s > spent_s["other"]:
-        cause = f"{cause} {biggest.cause} {biggest.advice}".rstrip()
-    return Finding(kind="loss_to_several", message=cause)
+    return causes.biggest_loss(losses, "the step", step_s, spent_s["other"])
 
 
 class _Losses:
@@ -67,16 +49,16 @@ class _Losses:
         self._layout = Layout.of(settings, len(split.compute_s))
         self._adviser = Adviser(settings, self._layout.ranks, room, hosts)
 
-    def all(self) -> Iterator[_Loss]:
+    def all(self) -> Iterator[Loss]:
         adviser, spent_s = self._adviser, self._spent_s
         yield from self._of_compute()
         for axis in (each for each in AXES if spent_s[each] > 0):
             evidence = self._slow_group(axis)
             advice = TIME_THE_LINKS if evidence else adviser.axis(axis)
-            yield _Loss(axis, _AXIS_NAMES[axis], spent_s[axis], advice, evidence)
-        yield _Loss("optimizer", "the optimizer", spent_s["optimizer"], adviser.optimizer())
+            yield Loss(axis, _AXIS_NAMES[axis], spent_s[axis], advice, evidence)
+        yield Loss("optimizer", "the optimizer", spent_s["optimizer"], adviser.optimizer())
 
-    def _of_compute(self) -> Iterator[_Loss]:
+    def _of_compute(self) -> Iterator[Loss]:
         """Yield the waits that would remain if messages took no time."""
         layout, split, slow = self._layout, self._split, self._slow_ranks()
         straggler_s = float(split.straggler_s.mean())
@@ -84,7 +66,7 @@ class _Losses:
         if slow:
             worst = max(slow, key=slow.__getitem__)
             is_planted = self._settings.inject.slowness(worst)
-            yield _Loss(
+            yield Loss(
                 "slow_rank",
                 f"waiting for {name_all([self._hosts.name(rank) for rank in slow])}",
                 straggler_s + extra_s + idle_s,
@@ -93,7 +75,7 @@ class _Losses:
             )
         else:
             advice = "No rank is the slowest every time, so look for other work on the hosts."
-            yield _Loss("stragglers", "compute that varies among ranks", straggler_s, advice)
+            yield Loss("stragglers", "compute that varies among ranks", straggler_s, advice)
         if layout.pp > 1:
             yield self._bubble(idle_s)
 
@@ -116,9 +98,9 @@ class _Losses:
         even_s = max(0.0, self._spent_s["bubble"] - split.uneven_s)
         return extra_s, split.uneven_s + even_s * float(extra_s / busy_s)
 
-    def _bubble(self, of_slow_stages_s: float) -> _Loss:
+    def _bubble(self, of_slow_stages_s: float) -> Loss:
         bubble_s, uneven_s = self._spent_s["bubble"], self._split.uneven_s
-        loss = _Loss("bubble", "the pipeline's bubble", bubble_s, self._adviser.bubble())
+        loss = Loss("bubble", "the pipeline's bubble", bubble_s, self._adviser.bubble())
         if of_slow_stages_s:
             return loss._replace(name="the rest of the bubble", lost_s=max(0.0, bubble_s - of_slow_stages_s))
         if uneven_s <= causes.MOST * bubble_s:

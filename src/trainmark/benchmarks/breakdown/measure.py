@@ -13,7 +13,7 @@ from trainmark.analysis.stragglers import RankToHost
 from trainmark.benchmarks.base import Context, Observation
 from trainmark.benchmarks.breakdown import losses, metrics
 from trainmark.benchmarks.breakdown.recording import Recorded, Steps, record
-from trainmark.benchmarks.common import replay, tokens
+from trainmark.benchmarks.common import replay, time_parts, tokens
 from trainmark.benchmarks.common.layout_check import check_layout
 from trainmark.benchmarks.common.replay import Split, Times
 from trainmark.benchmarks.common.training import report_shares, warn_of_overrun
@@ -43,7 +43,7 @@ def run(context: Context) -> Iterator[Observation]:
 
     yield from timing(metrics.STEP_TIME, step_s, labels)
     yield from tokens.rates(context, size, mean(step_s))
-    for part in metrics.PARTS:
+    for part in time_parts.OF_A_STEP:
         yield per_step(split.parts_s[part]).metric(metrics.TIME_SPENT, labels | {"part": part})
     yield per_step(split.straggler_s).metric(metrics.STRAGGLER_TIME, labels)
     for stage, own in enumerate(split.stages_s if settings.parallel.pp > 1 else ()):
@@ -67,7 +67,7 @@ def split_pairs(by_rank: Sequence[PairedSteps], *, has_optimizer: bool) -> tuple
     # Noise may make single pairs negative, and leaving those out would bias the mean.
     is_exposed = len(by_rank) > 1 and passes_s.mean() > local_s.mean()
     compute_s = local_s if is_exposed else passes_s
-    parts_s = dict.fromkeys(metrics.PARTS, np.zeros_like(passes_s)) | {
+    parts_s = dict.fromkeys(time_parts.OF_A_STEP, np.zeros_like(passes_s)) | {
         "compute": compute_s,
         "dp": passes_s - compute_s,
         "optimizer" if has_optimizer else "other": update_s,
@@ -100,7 +100,7 @@ def _memory(by_rank: Sequence[Recorded]) -> Iterator[Metric]:
 
 def _estimates(settings: Settings, size: int) -> Iterator[Metric]:
     if settings.is_llm:
-        job = LlmJob.of(settings, size)
-        for stage, first in enumerate(job.layout.members("pp", 0)):
-            size_bytes = memory.estimate(job, first, settings.optimizer).total_bytes
+        for stage, size_bytes in enumerate(
+            memory.bytes_by_stage(LlmJob.of(settings, size), settings.optimizer)
+        ):
             yield metrics.ESTIMATED_MEMORY.metric(size_bytes, {"ranks": size, "stage": stage})

@@ -7,19 +7,6 @@ from trainmark.benchmarks.memory.metrics import ALLOCATOR_PEAK as ALLOCATOR_PEAK
 from trainmark.benchmarks.memory.metrics import PEAK as PEAK
 from trainmark.core.result import CheckDef, MetricDef
 
-PARTS = {
-    "compute": "Compute",
-    "bubble": "Pipeline bubble",
-    "tp": "Tensor parallel (tp)",
-    "pp": "Pipeline messages (pp)",
-    "cp": "Context parallel (cp)",
-    "ep": "Expert parallel (ep)",
-    "dp": "Data parallel (dp)",
-    "optimizer": "Optimizer",
-    "other": "Other",
-}
-"""The parts of a step, with their titles."""
-
 STEP_TIME = MetricDef(
     "step_time",
     "seconds",

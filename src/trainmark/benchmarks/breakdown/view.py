@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.breakdown import metrics
-from trainmark.benchmarks.common import tokens, views
+from trainmark.benchmarks.common import time_parts, tokens, views
 from trainmark.core.blocks import Block, Heading, Headline, Row, StackedBars, Table
 from trainmark.core.result import Result
 from trainmark.core.units import format_bytes, format_seconds
@@ -26,7 +26,9 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield Row(metrics.CORRECT.title, check=metrics.CORRECT.name)
     yield Heading("Breakdown of a step", "compute")
     caption = "A wait for a late peer counts as what made that peer late."
-    yield views.step_bars("Where the time went", {"Mean over ranks": spent_s}, metrics.PARTS, caption)
+    yield time_parts.bars(
+        time_parts.WHERE_THE_TIME_WENT, {"Mean over ranks": spent_s}, time_parts.OF_A_STEP, caption
+    )
     yield _table(result, spent_s, step_s)
     yield from _stages(result)
 
@@ -54,15 +56,18 @@ def _table(result: Result, spent_s: Mapping[str, float], step_s: float) -> Table
     """An axis has a row for each kind of message, also if compute hides all of its time."""
 
     def times(title: str, seconds: float) -> list[str]:
-        return [title, format_seconds(seconds), f"{seconds / step_s:.1%}"]
+        return time_parts.row(title, seconds, step_s)
 
-    rows = [["Part", "Time", "Share", "Busiest rank", "Messages"]]
+    rows = [[*time_parts.HEADINGS, "Busiest rank", "Messages"]]
     straggler_s = _straggler_s(result, step_s)
     for part, seconds in spent_s.items():
         sent = result.select(metrics.MESSAGE_BYTES.name, axis=part)
         first, *more = [[format_bytes(each.value), str(each.labels["op"])] for each in sent] or [["", ""]]
         if seconds or sent:
-            rows += [times(metrics.PARTS[part], seconds) + first, *(["", "", "", *each] for each in more)]
+            rows += [
+                times(time_parts.OF_A_STEP[part], seconds) + first,
+                *(["", "", "", *each] for each in more),
+            ]
         if part == "compute" and straggler_s:
             rows.append([*times("  of which due to slow ranks", straggler_s), "", ""])
     rows.append([*times("Step", step_s), "", ""])
@@ -74,9 +79,9 @@ def _stages(result: Result) -> Iterator[StackedBars]:
     by_stage: dict[str, dict[str, float]] = {}
     for each in result.select(metrics.STAGE_TIME.name):
         by_stage.setdefault(f"Stage {each.labels['stage']}", {})[str(each.labels["part"])] = each.value
-    titles = {"idle" if part == "bubble" else part: title for part, title in metrics.PARTS.items()}
+    titles = {"idle" if part == "bubble" else part: title for part, title in time_parts.OF_A_STEP.items()}
     if by_stage:
         caption = "As each stage's ranks saw it: a wait for a late peer counts where the rank waited."
-        yield views.step_bars(
+        yield time_parts.bars(
             "By pipeline stage", by_stage, titles | {"idle": "Waiting for other stages"}, caption
         )

@@ -23,7 +23,7 @@ class End(NamedTuple):
     is_host: bool
 
     def __str__(self) -> str:
-        return self.host if self.is_host else f"{name_ranks(self.ranks)} on {self.host}"
+        return self.host if self.is_host else name_ranks(self.ranks, [self.host])
 
 
 def findings(

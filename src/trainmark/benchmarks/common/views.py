@@ -1,9 +1,9 @@
 """Blocks that the views of several benchmarks are made of."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from trainmark.core.blocks import BarChart, Line, LineChart, Point, Row, StackedBars, points
+from trainmark.core.blocks import BarChart, Line, LineChart, Point, Row, points
 from trainmark.core.result import Metric, MetricDef, Result
 from trainmark.core.units import format_number, format_value
 
@@ -56,25 +56,21 @@ def target_chart(result: Result, metric: MetricDef) -> LineChart:
     return LineChart(title, [line], "ranks", metric.unit, log_x=True, levels=levels, caption=INTERVALS)
 
 
-def rank_chart(title: str, by_rank: Sequence[Point], unit: str, caption: str) -> Iterator[BarChart]:
-    """Yield a bar for each rank, if there are several."""
+def rank_chart(
+    title: str, by_rank: Sequence[Point], unit: str, caption: str = "", *, lowest: bool = False
+) -> BarChart:
+    """A bar for each rank. The caption names the highest, or else the lowest."""
+    pick, median = min if lowest else max, statistics.median(each.y for each in by_rank)
     if len(by_rank) > 1:
-        top, median = max(by_rank, key=lambda each: each.y), statistics.median(each.y for each in by_rank)
+        worst = pick(by_rank, key=lambda each: each.y)
         caption += (
-            f" The highest is {format_value(top.y, unit)}, on rank {top.x:.0f}; "
-            f"the median is {format_value(median, unit)}."
+            f" The {'lowest' if lowest else 'highest'} is {format_value(worst.y, unit)}, on rank "
+            f"{worst.x:.0f}; the median is {format_value(median, unit)}."
         )
-        yield BarChart(title, [Line("", by_rank)], "rank", unit, caption=caption)
+    return BarChart(title, [Line("", by_rank)], "rank", unit, caption=caption.lstrip(), names_lowest=lowest)
 
 
-def step_bars(
-    title: str,
-    bars: Mapping[str, Mapping[str, float]],
-    titles: Mapping[str, str],
-    caption: str = "",
-    x_title: str = "time in a step",
-) -> StackedBars:
-    """A bar for each step in `bars`, which gives the seconds of the parts that `titles` names."""
-    names = [name if any(own.get(part) for own in bars.values()) else "" for part, name in titles.items()]
-    rows = [(name, [own.get(part, 0.0) for part in titles]) for name, own in bars.items()]
-    return StackedBars(title, rows, names, x_title, "seconds", caption=caption)
+def rank_charts(title: str, by_rank: Sequence[Point], unit: str, caption: str) -> Iterator[BarChart]:
+    """Yield that chart only if there are several ranks."""
+    if len(by_rank) > 1:
+        yield rank_chart(title, by_rank, unit, caption)

@@ -45,7 +45,7 @@ def judge(inspection: Inspection, runs: Sequence[Mapping[int, Measured]], doubts
                 )
     for rank, texts in sorted(wrong.items()):
         device = inspection.device(rank)
-        message = f"{capitalized(device)} gives wrong results: {name_all(texts)}. Do not train on it."
+        message = f"{capitalized(device)} gives wrong results: {', and '.join(texts)}. Do not train on it."
         message += inspection.uuid_sentence(rank)
         hosts = [inspection.pool.host_of(rank)]
         fault = Finding(kind="silent_corruption", subject=device, ranks=[rank], hosts=hosts, message=message)

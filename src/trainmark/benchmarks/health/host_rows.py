@@ -25,6 +25,7 @@ _STOPS_TRAINING = {
 
 
 class _Worst(NamedTuple):
+    title: str
     metric: Metric
     share: float
     """Its fraction of the median of its like."""
@@ -34,7 +35,7 @@ class _Worst(NamedTuple):
         metric, labels = self.metric, self.metric.labels
         against = f" ({round(100 * (self.share - 1)):+}%)" if self.has_peers else ""
         place = f"on rail {labels['rail']}" if "rail" in labels else f"at local rank {labels['local_rank']}"
-        text = f"{metric.name} {format_value(metric.value, metric.unit)}{against}"
+        text = f"{self.title} {format_value(metric.value, metric.unit)}{against}"
         return f"{text}\n{place}" if with_place else text
 
 
@@ -123,9 +124,9 @@ def _rows(result: Result, compared: Sequence[MetricDef]) -> list[_Row]:
 def _worst_figures(
     result: Result, compared: Sequence[MetricDef], hosts: Mapping[str, Host]
 ) -> dict[str, _Worst]:
-    names, alike = {each.name for each in compared}, defaultdict(list)
+    titles, alike = {each.name: each.title for each in compared}, defaultdict(list)
     for each in result.metrics:
-        if each.name in names:
+        if each.name in titles:
             host = hosts[str(each.labels["host"])]
             alike[each.name, each.labels.get("rail"), host.gpus[0].name if host.gpus else host.cpu].append(
                 each
@@ -136,7 +137,7 @@ def _worst_figures(
         for each in own:
             name, share = str(each.labels["host"]), each.value / usual
             if name not in found or share < found[name].share:
-                found[name] = _Worst(each, share, len(own) > 1)
+                found[name] = _Worst(titles[each.name], each, share, len(own) > 1)
     return found
 
 

@@ -11,7 +11,7 @@ from trainmark.benchmarks.common.host_pool import HostPool, UnfinishedError, is_
 from trainmark.benchmarks.health.metrics import HOSTS
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Check, CheckDef, Finding, Gpu, Host, Labels, Unknown, Verdict
-from trainmark.core.units import name_all, natural_order, plural
+from trainmark.core.units import name_all, natural_order, plural, uncapitalized
 from trainmark.parallel import accelerators
 from trainmark.parallel.accelerators import Accelerator, Floor
 
@@ -158,9 +158,8 @@ class Inspection:
         if not self.cuda:
             scope.append(f"Only CPUs{'' if self.context.plan.needs_every_host else ' and TCP'} were tested.")
         if self.without_floor:
-            scope.append(
-                f"With no floor for {name_all(self.without_floor)}, only uniformity was judged there."
-            )
+            titles = name_all([*map(uncapitalized, self.without_floor)])
+            scope.append(f"With no floor for {titles}, only uniformity was judged there.")
 
     def summary(self) -> Iterator[Summary]:
         faulty = self.faulty_hosts

@@ -8,7 +8,7 @@ from trainmark.analysis.retests import Standing
 from trainmark.benchmarks.health.inspection import Inspection
 from trainmark.benchmarks.health.metrics import check_of
 from trainmark.core.result import MetricDef
-from trainmark.core.units import capitalized, format_value, name_all, plural
+from trainmark.core.units import capitalized, format_value, name_all, plural, uncapitalized
 from trainmark.parallel.accelerators import Floor
 
 
@@ -48,7 +48,8 @@ def judge(
         names = name_all([each.subject for each in unsure])
         doubts = [
             *doubts,
-            f"{capitalized(names)} seemed slow in {rate.name}, but could not be measured again.",
+            f"{capitalized(names)} seemed slow in {uncapitalized(rate.title)}, "
+            "but could not be measured again.",
         ]
     general = _general_misses(inspection, figures)
     named = [each for each in sure if each.standing.is_slow(tolerance) or each.kind not in general]
@@ -60,9 +61,9 @@ def judge(
         "unit": rate.unit,
     }
     if not has_floor and any(each.standing.share is not None for each in figures):
-        inspection.without_floor.append(rate.name)
+        inspection.without_floor.append(rate.title)
     elif not has_floor:
-        inspection.not_covered(f"{rate.name}, which has neither a floor nor a peer")
+        inspection.not_covered(f"{uncapitalized(rate.title)}, with neither a floor nor a peer")
         if not doubts:
             inspection.does_not_apply(check, "it has neither a floor nor a peer")
             return []

@@ -1,10 +1,12 @@
 """What reports show of `health`: the checks, the hosts, and the devices' rates by rank."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainmark.benchmarks.base import SampleReader
+from trainmark.benchmarks.common import views
 from trainmark.benchmarks.health import host_rows, metrics
-from trainmark.core.blocks import BarChart, Block, Heading, Headline, Line, Row, points
+from trainmark.core.blocks import Block, Heading, Headline, Row, points
 from trainmark.core.result import CheckDef, MetricDef, Result
 from trainmark.core.units import format_value, plural
 
@@ -35,11 +37,5 @@ def devices(result: Result, rates: Sequence[MetricDef]) -> Iterator[Block]:
         if found := result.select(rate.name):
             levels = {"floor": floor} if (floor := floors.get(rate.name)) else {}
             yield Heading("Devices")
-            yield BarChart(
-                rate.title,
-                [Line("", points(found, "rank"))],
-                "rank",
-                rate.unit,
-                levels=levels,
-                names_lowest=True,
-            )
+            chart = views.rank_chart(rate.title, points(found, "rank"), rate.unit, lowest=True)
+            yield replace(chart, levels=levels)

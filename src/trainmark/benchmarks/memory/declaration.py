@@ -47,7 +47,7 @@ def _chart(title: str, by_rank: Sequence[Metric], what: str) -> Iterator[BarChar
             f" Its {len(stages)} pipeline stages differ by design, and each has "
             f"{plural(len(stages[0]), 'rank')}."
         )
-    for chart in views.rank_chart(title, points(by_rank, "rank"), "bytes", caption):
+    for chart in views.rank_charts(title, points(by_rank, "rank"), "bytes", caption):
         if 1 < len(stages) <= MAX_LINES and len(by_rank) <= _MOST_BARS_BY_STAGE:
             lines = [Line(f"stage {index}", points(own, "rank")) for index, own in enumerate(stages)]
             yield replace(chart, lines=lines)

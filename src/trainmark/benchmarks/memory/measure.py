@@ -1,6 +1,5 @@
 """Measuring each rank's peak memory over a few steps."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,7 +20,7 @@ from trainmark.core.result import Finding, Labels, Metric, Unknown
 from trainmark.core.units import plural
 from trainmark.parallel.job import LlmJob
 from trainmark.parallel.layout import Layout
-from trainmark.parallel.memory import estimate
+from trainmark.parallel.memory import bytes_by_stage
 from trainmark.training.devices import PeakMeter
 from trainmark.training.models.spec import TrainingSpec
 
@@ -96,10 +95,9 @@ def _labels(layout: Layout, rank: int) -> Labels:
 
 def _estimates(context: Context, size: int) -> Iterator[Metric]:
     job = LlmJob.of(context.settings, size)
-    of_stage = functools.cache(lambda first: estimate(job, first, context.settings.optimizer).total_bytes)
+    by_stage = bytes_by_stage(job, context.settings.optimizer)
     for rank in range(size):
-        first = rank - rank % (size // job.layout.pp)
-        yield ESTIMATE.metric(of_stage(first), _labels(job.layout, rank))
+        yield ESTIMATE.metric(by_stage[job.layout.index("pp", rank)], _labels(job.layout, rank))
 
 
 def _imbalance(context: Context, peaks: Sequence[Metric]) -> Iterator[Observation]:

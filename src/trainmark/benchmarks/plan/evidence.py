@@ -69,7 +69,7 @@ class Rates:
 
 
 @dataclass
-class Evidence:
+class Measurements:
     """If several runs measured one thing, the last one counts."""
 
     gpu: Accelerator | None = None
@@ -89,12 +89,12 @@ class Evidence:
 
 def gather(
     runs: Sequence[SavedRun], device: Device, catalogue: dict[str, Accelerator], gpus_per_host: int
-) -> Evidence:
+) -> Measurements:
     """Take from each run what holds for a forecast on this device, and note each run that gives nothing.
 
     `gpus_per_host` is for a log of nccl-tests that does not list its hosts.
     """
-    evidence, gpus = Evidence(), dict[str, Accelerator | None]()
+    evidence, gpus = Measurements(), dict[str, Accelerator | None]()
     for run in runs:
         result, system = run.result, run.result.system
         if result.forecast:
@@ -135,9 +135,7 @@ def _why_unused(result: Result, device: Device) -> str:
     if result.system.shared_gpus:
         return "its ranks shared a GPU"
     if device == "cuda" and result.system.device != "cuda" and "io" not in result.benchmarks:
-        return (
-            "it ran without GPUs, and so says nothing of GPUs or RDMA; it calibrates --device emulated or cpu"
-        )
+        return "it ran without GPUs, and so says nothing of GPUs or RDMA; it needs --device cpu or emulated"
     if device != "cuda" and result.system.device == "cuda":
         return f"it ran on GPUs, and this is a forecast of --device {device}"
     return "it timed no device, large message, checkpoint, restart or language model's step on such a device"
@@ -161,7 +159,7 @@ def _median(metrics: Sequence[Metric]) -> float:
     return statistics.median(each.value for each in metrics)
 
 
-def _take_devices(evidence: Evidence, run: SavedRun, device: Device) -> Iterator[object]:
+def _take_devices(evidence: Measurements, run: SavedRun, device: Device) -> Iterator[object]:
     if device == "emulated":
         return
     if found := _select(run.result, "gemm", "accept", "health"):
@@ -173,7 +171,7 @@ def _take_devices(evidence: Evidence, run: SavedRun, device: Device) -> Iterator
 
 
 def _take_fabrics(
-    evidence: Evidence, run: SavedRun, gpu: Accelerator | None, gpus_per_host: int
+    evidence: Measurements, run: SavedRun, gpu: Accelerator | None, gpus_per_host: int
 ) -> Iterator[object]:
     hosts = run.result.system.hosts
     host_ranks = max((each.ranks for each in hosts), default=gpus_per_host)
@@ -193,7 +191,7 @@ def _take_fabrics(
 
 
 def _take_collectives(
-    evidence: Evidence, result: Result, gpu: Accelerator | None, host_ranks: int
+    evidence: Measurements, result: Result, gpu: Accelerator | None, host_ranks: int
 ) -> Iterator[Rates]:
     times_s: dict[tuple[Op, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for each in _select(result, "bus_bandwidth", "collectives", "accept"):
@@ -221,7 +219,7 @@ def _take_collectives(
         yield rates
 
 
-def _take_pairs(evidence: Evidence, result: Result) -> Iterator[Rates]:
+def _take_pairs(evidence: Measurements, result: Result) -> Iterator[Rates]:
     """On GPUs each rank has a rail of its own, and `links` times only one of them."""
     hosts, on_gpus = result.system.hosts, result.system.device == "cuda"
     latencies = _select(result, "median_link_latency", "links")
@@ -236,7 +234,7 @@ def _take_pairs(evidence: Evidence, result: Result) -> Iterator[Rates]:
         yield evidence.links
 
 
-def _take_storage(evidence: Evidence, run: SavedRun) -> Iterator[object]:
+def _take_storage(evidence: Measurements, run: SavedRun) -> Iterator[object]:
     cached = run.result.select("cached_fraction", phase="load")
     for each in _select(run.result, "checkpoint_bandwidth", "io"):
         rate = Measured((each.value, max(1, len(run.result.system.hosts))), run.path)
@@ -248,7 +246,7 @@ def _take_storage(evidence: Evidence, run: SavedRun) -> Iterator[object]:
             yield each
 
 
-def _take_failures(evidence: Evidence, run: SavedRun) -> Iterator[object]:
+def _take_failures(evidence: Measurements, run: SavedRun) -> Iterator[object]:
     result = run.result
     sizes, times = (_select(result, name, "rehearsal") for name in ("checkpoint_bytes", "checkpoint_time"))
     if sizes and times:
@@ -259,7 +257,7 @@ def _take_failures(evidence: Evidence, run: SavedRun) -> Iterator[object]:
         yield found
 
 
-def _take_steps(evidence: Evidence, run: SavedRun, device: Device) -> Iterator[object]:
+def _take_steps(evidence: Measurements, run: SavedRun, device: Device) -> Iterator[object]:
     """Only benchmarks that time nothing but whole steps count, and only if nothing was injected."""
     result = run.result
     rates = _select(result, "tokens_per_second", "breakdown") or _select(

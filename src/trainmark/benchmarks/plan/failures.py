@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from trainmark.benchmarks.plan.evidence import Evidence, Measured
+from trainmark.benchmarks.plan.evidence import Measured, Measurements
 from trainmark.benchmarks.plan.model import memory
 from trainmark.benchmarks.plan.rows import Row
 from trainmark.benchmarks.rehearsal.goodput import Costs, best_interval_s
@@ -31,7 +31,7 @@ class Failures:
     every_s: float | None
 
     @classmethod
-    def of(cls, row: Row, evidence: Evidence) -> Self:
+    def of(cls, row: Row, evidence: Measurements) -> Self:
         options, own = row.options, row.options.projection
         hosts = ceil_div(row.ranks, options.gpus_per_host)
         size = _input("Checkpoint size", "bytes", "projection.checkpoint_size", own.checkpoint_size) or Input(

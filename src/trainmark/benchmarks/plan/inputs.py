@@ -1,20 +1,25 @@
 """What a forecast rests on, and for each whether it was measured, given or assumed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from trainmark.benchmarks.plan.evidence import Evidence
+from trainmark.benchmarks.plan.evidence import Measurements
 from trainmark.benchmarks.plan.failures import Origin
 from trainmark.benchmarks.plan.measured import MeasuredStep
 from trainmark.benchmarks.plan.model import hardware
 from trainmark.benchmarks.plan.outcomes import Outcome
 from trainmark.benchmarks.plan.rows import Row
 from trainmark.core.result import Input
-from trainmark.core.units import format_rate, name_all
+from trainmark.core.units import format_rate, format_seconds, name_all, plural
 
 Source = tuple[Origin, str]
 
+_MOST_SHOWN_STEPS = 5
 
-def of(outcome: Outcome, evidence: Evidence, steps: Sequence[MeasuredStep]) -> Iterator[Input]:
+
+def of(
+    outcome: Outcome, evidence: Measurements, steps: Sequence[MeasuredStep], before_s: Iterable[float]
+) -> Iterator[Input]:
+    """`before_s` has the steps of `--from`, as they were forecast before they were measured."""
     row, job = outcome.row, outcome.row.case.job
     batch: Source = "assumed", "about 4M tokens; set global_batch"
     if named := [key for key in ("global_batch", "accumulate", "batch_size") if row.given.get(key)]:
@@ -36,10 +41,13 @@ def of(outcome: Outcome, evidence: Evidence, steps: Sequence[MeasuredStep]) -> I
         "count",
         ("measured", name_all(files)) if steps else ("assumed", unfitted),
     )
+    for step, forecast_s in zip(evidence.steps[:_MOST_SHOWN_STEPS], before_s, strict=False):
+        text = f"{step.run.path}, forecast at {format_seconds(forecast_s)}"
+        yield _input(f"Step time on {plural(step.ranks, 'rank')}", step.step_s, "seconds", ("measured", text))
     yield from outcome.failures.inputs
 
 
-def _compute(row: Row, evidence: Evidence) -> Iterator[Input]:
+def _compute(row: Row, evidence: Measurements) -> Iterator[Input]:
     on, case = row.hardware, row.case
     if on.device == "emulated":
         source: Source = (
@@ -59,7 +67,7 @@ def _compute(row: Row, evidence: Evidence) -> Iterator[Input]:
     yield _input("Memory bandwidth", on.memory_bytes_per_s, "bytes/s", source)
 
 
-def _fabrics(row: Row, evidence: Evidence) -> Iterator[Input]:
+def _fabrics(row: Row, evidence: Measurements) -> Iterator[Input]:
     on = row.hardware
     source: Source = "assumed", "the default"
     if "gpus_per_host" in row.given:

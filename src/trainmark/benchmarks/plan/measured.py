@@ -40,6 +40,14 @@ def calibrate(steps: Sequence[MeasuredStep], device: Device) -> tuple[Calibratio
     return calibration, list(_notes(steps, calibration, min(factors)))
 
 
+def forecasts_before(steps: Sequence[MeasuredStep], count: int, device: Device) -> list[float]:
+    """The first `count` steps, as a plan that was given only the others forecasts them."""
+    if not count:
+        return []
+    calibration, _ = calibrate(steps[count:], device)
+    return [float(each) for each in calibration.forecast(Jobs.of([own.case for own in steps[:count]])).step_s]
+
+
 def mean_error(steps: Sequence[MeasuredStep], calibration: Calibration) -> float:
     pairs = zip(steps, calibration.left_out_s, strict=True)
     return statistics.fmean(abs(own_s / each.step_s - 1) for each, own_s in pairs)

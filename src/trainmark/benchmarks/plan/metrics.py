@@ -4,8 +4,6 @@ from trainmark.core.result import MetricDef
 
 CAVEAT = "forecast"
 MOST_DETAILED_ROWS = 100
-USABLE_SHARE = 0.9
-"""A layout fits in this share of a GPU. Fragmentation, the CUDA context and NCCL's buffers take the rest."""
 
 
 def _forecast(name: str, unit: str, definition: str, title: str = "") -> MetricDef:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainmark.benchmarks.plan import metrics
-from trainmark.benchmarks.plan.evidence import Evidence
+from trainmark.benchmarks.plan.evidence import Measurements
 from trainmark.benchmarks.plan.failures import Failures
 from trainmark.benchmarks.plan.model import memory
 from trainmark.benchmarks.plan.model.calibration import Calibration, Jobs
@@ -97,7 +97,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Forecaster:
     calibration: Calibration
-    evidence: Evidence
+    evidence: Measurements
 
     def outcomes(self, rows: Sequence[Row]) -> Iterator[Outcome]:
         for first in range(0, len(rows), _BATCH_ROWS):

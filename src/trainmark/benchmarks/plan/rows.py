@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainmark.benchmarks.plan import settings as own_settings
-from trainmark.benchmarks.plan.evidence import Evidence, Step
+from trainmark.benchmarks.plan.evidence import Measurements, Step
 from trainmark.benchmarks.plan.model import hardware
 from trainmark.benchmarks.plan.model.case import Case
 from trainmark.benchmarks.plan.model.hardware import Hardware
@@ -64,7 +64,7 @@ class Row:
 
 
 class RowMaker:
-    def __init__(self, device: Device, evidence: Evidence) -> None:
+    def __init__(self, device: Device, evidence: Measurements) -> None:
         self._device, self._evidence = device, evidence
         self._catalogue = functools.cache(accelerators.catalogue)
         self._hf_config = functools.cache(hf_shape.decoder_config)
@@ -121,7 +121,8 @@ class RowMaker:
     ) -> Hardware:
         known = self._catalogue(file)
         if name is None and self._device == "cuda":
-            raise UsageError(f"name the GPU with accelerator=NAME: {', '.join(known)}")
+            text = f"name the GPU with accelerator=NAME: {', '.join(known)}"
+            raise UsageError(". ".join([text, *(each.rstrip(".") for each in self._evidence.notes)]))
         return self._with_evidence(accelerators.named(known, name) if name else None, gpus_per_host, network)
 
     def _with_evidence(self, gpu: Accelerator | None, gpus_per_host: int, network: float | None) -> Hardware:

@@ -9,7 +9,6 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from trainmark.benchmarks.plan.metrics import USABLE_SHARE
 from trainmark.benchmarks.plan.model import memory
 from trainmark.benchmarks.plan.model.calibration import Calibration, Jobs
 from trainmark.benchmarks.plan.model.case import Case
@@ -20,11 +19,11 @@ from trainmark.core import keys
 from trainmark.core.jobs import doublings
 from trainmark.parallel import schedule
 from trainmark.parallel.job import LlmJob
-from trainmark.parallel.layout import Layout
+from trainmark.parallel.layout import Layout, Strategy, divisors
 from trainmark.parallel.nearest import Changes
+from trainmark.parallel.refusals import SAFE_SHARE, unsuited
 
 T = TypeVar("T")
-Strategy = Literal["ddp", "fsdp", "zero1"]
 Recompute = Literal["none", "selective", "full"]
 
 _FINALISTS = 40
@@ -43,7 +42,7 @@ class Search:
     def __init__(self, row: Row, calibration: Calibration) -> None:
         self._row, self._calibration, self._describer = row, calibration, Describer()
         gpu = row.hardware.accelerator if row.hardware.device != "cpu" else None
-        self.usable_bytes = USABLE_SHARE * (gpu.memory_bytes if gpu else math.inf)
+        self.usable_bytes = SAFE_SHARE * (gpu.memory_bytes if gpu else math.inf)
         values = keys.dotted(row.settings.model_dump())
         held = {key for key in LAYOUT_KEYS if key in row.given}
         # Without a global batch the micro-batch sets the step's work, and step_time is that of one of them.
@@ -109,22 +108,21 @@ class Search:
         """The layouts that `trainmark run` accepts for this model, whatever their memory."""
         settings, llm = self._row.settings, self._row.settings.llm
         length, linked = settings.sequence_length, self._row.hardware.linked_ranks(ranks)
-        tps = self._choices("parallel.tp", _divisors(ranks, linked))
-        cps = self._choices("parallel.cp", _divisors(math.gcd(ranks, length), length // _LEAST_CP_POSITIONS))
-        pps = self._choices("parallel.pp", _divisors(ranks, llm.layers))
+        tps = self._choices("parallel.tp", divisors(ranks, linked))
+        cps = self._choices("parallel.cp", divisors(math.gcd(ranks, length), length // _LEAST_CP_POSITIONS))
+        pps = self._choices("parallel.pp", divisors(ranks, llm.layers))
         for tp, cp, pp in itertools.product(tps, cps, pps):
             dp, rest = divmod(ranks, tp * cp * pp)
-            if rest or math.gcd(llm.kv_head_count, llm.ffn) % tp or (settings.global_batch or dp) % dp:
+            if rest or (settings.global_batch or dp) % dp:
                 continue
-            can_split = length % (cp * tp) == 0
-            sequence = self._choices("parallel.sequence", [can_split])[0] and tp > 1
-            if (cp > 1 and length % (2 * cp)) or ((sequence or llm.experts) and not can_split):
-                continue
-            eps = self._choices("parallel.ep", _divisors(math.gcd(dp, llm.experts or 1), llm.experts))
+            sequence = self._choices("parallel.sequence", [length % (cp * tp) == 0])[0] and tp > 1
+            eps = self._choices("parallel.ep", divisors(math.gcd(dp, llm.experts or 1), llm.experts))
             for ep, interleave in itertools.product(eps, self._interleaves(pp)):
-                if dp % ep == 0 and (llm.experts or 1) % ep == 0 and pp * interleave <= llm.layers:
-                    for strategy, shard_size in self._shardings(dp * cp, pp, linked // tp):
-                        yield Layout(dp, tp, pp, cp, ep, interleave, sequence, strategy, shard_size)
+                degrees = dp, tp, pp, cp, ep, interleave, sequence
+                if dp % ep == 0 and not any(unsuited(llm, Layout(*degrees), length)):
+                    yield from (
+                        Layout(*degrees, *each) for each in self._shardings(dp * cp, pp, linked // tp)
+                    )
 
     def _interleaves(self, pp: int) -> Sequence[int]:
         """Stages of unequal length would stall an interleaved pipeline in ways that the model leaves out."""
@@ -162,10 +160,6 @@ class Search:
 
     def _choices(self, key: str, usual: Sequence[T]) -> Sequence[T]:
         return [self.held[key]] if key in self.held else usual
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [each for each in range(1, max(1, min(number, most)) + 1) if number % each == 0]
 
 
 def _with(job: LlmJob, layout: Layout, batch_size: int, micro_batches: int, recompute: Recompute) -> LlmJob:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainmark.benchmarks.base import SampleReader
-from trainmark.benchmarks.breakdown.metrics import PARTS
-from trainmark.benchmarks.common.views import step_bars
+from trainmark.benchmarks.common import time_parts
 from trainmark.benchmarks.plan import metrics
 from trainmark.core.blocks import (
     Block,
@@ -21,6 +20,7 @@ from trainmark.core.blocks import (
     Text,
     points,
 )
+from trainmark.core.llm_settings import Parallel
 from trainmark.core.result import Forecast, Input, Metric, Recipe, Result
 from trainmark.core.units import (
     capitalized,
@@ -33,9 +33,18 @@ from trainmark.core.units import (
     plural,
 )
 from trainmark.parallel.layout import Layout
+from trainmark.parallel.refusals import SAFE_SHARE
 
 _COLUMNS, _SHOWN_ROWS, _DRAWN_ROWS, _COMMAND_WIDTH = 5, 30, 10, 74
-_LISTED = ("Ranks", "tp", "pp", "Step", "  95% from", "  to", "MFU", "Memory", "Time", "Cost")
+_STEP_TIME = "Step time"
+_FIGURES = {
+    "Tokens/s": metrics.TOKENS_PER_SECOND,
+    "MFU": metrics.MFU,
+    "Peak memory": metrics.PEAK_MEMORY,
+    "Training time": metrics.TRAINING_TIME,
+    "Cost": metrics.COST,
+}
+_LISTED = ("Ranks", "tp", "pp", _STEP_TIME, "  95% from", "  to", *(_FIGURES.keys() - {"Tokens/s"}))
 _SPANS = (("days", 86400), ("hours", 3600), ("seconds", 1))
 _LEAST_SHARE = 0.005
 
@@ -62,7 +71,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield _side_by_side(forecast, rows, spent_s) if len(rows) <= _COLUMNS else _listing(forecast, rows)
     yield from _overfull(rows)
     drawn = {f"Row {row}": own_s for row, own_s in spent_s.items() if row < _DRAWN_ROWS}
-    yield step_bars("Where a step goes (forecast)", drawn, PARTS)
+    yield time_parts.bars("Where the time goes (forecast)", drawn, time_parts.OF_A_STEP)
     if is_one_job:
         yield Heading("Time and cost", "compute")
         yield from _training(result, rows[0])
@@ -98,14 +107,12 @@ def _gpus(row: Mapping[str, Any]) -> str:
 
 
 def _layout(row: Mapping[str, Any]) -> Layout:
-    tp, pp, cp, ep = (row[f"parallel.{axis}"] for axis in ("tp", "pp", "cp", "ep"))
-    interleave, sequence = row["parallel.interleave"] if pp > 1 else 1, row["parallel.sequence"] and tp > 1
-    dp = row["ranks"] // (tp * pp * cp)
-    return Layout(dp, tp, pp, cp, ep, interleave, sequence, row["strategy"], row["parallel.shard_size"])
+    degrees = Parallel.model_construct(**{name: row[f"parallel.{name}"] for name in Parallel.model_fields})
+    return Layout.of_degrees(degrees, row["strategy"], row["ranks"])
 
 
 def _show(value: float, unit: str) -> str:
-    if unit == "money":
+    if unit in ("money", "tokens/s"):  # the heading gives the unit
         return format_number(value) if value < 1e6 else f"{format_number(value / 1e6)}M"
     return format_span(value) if unit == "seconds" else format_value(value, unit)
 
@@ -127,7 +134,7 @@ def _headline(row: Mapping[str, Any], figures: Figures) -> str:
 
 def _is_overfull(figures: Figures) -> bool:
     share = figures.get(metrics.MEMORY_SHARE.name)
-    return share is not None and share.value > metrics.USABLE_SHARE
+    return share is not None and share.value > SAFE_SHARE
 
 
 def _cells(row: Mapping[str, Any], figures: Figures) -> dict[str, str]:
@@ -143,18 +150,13 @@ def _cells(row: Mapping[str, Any], figures: Figures) -> dict[str, str]:
         "strategy": layout.strategy,
         "shard_size": f"{layout.shard:,}" if 1 < layout.shard < layout.copies else "",
         "batch_size": str(row["batch_size"]),
+        "global_batch": f"{row['global_batch']:,}",
         "recompute": "" if row["recompute"] == "none" else row["recompute"],
-        "Step": format_seconds(step.value),
+        _STEP_TIME: format_seconds(step.value),
         "  95% from": format_seconds(step.ci95[0]) if step.ci95 else "",
         "  to": format_seconds(step.ci95[1]) if step.ci95 else "",
     }
-    titles = {
-        "MFU": metrics.MFU,
-        "Memory": metrics.PEAK_MEMORY,
-        "Time": metrics.TRAINING_TIME,
-        "Cost": metrics.COST,
-    }
-    found = {title: figures.get(definition.name) for title, definition in titles.items()}
+    found = {title: figures.get(definition.name) for title, definition in _FIGURES.items()}
     return shown | {title: _show(each.value, each.unit) if each else "" for title, each in found.items()}
 
 
@@ -162,14 +164,18 @@ def _side_by_side(forecast: Forecast, rows: list[dict[str, Metric]], spent_s: Sp
     """A few rows each get a column, with all their settings and the parts of their step."""
     columns = [_cells(row, figures) for row, figures in zip(forecast.rows, rows, strict=True)]
     for column, own_s in zip(columns, spent_s.values(), strict=True):
-        shares = {f"Share of {part}": seconds / sum(own_s.values()) for part, seconds in own_s.items()}
+        shares = {time_parts.OF_A_STEP[part]: each / sum(own_s.values()) for part, each in own_s.items()}
         column |= {title: f"{share:.0%}" if share >= _LEAST_SHARE else "" for title, share in shares.items()}
     lines = [
         [title, *(column[title] or "-" for column in columns)]
         for title in columns[0]
         if any(column[title] for column in columns)
     ]
-    return Table([["Row", *map(str, range(len(rows)))], *lines[forecast.is_search :]], total="Step")
+    headings, caption = (
+        ["Row", *map(str, range(len(rows)))],
+        "The last lines give each part's share of a step.",
+    )
+    return Table([headings, *lines[forecast.is_search :]], total=_STEP_TIME, caption=caption)
 
 
 def _listing(forecast: Forecast, rows: list[dict[str, Metric]]) -> Table:
@@ -183,7 +189,7 @@ def _listing(forecast: Forecast, rows: list[dict[str, Metric]]) -> Table:
 def _overfull(rows: list[dict[str, Metric]]) -> Iterator[Text]:
     if full := [index for index, figures in enumerate(rows) if _is_overfull(figures)]:
         which = f"Rows {name_all(full)} do" if len(full) > 1 else f"Row {full[0]} does"
-        yield Text(f"{which} not fit, with over {metrics.USABLE_SHARE:.0%} of the GPU's memory.")
+        yield Text(f"{which} not fit, with over {SAFE_SHARE:.0%} of the GPU's memory.")
 
 
 def _training(result: Result, figures: Figures) -> Iterator[Text]:
@@ -201,14 +207,15 @@ def _training(result: Result, figures: Figures) -> Iterator[Text]:
 def _sizes(result: Result) -> Iterator[Block]:
     titles = {metrics.TIME_BY_SIZE.name: "Training time", metrics.COST_BY_SIZE.name: "Cost"}
     found = {title: own for name, title in titles.items() if (own := result.select(name))}
-    found = found or {"Throughput after failures": result.select(metrics.RATE_BY_SIZE.name)}
+    found = found or {"Tokens/s after failures": result.select(metrics.RATE_BY_SIZE.name)}
     if len(next(iter(found.values()))) < 2:
         return
     lines = [
         [f"{sizes[0].labels['ranks']:,}", *(_show(each.value, each.unit) for each in sizes)]
         for sizes in zip(*found.values(), strict=True)
     ]
-    yield Table([["GPUs", *found], *lines], only="text")
+    noun = "GPUs" if result.system.device == "cuda" else "ranks"
+    yield Table([[capitalized(noun), *found], *lines], only="text")
     caption = "Each size is in its own best layout, with its 95% interval."
     for title, own in found.items():
         unit, length = next((each for each in _SPANS if own[-1].value > each[1]), _SPANS[-1])
@@ -217,19 +224,21 @@ def _sizes(result: Result) -> Iterator[Block]:
             Point(x, y / length, ends and (ends[0] / length, ends[1] / length))
             for x, y, ends in points(own, "ranks")
         ]
-        chart = f"{title} by GPUs (forecast)"
+        chart = f"{title} by {noun} (forecast)"
         yield LineChart(
-            chart, [Line("", line)], "GPUs", unit, y_title=title.lower(), log_x=True, caption=caption
+            chart, [Line("", line)], noun, unit, y_title=title.lower(), log_x=True, caption=caption
         )
 
 
 def _changes(result: Result) -> Iterator[Text]:
     saved = sorted(result.select(metrics.TIME_SAVED.name), key=lambda each: -each.value)
-    gains = [f"{metrics.CHANGES[str(each.labels['change'])]} {each.value:.1%}" for each in saved]
-    if saved and saved[0].value >= _LEAST_SHARE:
-        best = metrics.CHANGES[str(saved[0].labels["change"])]
-        text = f"{capitalized(best)} would help most, and save {saved[0].value:.1%} of the time."
-        yield Text(f"{text} The others would save: {'; '.join(gains[1:])}.", kind="conclusion")
+    if worthy := [each for each in saved if each.value >= _LEAST_SHARE]:
+        best, *others = (
+            (metrics.CHANGES[str(each.labels["change"])], f"{each.value:.1%}") for each in worthy
+        )
+        text = f"{capitalized(best[0])} would help most, and save {best[1]} of the time."
+        text += "".join(f" {capitalized(change)} would save {share}." for change, share in others)
+        yield Text(text, kind="conclusion")
     elif saved:
         changes = name_all([metrics.CHANGES[str(each.labels["change"])] for each in saved])
         yield Text(f"None of these would save {_LEAST_SHARE:.1%} of the time: {changes}.", kind="conclusion")

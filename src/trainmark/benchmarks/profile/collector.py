@@ -5,7 +5,7 @@ import time
 from pydantic import ValidationError
 
 from trainmark.benchmarks.profile.account import Account
-from trainmark.benchmarks.profile.job import Job, Rank
+from trainmark.benchmarks.profile.job import ProfiledJob, ProfiledRank
 from trainmark.benchmarks.profile.listener import Connection
 from trainmark.benchmarks.profile.messages import Identity, Report
 from trainmark.cluster.host import facts
@@ -15,27 +15,27 @@ _MAX_PROBLEMS = 8
 
 class Collector:
     def __init__(self) -> None:
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, ProfiledJob] = {}
         """By world size. A command may also run a smaller job, such as one that prepares data."""
-        self.connected: dict[Connection, Rank] = {}
+        self.connected: dict[Connection, ProfiledRank] = {}
         self.follows: str | None = None
         """The host of the command that has taken over this one's ranks."""
-        self.problems: dict[str, set[Rank]] = {}
+        self.problems: dict[str, set[ProfiledRank]] = {}
         """What went wrong with our part, and on which ranks, as far as that is known."""
-        self._joined: dict[Connection, Job] = {}
+        self._joined: dict[Connection, ProfiledJob] = {}
         self._ignored: set[Connection] = set()
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> ProfiledJob | None:
         """The one that has trained for longest."""
 
-        def seconds(job: Job) -> tuple[float, int]:
+        def seconds(job: ProfiledJob) -> tuple[float, int]:
             return job.account.steady.own.sum(), job.account.size
 
         return max((each for each in self.jobs.values() if each.ranks), key=seconds, default=None)
 
     @property
-    def current(self) -> list[Rank]:
+    def current(self) -> list[ProfiledRank]:
         """The ranks of the largest job that is running, with those that have ended or not yet joined."""
         size = max((each.identity.size for each in self.connected.values()), default=0)
         ranks = {}
@@ -62,8 +62,8 @@ class Collector:
         now, rank = time.monotonic(), self.connected.get(connection)
         if report.identity:
             if rank is None:
-                facts.allow_open_files(report.identity.size)
-            rank = self.connected[connection] = rank or Rank(report.identity, progress_s=now)
+                facts.allow_sockets(report.identity.size)
+            rank = self.connected[connection] = rank or ProfiledRank(report.identity, progress_s=now)
             if report.state.progress != rank.state.progress:
                 rank.progress_s = now
             rank.identity, rank.state, rank.heard_s = report.identity, report.state, now
@@ -81,10 +81,10 @@ class Collector:
         if report.has_moved or report.has_ended or report.follows:
             self._disconnect(connection)
 
-    def _join(self, connection: Connection, rank: Rank) -> Job | None:
+    def _join(self, connection: Connection, rank: ProfiledRank) -> ProfiledJob | None:
         who = rank.identity
         if who.size not in self.jobs:
-            self.jobs[who.size] = Job(Account(who.size))
+            self.jobs[who.size] = ProfiledJob(Account(who.size))
         job = self.jobs[who.size]
         if earlier := job.ranks.get(who.rank):
             if earlier.is_connected and not _outranks(who, earlier.identity):
@@ -99,7 +99,7 @@ class Collector:
         rank.attempt, job.ranks[who.rank], self._joined[connection] = job.attempt, rank, job
         return job
 
-    def _note(self, problem: str, rank: Rank | None) -> None:
+    def _note(self, problem: str, rank: ProfiledRank | None) -> None:
         if problem in self.problems or len(self.problems) < _MAX_PROBLEMS:
             self.problems.setdefault(problem, set()).update(filter(None, [rank]))
 
@@ -119,7 +119,7 @@ def _outranks(new: Identity, old: Identity) -> bool:
     return bool(new.backend) and not old.backend
 
 
-def _add_times(job: Job, rank: Rank, report: Report) -> None:
+def _add_times(job: ProfiledJob, rank: ProfiledRank, report: Report) -> None:
     number = rank.identity.rank
     for rows in report.steps:
         job.account.add_step(number, (rank.attempt, rank.steps), rows, is_first=rank.steps == 0)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trainmark.benchmarks.profile.attach.protocol import DDP, WORLD
-from trainmark.benchmarks.profile.job import Rank, hosts_of, name_with_hosts
+from trainmark.benchmarks.profile.job import ProfiledRank, hosts_of, name_with_hosts
 from trainmark.core.result import Finding
 from trainmark.core.units import capitalized, format_span, name_ranks
 
@@ -15,7 +15,7 @@ _SILENT_SHARE = 0.5
 _SILENT_S = 2.0
 
 
-def still_since(ranks: Sequence[Rank]) -> float | None:
+def still_since(ranks: Sequence[ProfiledRank]) -> float | None:
     """When the last progress was seen. Start-up may take any time, unless a rank waits in a collective."""
     live = [each for each in ranks if each.is_connected]
     if not any(each.state.waiting or each.state.backwards for each in live):
@@ -23,7 +23,7 @@ def still_since(ranks: Sequence[Rank]) -> float | None:
     return max(each.progress_s for each in live)
 
 
-def explain(ranks: Sequence[Rank], still_s: float, now_s: float) -> Finding:
+def explain(ranks: Sequence[ProfiledRank], still_s: float, now_s: float) -> Finding:
     """The message has a sentence in its first line, and a stack in the others."""
     live = [each for each in ranks if each.is_connected]
     silent = [each for each in live if now_s - each.heard_s > max(_SILENT_S, _SILENT_SHARE * still_s)]
@@ -59,14 +59,14 @@ def explain(ranks: Sequence[Rank], still_s: float, now_s: float) -> Finding:
     return _finding(f"{lead} {text}", culprits, first)
 
 
-def _count(rank: Rank, collective: _Collective) -> int | None:
+def _count(rank: ProfiledRank, collective: _Collective) -> int | None:
     """How often the rank has entered it, or None if it is not known to be in that group."""
     counts = {(group, op): count for group, op, count in rank.state.calls}
     is_member = collective[0] == WORLD or any(group == collective[0] for group, _ in counts)
     return counts.get(collective, 0) if is_member else None
 
 
-def _most(ranks: Sequence[Rank], *, only_awaited: bool) -> dict[_Collective, int]:
+def _most(ranks: Sequence[ProfiledRank], *, only_awaited: bool) -> dict[_Collective, int]:
     most: dict[_Collective, int] = {}
     for rank in ranks:
         for group, op, count in rank.state.calls:
@@ -75,12 +75,12 @@ def _most(ranks: Sequence[Rank], *, only_awaited: bool) -> dict[_Collective, int
     return most
 
 
-def _lacks(rank: Rank, most: dict[_Collective, int]) -> list[_Collective]:
+def _lacks(rank: ProfiledRank, most: dict[_Collective, int]) -> list[_Collective]:
     counts = ((collective, _count(rank, collective)) for collective in most)
     return [collective for collective, count in counts if count is not None and count < most[collective]]
 
 
-def _behind(live: Sequence[Rank], blocked: Sequence[Rank]) -> list[Rank]:
+def _behind(live: Sequence[ProfiledRank], blocked: Sequence[ProfiledRank]) -> list[ProfiledRank]:
     """The ranks that have not entered a collective that others have.
 
     NCCL only queues a collective, so its ranks block later and elsewhere. Their counts still show it.
@@ -94,31 +94,33 @@ def _behind(live: Sequence[Rank], blocked: Sequence[Rank]) -> list[Rank]:
     return []
 
 
-def _leads_in(rank: Rank, lacked: set[_Collective], most: dict[_Collective, int]) -> bool:
+def _leads_in(rank: ProfiledRank, lacked: set[_Collective], most: dict[_Collective, int]) -> bool:
     return any(_count(rank, collective) == most[collective] for collective in lacked)
 
 
-def _skippers(ranks: Sequence[Rank]) -> list[Rank]:
+def _skippers(ranks: Sequence[ProfiledRank]) -> list[ProfiledRank]:
     """The ranks wait in different collectives. The fewer have strayed, or else those further on."""
-    sides: dict[object, list[Rank]] = {}
+    sides: dict[object, list[ProfiledRank]] = {}
     for each in ranks:
         sides.setdefault((each.state.waiting, tuple(sorted(each.state.calls))), []).append(each)
 
-    def strayed(side: list[Rank]) -> tuple[object, ...]:
+    def strayed(side: list[ProfiledRank]) -> tuple[object, ...]:
         state = side[0].state
         return -len(side), state.position, [frame.line for frame in state.stack]
 
     return max(sides.values(), key=strayed)
 
 
-def _awaited(waiters: Sequence[Rank], culprit: Rank) -> _Collective | None:
+def _awaited(waiters: Sequence[ProfiledRank], culprit: ProfiledRank) -> _Collective | None:
     inside = Counter(each.state.waiting for each in waiters if each.state.waiting)
     lacked = _lacks(culprit, _most(waiters, only_awaited=False))
     commonest = [collective for collective, _ in inside.most_common()]
     return next(iter([each for each in commonest if each in lacked] or lacked or commonest), None)
 
 
-def _without_culprit(lead: str, live: Sequence[Rank], blocked: Sequence[Rank], absent: list[int]) -> Finding:
+def _without_culprit(
+    lead: str, live: Sequence[ProfiledRank], blocked: Sequence[ProfiledRank], absent: list[int]
+) -> Finding:
     if not (blocked and (collective := blocked[0].state.waiting)):
         text = f"No rank is seen to wait for another. {capitalized(name_with_hosts(live))} made no progress."
         return _finding(f"{lead} {text}", live if len(live) == 1 else [], live[0])
@@ -130,7 +132,7 @@ def _without_culprit(lead: str, live: Sequence[Rank], blocked: Sequence[Rank], a
     return _finding(text, [], blocked[0])
 
 
-def _finding(text: str, culprits: Sequence[Rank], shown: Rank) -> Finding:
+def _finding(text: str, culprits: Sequence[ProfiledRank], shown: ProfiledRank) -> Finding:
     lines = [text]
     if shown.is_connected and shown.state.stack:
         lines[0] += f" Rank {shown.identity.rank} is at:"
@@ -140,7 +142,7 @@ def _finding(text: str, culprits: Sequence[Rank], shown: Rank) -> Finding:
     return Finding(kind=HANG, ranks=numbers, hosts=hosts_of(culprits), message="\n".join(lines))
 
 
-def _numbers(ranks: Sequence[Rank]) -> str:
+def _numbers(ranks: Sequence[ProfiledRank]) -> str:
     return name_ranks([each.identity.rank for each in ranks])
 
 

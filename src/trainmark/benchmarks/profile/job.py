@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from trainmark.benchmarks.profile.account import Account
 from trainmark.benchmarks.profile.messages import Identity, State, Window
-from trainmark.core.units import name_all, name_ranks
+from trainmark.core.units import name_ranks
 
 
 @dataclass(eq=False)
-class Rank:
+class ProfiledRank:
     identity: Identity
     state: State = field(default_factory=State)
     window: Window | None = None
@@ -26,14 +26,14 @@ class Rank:
 
 
 @dataclass(eq=False)
-class Job:
+class ProfiledJob:
     account: Account
-    ranks: dict[int, Rank] = field(default_factory=dict)
+    ranks: dict[int, ProfiledRank] = field(default_factory=dict)
     attempt: int = 0
     is_from_traces: bool = False
 
     @property
-    def first(self) -> Rank:
+    def first(self) -> ProfiledRank:
         return self.ranks[min(self.ranks)]
 
     @property
@@ -56,11 +56,9 @@ class Job:
         return name_with_hosts([self.ranks[rank] for rank in ranks])
 
 
-def hosts_of(ranks: Iterable[Rank]) -> list[str]:
+def hosts_of(ranks: Iterable[ProfiledRank]) -> list[str]:
     return list(dict.fromkeys(each.identity.host for each in ranks if each.identity.host))
 
 
-def name_with_hosts(ranks: Sequence[Rank]) -> str:
-    """Such as `ranks 2 and 3 on node1`."""
-    numbers, hosts = name_ranks([each.identity.rank for each in ranks]), hosts_of(ranks)
-    return f"{numbers} on {name_all(hosts)}" if hosts else numbers
+def name_with_hosts(ranks: Sequence[ProfiledRank]) -> str:
+    return name_ranks([each.identity.rank for each in ranks], hosts_of(ranks))

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainmark.analysis.causes import LOSS
 from trainmark.benchmarks.profile import metrics, remedies, slow_ranks, stalls
 from trainmark.benchmarks.profile.attach import protocol
 from trainmark.benchmarks.profile.attach.protocol import COLUMNS
-from trainmark.benchmarks.profile.job import Job
+from trainmark.benchmarks.profile.job import ProfiledJob
 from trainmark.benchmarks.profile.series import Floats
 from trainmark.benchmarks.profile.transfers import Transfers
 from trainmark.core.result import Finding
 from trainmark.core.units import format_seconds
 
-LOSS, PERIODIC_STALL = "loss_to_", "periodic_stall"
+PERIODIC_STALL = "periodic_stall"
 LEAST_LOSS = 0.10
 _WORTH_A_NOTE = 0.03
 _SUBJECTS = {
@@ -42,7 +43,7 @@ def to_parts(columns: Floats) -> Floats:
 class Losses:
     """Make one only for a job that has finished at least two steps."""
 
-    def __init__(self, job: Job, transfers: Transfers | None) -> None:
+    def __init__(self, job: ProfiledJob, transfers: Transfers | None) -> None:
         self._job, self._transfers, account = job, transfers, job.account
         self._ranks = np.flatnonzero(account.steady_steps)
         self._slow, self._stalls = slow_ranks.find(job), list(stalls.periodic(account.series))

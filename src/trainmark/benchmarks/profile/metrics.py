@@ -1,17 +1,11 @@
 """The metrics of `profile`."""
 
+from trainmark.benchmarks.common import time_parts
 from trainmark.core.result import MetricDef
 
-PARTS = {
-    "startup": "Start-up",
-    "data": "Waiting for data",
-    "compute": "Compute",
-    "communication": "Exposed communication",
-    "optimizer": "Optimizer",
-    "checkpoint": "Checkpoints",
-    "evaluation": "Evaluation",
-    "other": "Other",
-}
+PARTS = time_parts.titles(
+    "startup", "data", "compute", "communication", "optimizer", "checkpoint", "evaluation", "other"
+)
 """The parts of a run, with their titles."""
 GPU_PARTS = {
     "compute": "Compute",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmark.benchmarks.profile.attach import protocol
-from trainmark.benchmarks.profile.job import Job
+from trainmark.benchmarks.profile.job import ProfiledJob
 from trainmark.benchmarks.profile.stalls import Stall
 from trainmark.benchmarks.profile.transfers import Transfers
 from trainmark.core.units import format_number, name_all
@@ -29,14 +29,14 @@ def speed_up(share: float) -> str:
     return format_number(round(1 / (1 - share), 2))
 
 
-def mostly_on(job: Job, column: int) -> list[int]:
+def mostly_on(job: ProfiledJob, column: int) -> list[int]:
     """The ranks that spend time on this, if they are at most half of all."""
     own = (job.account.steady.own + job.account.tail.own)[:, column]
     ranks: list[int] = np.flatnonzero(own > own.max() / 4).tolist()
     return ranks if 2 * len(ranks) <= len(job.ranks) else []
 
 
-def sampled(job: Job, part: str) -> tuple[str, float]:
+def sampled(job: ProfiledJob, part: str) -> tuple[str, float]:
     """The commonest lines of the script's own code within a part, and a rank's seconds in that code."""
     places = sum((Counter(each.state.places.get(part, {})) for each in job.ranks.values()), Counter[str]())
     samples = sum(each.state.samples.get(part, 0) for each in job.ranks.values())
@@ -46,7 +46,7 @@ def sampled(job: Job, part: str) -> tuple[str, float]:
     return name_all(found) if found else "", samples * protocol.SAMPLE_S / len(job.ranks)
 
 
-def for_slow_ranks(job: Job, part: str, ranks: list[int]) -> str:
+def for_slow_ranks(job: ProfiledJob, part: str, ranks: list[int]) -> str:
     lead, hosts = f"The others wait for {job.name(ranks)}.", job.hosts(ranks)
     if part == "data":
         return f"{lead} Check that host's way to the storage, and whether those samples are larger."
@@ -58,7 +58,7 @@ def for_slow_ranks(job: Job, part: str, ranks: list[int]) -> str:
     return f"{lead} check that device's clocks and what else runs on it."
 
 
-def for_data(job: Job, share: float, stalls: Sequence[Stall]) -> str:
+def for_data(job: ProfiledJob, share: float, stalls: Sequence[Stall]) -> str:
     first = job.first
     if not (loader := first.state.loader):
         return "Give the DataLoader more workers, or make a sample cheaper to load."
@@ -81,7 +81,7 @@ def for_uneven_compute() -> str:
     )
 
 
-def for_communication(job: Job, share: float, transfers: Transfers | None) -> str:
+def for_communication(job: ProfiledJob, share: float, transfers: Transfers | None) -> str:
     state = job.first.state
     if job.missing:
         return "This may be a wait for a late rank, since not all ranks are known. Profile all of them first."
@@ -109,14 +109,14 @@ def for_optimizer() -> str:
     return "Make it with fused=True, or take fewer steps of larger batches."
 
 
-def for_checkpoints(job: Job, share: float) -> str:
+def for_checkpoints(job: ProfiledJob, share: float) -> str:
     if _is_only_at_the_end(job, protocol.CHECKPOINT):
         return "It saves only after its last step, so a longer training would lose less."
     in_background = "in the background with torch.distributed.checkpoint.async_save"
     return f"Save less often, {_rarer(share)}, or {in_background}."
 
 
-def for_evaluation(job: Job, share: float, lost_s: float) -> str:
+def for_evaluation(job: ProfiledJob, share: float, lost_s: float) -> str:
     places, own_code_s = sampled(job, "evaluation")
     text = ""
     if places and own_code_s > lost_s / 4:
@@ -128,7 +128,7 @@ def for_evaluation(job: Job, share: float, lost_s: float) -> str:
     return f"{text}Evaluate less often, {_rarer(share)}, or on fewer samples."
 
 
-def for_other_code(job: Job) -> str:
+def for_other_code(job: ProfiledJob) -> str:
     places, _ = sampled(job, "other")
     text = f"The script was sampled at {places}. " if places else ""
     text += "Move that work into the DataLoader's workers, or do it less often, as with logging."
@@ -140,7 +140,7 @@ def for_other_code(job: Job) -> str:
     return text
 
 
-def _is_only_at_the_end(job: Job, column: int) -> bool:
+def _is_only_at_the_end(job: ProfiledJob, column: int) -> bool:
     return bool(job.account.steady.own[:, column].max() < 0.05 * job.account.tail.own[:, column].max())
 
 

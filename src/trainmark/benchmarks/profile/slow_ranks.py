@@ -6,7 +6,7 @@ import numpy as np
 
 from trainmark.benchmarks.profile.account import WORK, usual
 from trainmark.benchmarks.profile.attach import protocol
-from trainmark.benchmarks.profile.job import Job
+from trainmark.benchmarks.profile.job import ProfiledJob
 from trainmark.core.result import Finding
 from trainmark.core.units import capitalized, format_seconds
 
@@ -41,7 +41,7 @@ class Slow(NamedTuple):
     share: float
     """What the others' wait for them takes of the time."""
 
-    def finding(self, job: Job) -> Finding:
+    def finding(self, job: ProfiledJob) -> Finding:
         place = job.ranks[self.ranks[0]].state.places.get("other") if self.column == protocol.OTHER else None
         where = f", mostly at {next(iter(place))}" if place else ""
         is_one = len(self.ranks) == 1
@@ -62,7 +62,7 @@ class Slow(NamedTuple):
         )
 
 
-def find(job: Job) -> list[Slow]:
+def find(job: ProfiledJob) -> list[Slow]:
     """The slowest come first."""
     account = job.account
     ranks = np.flatnonzero(account.steady_steps >= _LEAST_STEPS)

@@ -9,7 +9,7 @@ from trainmark.benchmarks.base import Summary
 from trainmark.benchmarks.profile import metrics, transfers
 from trainmark.benchmarks.profile.account import WORK
 from trainmark.benchmarks.profile.attach import protocol
-from trainmark.benchmarks.profile.job import Job, Rank
+from trainmark.benchmarks.profile.job import ProfiledJob, ProfiledRank
 from trainmark.benchmarks.profile.losses import Losses, to_parts
 from trainmark.benchmarks.profile.remedies import HOST_BOUND
 from trainmark.benchmarks.profile.series import Floats
@@ -19,7 +19,7 @@ from trainmark.core.version import VERSION
 _UNSEEN_SHARE = 0.10
 
 
-def observations(job: Job, spent: Floats, runs: transfers.Runs) -> Iterator[Summary]:
+def observations(job: ProfiledJob, spent: Floats, runs: transfers.Runs) -> Iterator[Summary]:
     """`spent` has each rank's seconds in each column, over the whole run."""
     account, ranks = job.account, sorted(job.ranks)
     yield metrics.STEPS.metric(int(account.steps.max()))
@@ -51,7 +51,7 @@ def observations(job: Job, spent: Floats, runs: transfers.Runs) -> Iterator[Summ
     yield from _samples(job)
 
 
-def system(job: Job | None, before: System) -> System:
+def system(job: ProfiledJob | None, before: System) -> System:
     """A host whose ranks are not consecutive is listed once for each run of them."""
     unknown: dict[str, object] = {"hosts": [], "environment": {}, "launcher": None, "batch_scheduling": False}
     if job is None:
@@ -67,11 +67,11 @@ def system(job: Job | None, before: System) -> System:
     return before.model_copy(update=unknown | known | {"versions": {"trainmark": VERSION, **first.versions}})
 
 
-def _host_name(rank: Rank | None) -> str:
+def _host_name(rank: ProfiledRank | None) -> str:
     return (rank.identity.host if rank else "") or UNKNOWN_HOST
 
 
-def _gpu_times(rank: Rank) -> Iterator[Metric]:
+def _gpu_times(rank: ProfiledRank) -> Iterator[Metric]:
     window, number = rank.window, rank.identity.rank
     if window and window.gpu_s:
         for part, seconds in zip(metrics.GPU_PARTS, window.gpu_s, strict=True):
@@ -80,7 +80,7 @@ def _gpu_times(rank: Rank) -> Iterator[Metric]:
         yield metrics.OVERLAP.metric(max(0.0, 1 - window.exposed_s / window.transfer_s), {"rank": number})
 
 
-def _unseen_by_timers(job: Job, shares: dict[str, float]) -> Iterator[str]:
+def _unseen_by_timers(job: ProfiledJob, shares: dict[str, float]) -> Iterator[str]:
     """CUDA events do not show what happens within a pass, but the profiler sees its kernels."""
     if job.is_from_traces:
         return
@@ -96,7 +96,7 @@ def _unseen_by_timers(job: Job, shares: dict[str, float]) -> Iterator[str]:
         )
 
 
-def _samples(job: Job) -> Iterator[Samples]:
+def _samples(job: ProfiledJob) -> Iterator[Samples]:
     def seconds(name: str, values: Floats, labels: Labels) -> Samples:
         return Samples(name=name, unit="seconds", labels=labels, values=np.round(values, 6).tolist())
 

@@ -9,7 +9,7 @@ from trainmark.benchmarks.plan import evidence
 from trainmark.benchmarks.plan.model import hardware
 from trainmark.benchmarks.plan.model.network import Placement
 from trainmark.benchmarks.profile import metrics
-from trainmark.benchmarks.profile.job import Job
+from trainmark.benchmarks.profile.job import ProfiledJob
 from trainmark.core.errors import UsageError
 from trainmark.core.jobs import Device
 from trainmark.core.result import Metric, Result, Unknown
@@ -73,7 +73,7 @@ def refuse_useless(runs: Runs) -> None:
             )
 
 
-def of(job: Job, runs: Runs) -> Transfers | None:
+def of(job: ProfiledJob, runs: Runs) -> Transfers | None:
     """It is None if the torch profiler saw no message."""
     windows = [each.window for each in job.ranks.values() if each.window and each.window.transfer_s]
     if not (windows := [each for each in windows if each.messages and each.steps]):
@@ -92,12 +92,14 @@ def of(job: Job, runs: Runs) -> Transfers | None:
         return Transfers(messages, time_s, why_not_compared=str(error))
 
 
-def _gather(runs: Runs, device: Device, host_ranks: int) -> evidence.Evidence:
+def _gather(runs: Runs, device: Device, host_ranks: int) -> evidence.Measurements:
     saved = [evidence.SavedRun(*each) for each in runs]
     return evidence.gather(saved, device, accelerators.catalogue(), host_ranks)
 
 
-def _expected(job: Job, messages: dict[tuple[str, int], float], runs: Runs) -> tuple[float, list[str]]:
+def _expected(
+    job: ProfiledJob, messages: dict[tuple[str, int], float], runs: Runs
+) -> tuple[float, list[str]]:
     if any(each.state.has_subgroups for each in job.ranks.values()):
         raise UsageError("the job has process groups of several sizes")
     if job.missing or not job.hosts():

@@ -4,8 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from trainmark.analysis.causes import LOSS
 from trainmark.benchmarks.base import SampleReader, Track
-from trainmark.benchmarks.common import views
+from trainmark.benchmarks.common import time_parts, views
 from trainmark.benchmarks.profile import metrics
 from trainmark.core import blocks
 from trainmark.core.blocks import Block, Heading, Headline, Line, LineChart, Point, Setup, Table, Text
@@ -32,7 +33,7 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
         text = f"No loss reaches 10% of the {period}{ranks}."
         yield Text(f"{text} Compute takes {shares['compute']:.0%}.", kind="conclusion")
     if spent:
-        yield Heading("Where the time went")
+        yield Heading(time_parts.WHERE_THE_TIME_WENT)
         yield _table(result, spent, shares)
         caption = "A wait for a late rank counts as what made that rank late."
         yield _bars("The whole run", spent, metrics.PARTS, result, caption)
@@ -88,7 +89,7 @@ def _facts(result: Result, known: int, size: int) -> Iterator[str]:
 
 def _headline(result: Result, shares: Mapping[str, float], *, is_whole: bool) -> str:
     for finding in result.findings:
-        if finding.cost and (part := finding.kind.removeprefix("loss_to_")) in metrics.PARTS:
+        if finding.cost and (part := finding.kind.removeprefix(LOSS)) in metrics.PARTS:
             is_idle = "traces" in result.settings and result.system.device == "cuda"
             titles = {
                 "compute": "waiting for slow ranks",
@@ -106,14 +107,9 @@ def _table(result: Result, spent: _ByRank, shares: Mapping[str, float]) -> Table
     whole_s = sum(mean.values()) or 1.0
 
     def row(title: str, seconds: float, after: float | None) -> list[str]:
-        return [
-            title,
-            format_span(seconds),
-            f"{seconds / whole_s:.1%}",
-            "" if after is None else f"{after:.1%}",
-        ]
+        return [*time_parts.row(title, seconds, whole_s), "" if after is None else f"{after:.1%}"]
 
-    rows = [["Mean over ranks", "Time", "Share", "After the first step"]]
+    rows = [[*time_parts.HEADINGS, "After the first step"]]
     for part, title in metrics.PARTS.items():
         if mean[part]:
             rows.append(row(title, mean[part], None if part == "startup" else shares.get(part)))
@@ -122,11 +118,9 @@ def _table(result: Result, spent: _ByRank, shares: Mapping[str, float]) -> Table
             rows.append(row(f"  of which {title}", seconds, None))
     rows.append(row("Total", whole_s, 1.0 if shares else None))
     waits_s = statistics.fmean(each.value for each in result.select(metrics.STRAGGLER_TIME.name))
-    caption = (
-        f"The parts include {format_span(waits_s)} of waiting for late ranks."
-        if waits_s >= 0.01 * whole_s
-        else ""
-    )
+    caption = "The times are means over ranks." if len(spent) > 1 else ""
+    if waits_s >= 0.01 * whole_s:
+        caption = f"{caption} They include {format_span(waits_s)} of waiting for late ranks.".lstrip()
     is_one_column = "traces" in result.settings or not shares
     return Table([each[:3] for each in rows] if is_one_column else rows, total="Total", caption=caption)
 
@@ -138,7 +132,7 @@ def _bars(title: str, by_rank: _ByRank, titles: Mapping[str, str], result: Resul
     bars = {f"Rank {rank}": by_rank[rank] for rank in shown}
     if len(shown) < len(by_rank):
         bars = {f"Mean of {len(by_rank):,}": _mean(by_rank)} | bars
-    return views.step_bars(title, bars, titles, caption, x_title="time")
+    return time_parts.bars(title, bars, titles, caption, x_title="time")
 
 
 def _charts(result: Result, samples: SampleReader) -> Iterator[Block]:
@@ -149,7 +143,7 @@ def _charts(result: Result, samples: SampleReader) -> Iterator[Block]:
         yield LineChart("Step time", [Line("", points)], "step", "seconds", x_unit="count", caption=caption)
     work = blocks.points(result.select(metrics.STEP_WORK.name), "rank")
     caption = "Without communication, checkpoints and evaluations."
-    yield from views.rank_chart("Each rank's own work in a step", work, "seconds", caption)
+    yield from views.rank_charts("Each rank's own work in a step", work, "seconds", caption)
 
 
 def _communication(result: Result) -> Iterator[Text]:
@@ -168,9 +162,7 @@ def _communication(result: Result) -> Iterator[Text]:
 
 def _gpu_table(on_gpu: _ByRank) -> Table:
     mean = _mean(on_gpu)
-    whole_s = sum(mean.values()) or 1.0
     rows = [
-        [title, format_seconds(mean[part]), f"{mean[part] / whole_s:.1%}"]
-        for part, title in metrics.GPU_PARTS.items()
+        time_parts.row(title, mean[part], sum(mean.values())) for part, title in metrics.GPU_PARTS.items()
     ]
-    return Table([["On the GPU, in the traced steps", "Time", "Share"], *rows])
+    return Table([["On the GPU, in the traced steps", *time_parts.HEADINGS[1:]], *rows])

@@ -12,7 +12,7 @@ from trainmark.benchmarks.base import Context, Summary
 from trainmark.benchmarks.profile import hangs, metrics, summary
 from trainmark.benchmarks.profile.attach import protocol
 from trainmark.benchmarks.profile.collector import Collector
-from trainmark.benchmarks.profile.job import Job, name_with_hosts
+from trainmark.benchmarks.profile.job import ProfiledJob, name_with_hosts
 from trainmark.benchmarks.profile.listener import Listener
 from trainmark.benchmarks.profile.process import Process
 from trainmark.benchmarks.profile.series import Floats
@@ -187,7 +187,7 @@ class Watch:
         self._listener.close()
         self._request.exit_code = self._process.close()
 
-    def _spent(self, job: Job, end_s: float) -> Floats:
+    def _spent(self, job: ProfiledJob, end_s: float) -> Floats:
         """Add the time before each rank's import of torch, and after its last report."""
         spent = job.account.whole.charged
         for number, rank in job.ranks.items():
@@ -196,7 +196,7 @@ class Watch:
             spent[number, protocol.OTHER] += max(0.0, end_s - rank.heard_s)
         return spent
 
-    def _unknown(self, job: Job | None, *, is_over: bool) -> Iterator[Unknown]:
+    def _unknown(self, job: ProfiledJob | None, *, is_over: bool) -> Iterator[Unknown]:
         messages = []
         for problem, ranks in self._collector.problems.items():
             who = (
@@ -219,7 +219,7 @@ class Watch:
             )
         return (Unknown(name=metrics.TIME_SPENT.name, message=each) for each in messages)
 
-    def _remarks(self, job: Job) -> Iterator[str]:
+    def _remarks(self, job: ProfiledJob) -> Iterator[str]:
         state = job.first.state
         if job.attempt:
             yield f"The ranks were started {job.attempt + 1} times. Each restart counts as start-up."

@@ -36,7 +36,7 @@ class RehearsalConfig:
     evicts: bool
     scratch: Sequence[Path]
     checkpoint_folders: CheckpointFolders
-    padded_to: shards.Layout | None
+    padded_to: shards.CheckpointLayout | None
     """The workload's checkpoint, if it has one."""
     checkpoint_every_s: float
 

@@ -3,25 +3,15 @@
 from collections.abc import Iterator
 
 from trainmark.analysis import causes
-from trainmark.analysis.causes import Candidate
+from trainmark.analysis.causes import Loss
 from trainmark.benchmarks.rehearsal.breakdown import TimeBreakdown
 from trainmark.core.result import Finding
 
 
 def main_loss(breakdown: TimeBreakdown, best_interval_s: float | None, drops_cache: bool) -> Finding:
-    """Name the part that accounts for most of the lost time, or else list the parts with their shares."""
-    candidates = {}
-    for part, name, advice in _parts(breakdown, best_interval_s, drops_cache):
-        lost_s = breakdown.spent_s[part]
-        cause = f"The biggest loss, {lost_s / breakdown.wall_s:.1%} of the time, is {name}."
-        candidates[Candidate(name, lost_s, cause, advice)] = part
-    loss_s = sum(each.lost_s for each in candidates)
-    found = causes.main_cause(candidates, loss_s)
-    cause, first_advice = causes.explain(candidates, loss_s)
-    return Finding(
-        kind=f"loss_to_{candidates[found] if found else 'several'}",
-        message=f"{cause} {first_advice}" if found else cause,
-    )
+    parts = _parts(breakdown, best_interval_s, drops_cache)
+    losses = (Loss(part, name, breakdown.spent_s[part], advice) for part, name, advice in parts)
+    return causes.biggest_loss(losses, "the time", breakdown.wall_s)
 
 
 def _parts(

@@ -1,19 +1,14 @@
 """The metrics of `rehearsal`. The measured ones have the label `ranks`, and the projected ones `job`."""
 
+from trainmark.benchmarks.common import time_parts
 from trainmark.benchmarks.common.tokens import MFU as MFU
 from trainmark.benchmarks.common.tokens import TOKENS_PER_SECOND as TOKENS_PER_SECOND
 from trainmark.core.result import CheckDef, MetricDef
 
-PARTS = {
-    "compute": "Kept compute",
-    "data": "Waiting for data",
-    "communication": "Exposed communication",
-    "checkpoint": "Checkpoints",
-    "recovery": "Recovery",
-    "redo": "Redone work",
-    "other": "Other",
-    "bubble": "Pipeline bubble",
-}
+PARTS = time_parts.titles(
+    "compute", "data", "communication", "checkpoint", "recovery", "redo", "other", "bubble"
+)
+PARTS["compute"] = "Kept compute"
 """The parts of the wall time, with their titles. Only a job with a pipeline has the last."""
 
 WALL_TIME = MetricDef("wall_time", "seconds", "The time from when the ranks are first ready to the last step")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainmark.benchmarks.base import SampleReader
-from trainmark.benchmarks.common import tokens
+from trainmark.benchmarks.common import time_parts, tokens
 from trainmark.benchmarks.rehearsal.metrics import (
     BEST_INTERVAL,
     FAILURES,
@@ -17,7 +17,7 @@ from trainmark.benchmarks.rehearsal.metrics import (
 )
 from trainmark.benchmarks.rehearsal.projection import Assumptions
 from trainmark.benchmarks.rehearsal.settings import Projection
-from trainmark.core.blocks import Block, Heading, Headline, Row, StackedBars, Table, Text
+from trainmark.core.blocks import Block, Heading, Headline, Row, Table, Text
 from trainmark.core.result import Result
 from trainmark.core.units import format_bytes, format_seconds, format_span, name_all, plural
 
@@ -31,20 +31,16 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     if not (parts := result.select(TIME_SPENT.name)):
         return
     wall_s = result.metric(WALL_TIME.name).value
-    rows, bars = [["Rehearsal", "Time", "Share"]], []
-    for each in sorted(parts, key=lambda part: part.labels["part"] == "other"):
-        title, share = PARTS[str(each.labels["part"])], each.value / wall_s
-        rows.append([title, f"{each.value:,.2f} s", f"{share:.1%}"])
-        lengths = [share, 0.0] if each.labels["part"] == "compute" else [0.0, share]
-        bars.append((f"{title}: {share:.1%}, {each.value:,.2f} s", lengths))
+    spent_s = {str(each.labels["part"]): each.value for each in parts}
+    titles = {part: PARTS[part] for part in sorted(spent_s, key=lambda part: part == "other")}
+    rows = [time_parts.row(title, spent_s[part], wall_s) for part, title in titles.items()]
     failures = [format_seconds(at) for row in samples("failure_time") for at in row.values]
     caption = f"A rank was lost at {name_all(failures)}." if 0 < len(failures) <= _MAX_FAILURES else ""
-    axis = f"share of the wall time of {format_seconds(wall_s)}"
     if result.verdict == "skipped":  # beside PASS or FAIL, goodput would seem to have been judged
         yield Headline(f"Goodput {result.metric(GOODPUT.name).value:.1%}")
     yield Heading("Rehearsal", "compute")
-    yield Table([*rows, ["Wall time", f"{wall_s:,.2f} s", ""]], only="text")
-    yield StackedBars("Where the time went", bars, ["goodput", "lost"], axis, "fraction", 1.0, caption)
+    yield time_parts.bars(time_parts.WHERE_THE_TIME_WENT, {"Wall time": spent_s}, titles, caption, "time")
+    yield Table([time_parts.HEADINGS, *rows, time_parts.row("Wall time", wall_s, wall_s)], total="Wall time")
     yield Text(_summary(result), kind="conclusion")
     yield from _projections(result)
 

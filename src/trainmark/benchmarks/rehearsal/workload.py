@@ -15,7 +15,7 @@ from trainmark.core.result import Result
 from trainmark.core.settings import Settings
 from trainmark.workload.locations import FILE_SYSTEMS, at_checkpoints, store_name
 from trainmark.workload.reading import WorkloadRequest, read_workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 _GENERATED_STEPS = 32
 _GENERATED_BATCH = 4
@@ -32,7 +32,7 @@ class RehearsalWorkload:
     """The degree of data parallelism. Each replica reads samples of its own."""
     is_generated: bool
     """No data was named, so some is generated for this run alone."""
-    layout: Layout | None
+    layout: CheckpointLayout | None
     """The layout of the workload's checkpoints, if it has any."""
     checkpoint_folder: Path | None
     overrides: Mapping[str, object]
@@ -108,7 +108,7 @@ def read_rehearsed(
                 f"a rehearsal checkpoints to a folder; set {WORKLOAD_PREFIX}checkpoint.checkpoint_folder"
             )
         folder = Path(os.path.expanduser(stated.checkpoint.checkpoint_folder))
-    layout = Layout(stated) if saves and not settings.is_llm else None
+    layout = CheckpointLayout(stated) if saves and not settings.is_llm else None
     return RehearsalWorkload(request, reading, replicas, is_generated, layout, folder, overrides)
 
 

@@ -23,7 +23,7 @@ from trainmark.benchmarks.scaling.blocks import (
     warm_up,
 )
 from trainmark.cluster.worker.rank import Rank
-from trainmark.core.result import Check
+from trainmark.core.result import Check, host_of_each_rank
 from trainmark.core.units import name_all, plural
 from trainmark.training.benchmark_trainer import BaseTrainer
 from trainmark.training.models.spec import TrainingSpec
@@ -57,7 +57,7 @@ def slow_copy(context: Context, copies_s: Sequence[Sequence[float]]) -> Iterator
     size, pool = context.settings.ranks[0], context.settings.ranks[-1]
     if size == 1 or len(copies_s[0]) < MIN_BASELINE_STEPS or slow_ranks.shared_device(context, size):
         return
-    host_of = [host.name for host in context.cluster.hosts(pool) for _ in range(host.ranks)]
+    host_of = host_of_each_rank(context.cluster.hosts(pool))
     alike = defaultdict(list)  # a copy that crosses hosts where the others do not is slower by design
     for index in range(len(copies_s)):
         hosts = host_of[index * size : (index + 1) * size]

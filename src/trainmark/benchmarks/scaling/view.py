@@ -39,7 +39,7 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
     yield views.target_chart(result, EFFICIENCY)
     yield Heading(views.RANKS_SECTION, "compute")
     solo = points(result.select(SOLO_STEP_TIME.name), "rank")
-    yield from views.rank_chart(
+    yield from views.rank_charts(
         "Step time by rank", solo, "seconds", "Each rank's mean when it trains alone."
     )
     if len(copies := points(result.select(COPY_STEP_TIME.name), "first_rank")) > 1:

@@ -279,7 +279,7 @@ def _reading(evidence: PhaseEvidence, lost_s: float, *, gil_bound: bool) -> _Par
         return _Part("client_cpu", Candidate("the client's work in reading", lost_s, text, advice))
 
     # A library that reads by itself gives one time for waiting and parsing. Its CPU time tells them apart.
-    if _is_opaque(workload) and total.user_s > MOST * min(total.metered_s, total.read_s):
+    if _is_opaque(evidence) and total.user_s > MOST * min(total.metered_s, total.read_s):
         each = format_seconds(total.user_s / total.samples)
         text = f"The loader's own work: reading and parsing take {each} of CPU time a sample."
         advice = "Run with reader.data_loader=native, which times the storage apart."
@@ -350,16 +350,15 @@ def _reads_far_ahead(evidence: PhaseEvidence) -> bool:
     is_sequential = (
         layout_of(workload.format_key).access == "sequential" and evidence.phase.samples_per_file > 1
     )
-    # Where tf.data cannot open the files, it runs trainmark's reader, and only then are reads counted.
-    is_ours = not _is_opaque(workload) or evidence.sums.reads.count > 0
-    has_buffer = is_sequential and reader.sample_shuffle != "off" and is_ours
+    has_buffer = is_sequential and reader.sample_shuffle != "off" and not _is_opaque(evidence)
     return has_buffer or reader.queue_depth > 1
 
 
-def _is_opaque(workload: Workload) -> bool:
-    """Whether the loader's library reads the files by itself."""
-    by_tensorflow = (workload.loader_key, workload.format_key) == ("tensorflow", "tfrecord")
-    return (by_tensorflow and workload.reader.queue_depth == 1) or workload.loader_key == "native_dali"
+def _is_opaque(evidence: PhaseEvidence) -> bool:
+    """Whether the loader's library read the files by itself. Only trainmark's own reader counts its reads."""
+    loader, kind = evidence.workload.loader_key, evidence.workload.format_key
+    may_be = loader == "native_dali" or (loader, kind) == ("tensorflow", "tfrecord")
+    return may_be and not evidence.sums.reads.count
 
 
 def _is_threaded(evidence: PhaseEvidence) -> bool:

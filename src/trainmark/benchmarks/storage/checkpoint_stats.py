@@ -12,7 +12,7 @@ from trainmark.benchmarks.storage.client_load import SATURATED
 from trainmark.core.result import Finding, Labels, Metric, Samples, Unknown
 from trainmark.core.units import format_bytes
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 _NOTABLE_SHARE = 0.1
 _MIN_SHARE_BYTES = 32 << 20
@@ -64,7 +64,13 @@ class CheckpointRecord:
 
 class CheckpointCollector:
     def __init__(
-        self, workload: Workload, layout: Layout, cores: float, *, sees_cache: bool, counts_retries: bool
+        self,
+        workload: Workload,
+        layout: CheckpointLayout,
+        cores: float,
+        *,
+        sees_cache: bool,
+        counts_retries: bool,
     ) -> None:
         self._cores = cores
         self.finished: dict[str, list[CheckpointRecord]] = defaultdict(list)

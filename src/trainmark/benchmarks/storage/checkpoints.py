@@ -20,7 +20,7 @@ from trainmark.data.locking import lock_in
 from trainmark.data.stores.local import Local
 from trainmark.workload.locations import at_checkpoints, store_name
 from trainmark.workload.reading import WorkloadRequest
-from trainmark.workload.shards import Layout, Schedule, folder_name
+from trainmark.workload.shards import CheckpointLayout, Schedule, folder_name
 
 _REMEDY = "move it away, or set checkpoint.checkpoint_folder"
 
@@ -39,7 +39,7 @@ class Checkpoints:
         self._request, self._schedule, self._warn = request, schedule, warn
         self._cluster, self._ranks = cluster, request.workload.ranks
         workload, placed = request.workload, at_checkpoints(request.workload)
-        self.layout = layout = Layout(workload)
+        self.layout = layout = CheckpointLayout(workload)
         store_type = STORES.load(store_name(placed))
         store = store_type(placed)
         self._deadline = stalls.Deadline("it", workload.timeout)

@@ -18,7 +18,7 @@ from trainmark.workload.locations import OBJECT_STORES, at_checkpoints, store_na
 from trainmark.workload.phases import MEMORY_FACTOR, least_files
 from trainmark.workload.reading import read_workload
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout
+from trainmark.workload.shards import CheckpointLayout
 
 CLOSED_RANKS = {"llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512, "llama3_1t": 1024}
 WORKLOADS = {
@@ -194,7 +194,7 @@ def _of_ranks(run: Submission) -> Rule:
 def _of_caches(run: Submission, saves: int, loads: int) -> Iterator[Rule]:
     cached, least = run.value("cached_fraction", "load"), run.least_cached
     if run.is_v3 and loads and (cached is None or cached > _CLEARED):
-        written_bytes = Layout(run.workload).size_bytes * max(saves, loads)
+        written_bytes = CheckpointLayout(run.workload).size_bytes * max(saves, loads)
         if written_bytes > _WRITTEN_MEMORY_FACTOR * run.memory_bytes:
             share = f"over {_WRITTEN_MEMORY_FACTOR} times the hosts' memory"
             yield _rule(

@@ -13,7 +13,7 @@ from trainmark.data.series import Series, series_of
 from trainmark.workload.listings import Split
 from trainmark.workload.phases import Phase, least_files, phases_of
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout, Schedule, schedule_of
+from trainmark.workload.shards import CheckpointLayout, Schedule, schedule_of
 
 
 def calculate(context: Context) -> list[Metric]:
@@ -45,13 +45,13 @@ def calculate(context: Context) -> list[Metric]:
         return found
 
 
-def _layout(workload: Workload, context: Context) -> Layout:
+def _layout(workload: Workload, context: Context) -> CheckpointLayout:
     """Lay out the checkpoints on the fewest ranks that hold the model, unless `-n` was given."""
     fewest = workload.model.parallelism.tensor * workload.model.parallelism.pipeline
     if "ranks" in workload.model_fields_set or workload.checkpoint.mode == "subset" or fewest == 1:
-        return Layout(workload)
+        return CheckpointLayout(workload)
     context.warn(f"Checkpoints are planned for {fewest:,} ranks, the fewest that hold the model; see -n.")
-    return Layout(workload.model_copy(update={"ranks": fewest}))
+    return CheckpointLayout(workload.model_copy(update={"ranks": fewest}))
 
 
 def _of_data(workload: Workload, phases: Sequence[Phase]) -> Iterator[Metric]:
@@ -90,7 +90,7 @@ def ruled_bytes(series: Series) -> float:
     return series.record_bytes if not series.dims and series.dtype == "uint8" else series.sample_bytes
 
 
-def _of_checkpoints(layout: Layout, schedule: Schedule) -> Iterator[Metric]:
+def _of_checkpoints(layout: CheckpointLayout, schedule: Schedule) -> Iterator[Metric]:
     for phase, count in (("save", schedule.writes), ("load", len(schedule.reads))):
         if count:
             yield planned.CHECKPOINTS.metric(count, {"phase": phase})

@@ -25,7 +25,7 @@ from trainmark.data.sampler import derive_seed
 from trainmark.data.stores.base import Store
 from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout, Schedule, folder_name
+from trainmark.workload.shards import CheckpointLayout, Schedule, folder_name
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class CheckpointWorker:
     def __init__(self, worker: Worker, job: CheckpointJob) -> None:
         worker.progress("preparing for checkpoints")
         self._worker, self._job, self._settings = worker, job, job.workload.checkpoint
-        self._layout = layout = Layout(job.workload)
+        self._layout = layout = CheckpointLayout(job.workload)
         store = job.store_type(at_checkpoints(job.workload))
         self._directory = CheckpointDirectory(store, layout, replaces_dlio=job.replaces_dlio)
         kind: type[CheckpointBackend] = Streamed

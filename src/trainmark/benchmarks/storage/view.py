@@ -61,8 +61,8 @@ def view(result: Result, samples: SampleReader) -> Iterator[Block]:
     yield Heading(views.RANKS_SECTION, "compute")
     saved = "The mean over the training steps in samples.jsonl, first steps included."
     steps, waits = _means_by_rank(samples, "step_time"), _means_by_rank(samples, "batch_wait")
-    yield from views.rank_chart("Step time by rank", steps, "seconds", f"{saved} Ranks wait for each other.")
-    yield from views.rank_chart("Wait for a batch by rank", waits, "seconds", saved)
+    yield from views.rank_charts("Step time by rank", steps, "seconds", f"{saved} Ranks wait for each other.")
+    yield from views.rank_charts("Wait for a batch by rank", waits, "seconds", saved)
     yield Heading("Storage", "compute")
     if result.settings.get("find_max"):
         yield from _charts(result, "train", "ranks")

@@ -4,13 +4,13 @@ import contextlib
 import math
 import os
 import platform
-import resource
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from trainmark.core import open_files
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Host
 from trainmark.core.stalls import Deadline, StalledError
@@ -66,12 +66,9 @@ def wants_batch_scheduling(ranks: int, cores: float) -> bool:
     return hasattr(os, "SCHED_BATCH") and ranks > cores and os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
-def allow_open_files(ranks: int) -> None:
+def allow_sockets(ranks: int) -> None:
     """Raise the limit on open files: each process group, and the supervisor, keep sockets to every rank."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := 8 * ranks + 512):
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+    open_files.allow_open_files(8 * ranks + 512)
 
 
 def gpu_count() -> int:

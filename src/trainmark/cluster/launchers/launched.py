@@ -23,7 +23,7 @@ from trainmark.cluster.launchers.rendezvous import choose_backend
 from trainmark.cluster.node_agent import MIN_ANSWER_S, NodeAgent, Slot, UnansweredError
 from trainmark.core.errors import RunError
 from trainmark.core.launch_env import LaunchEnv
-from trainmark.core.units import name_all, name_ranks
+from trainmark.core.units import name_ranks
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class LaunchedCluster(Cluster):
 
     def gather(self, say: Callable[[str], None] = _LOG.debug) -> None:
         """Wait for all processes to join. Raise UsageError or JoinError unless they form one job."""
-        facts.allow_open_files(self._env.size)
+        facts.allow_sockets(self._env.size)
         try:
             self._place(self._rendezvous(say))
             if not self._needs_all:
@@ -281,4 +281,4 @@ class LaunchedCluster(Cluster):
         return list(dict.fromkeys(self._host_names[rank] for rank in ranks))
 
     def _name(self, ranks: Sequence[int]) -> str:
-        return f"{name_ranks(ranks)} on {name_all(self._hosts_of(ranks))}"
+        return name_ranks(ranks, self._hosts_of(ranks))

@@ -97,8 +97,7 @@ def _digest(path: Path) -> str | None:
 
 def describe(hellos: Sequence[Hello]) -> str:
     """Return, for example, `ranks 2 and 3 on gpu07`."""
-    hosts = list(dict.fromkeys(each["host"] for each in hellos))
-    return f"{name_ranks(sorted(each['rank'] for each in hellos))} on {name_all(hosts)}"
+    return name_ranks(sorted(each["rank"] for each in hellos), (each["host"] for each in hellos))
 
 
 def refuse_split_job(hellos: Sequence[Hello]) -> None:

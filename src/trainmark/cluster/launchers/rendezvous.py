@@ -29,7 +29,7 @@ from trainmark.cluster.launchers.obstacles import Resolver
 from trainmark.cluster.private_files import read_privately, write_privately
 from trainmark.cluster.spawner import GROUP_LIBRARIES
 from trainmark.cluster.worker.base import Worker
-from trainmark.core.errors import RankError, RunError, UsageError
+from trainmark.core.errors import RankError, RunError, UsageError, install_command
 from trainmark.core.launch_env import (
     DEFAULT_PORT,
     GIVE_MASTER_ADDR,
@@ -313,7 +313,7 @@ class _Mpi(RendezvousBackend):
         if "No module named 'mpi4py'" in done.stderr:
             raise UsageError(
                 f"ranks on several hosts of {self.env.kind} find each other through mpi4py; run "
-                f"pip install '.[mpi]' in trainmark's folder, {other_way}"
+                f"{install_command('mpi')}, {other_way}"
             )
         if done.returncode or not (found := re.search(r"^(\d+) (\S*) *$", done.stdout, re.M)):
             said = [each for each in done.stderr.splitlines() if each.strip("-* ")] or ["it said nothing"]

@@ -151,7 +151,7 @@ def join(task: Task, sender: HeartbeatSender) -> Rank:
     numpy.random.seed()  # or every rank would inherit the fork server's random state
     torch.default_generator.seed()
     index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    facts.allow_open_files(world_size)
+    facts.allow_sockets(world_size)
     timeout, device = _collective_timeout(task), torch.device("cpu")
     nccl_log = nccl.capture_log() if task.captures_nccl_log else None
     if task.cuda:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, BinaryIO, Protocol
 
-from trainmark.data.files import PAGE_BYTES, writing_to
+from trainmark.data.aligned import PAGE_BYTES
+from trainmark.data.files import writing_to
 from trainmark.data.stores.base import Store
 from trainmark.workload.locations import at_checkpoints
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import Layout, Tensor
+from trainmark.workload.shards import CheckpointLayout, Tensor
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -74,7 +75,9 @@ class Traffic:
 class CheckpointBackend(ABC):
     """Saves and loads one rank's shards in a store's `folder`. Only `save` and `load` are timed."""
 
-    def __init__(self, workload: Workload, layout: Layout, store: Store, worker: ProgressReporter) -> None:
+    def __init__(
+        self, workload: Workload, layout: CheckpointLayout, store: Store, worker: ProgressReporter
+    ) -> None:
         self.traffic = Traffic()
         self.workload, self.layout, self.store, self.worker = workload, layout, store, worker
 

@@ -25,7 +25,7 @@ from trainmark.data.files import File, FileObject, Reader, reading_from
 from trainmark.data.random_bytes import Array
 from trainmark.data.stores.base import Store
 from trainmark.workload.schema import Workload
-from trainmark.workload.shards import DCP_METADATA, Layout, Tensor
+from trainmark.workload.shards import DCP_METADATA, CheckpointLayout, Tensor
 
 _DTYPES = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}
 _MAX_READ_BYTES = 64 << 20
@@ -34,7 +34,9 @@ _MAX_READ_BYTES = 64 << 20
 class Dcp(CheckpointBackend):
     """A tensor's key is its file's stem and its path. Each rank also saves the seed of its contents."""
 
-    def __init__(self, workload: Workload, layout: Layout, store: Store, worker: ProgressReporter) -> None:
+    def __init__(
+        self, workload: Workload, layout: CheckpointLayout, store: Store, worker: ProgressReporter
+    ) -> None:
         super().__init__(workload, layout, store, worker)
         # Saving has its own group, since training steps run meanwhile. The supervisor enforces the timeout.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=LONGEST_TIME_S))

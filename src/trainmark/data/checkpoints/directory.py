@@ -20,7 +20,7 @@ from trainmark.data.checkpoints.recognition import Recognizer
 from trainmark.data.dataset.lifecycle import nearest_existing
 from trainmark.data.files import File, Reader
 from trainmark.data.stores.base import Store
-from trainmark.workload.shards import TF_ENDINGS, Layout, Schedule, Tensor
+from trainmark.workload.shards import TF_ENDINGS, CheckpointLayout, Schedule, Tensor
 
 UNFINISHED = ".trainmark-unfinished"
 
@@ -32,7 +32,7 @@ _CHECK_THREADS = 16
 
 
 class CheckpointDirectory:
-    def __init__(self, store: Store, layout: Layout, *, replaces_dlio: bool = False) -> None:
+    def __init__(self, store: Store, layout: CheckpointLayout, *, replaces_dlio: bool = False) -> None:
         self.store, self._layout, self._replaces_dlio = store, layout, replaces_dlio
 
     def begin(self, folder: str) -> None:

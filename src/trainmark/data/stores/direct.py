@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trainmark.data.aligned import PAGE_BYTES, aligned_array
 from trainmark.data.random_bytes import Array
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_ALIGNMENT = 4096
 _BLOCK_BYTES = 4 << 20
 _WRITES_AT_ONCE = 16
 
@@ -28,7 +28,7 @@ class DirectWriter(io.RawIOBase):
         self._fd, self._size, self._used = fd, 0, 0
         self._pool = ThreadPoolExecutor(_WRITES_AT_ONCE)
         self._in_flight: deque[Future[Array]] = deque()
-        self._block = _new_block()
+        self._block = aligned_array(_BLOCK_BYTES)
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
         # Local file systems run one write at a time while they must allocate. Not `os.posix_fallocate`, which
         # writes to every block on a file system that cannot allocate ahead.
@@ -49,12 +49,12 @@ class DirectWriter(io.RawIOBase):
             if self._used == _BLOCK_BYTES:
                 self._send()
                 is_full = len(self._in_flight) > _WRITES_AT_ONCE
-                self._block = self._in_flight.popleft().result() if is_full else _new_block()
+                self._block = self._in_flight.popleft().result() if is_full else aligned_array(_BLOCK_BYTES)
         return len(whole)
 
     def finish(self) -> None:
         """The last block is written up to a whole page, and the file is then cut to its size."""
-        self._block[self._used : self._used + -self._used % _ALIGNMENT] = 0
+        self._block[self._used : self._used + -self._used % PAGE_BYTES] = 0
         self._send()
         while self._in_flight:
             self._in_flight.popleft().result()
@@ -65,7 +65,7 @@ class DirectWriter(io.RawIOBase):
         super().close()
 
     def _send(self) -> None:
-        size = self._used + -self._used % _ALIGNMENT
+        size = self._used + -self._used % PAGE_BYTES
         self._in_flight.append(self._pool.submit(self._write, self._block, size, self._size - self._used))
         self._used = 0
 
@@ -74,13 +74,8 @@ class DirectWriter(io.RawIOBase):
         while done < size:
             if (
                 not (written := os.pwrite(self._fd, block[done:size].data, offset + done))
-                or written % _ALIGNMENT
+                or written % PAGE_BYTES
             ):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             done += written
         return block
-
-
-def _new_block() -> Array:
-    memory = np.empty(_BLOCK_BYTES + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:_BLOCK_BYTES]

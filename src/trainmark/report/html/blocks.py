@@ -18,7 +18,7 @@ from trainmark.core.blocks import (
     Table,
     Text,
 )
-from trainmark.core.result import Host
+from trainmark.core.result import Host, host_of_each_rank
 from trainmark.core.units import short_names
 from trainmark.report.html import axes, charts
 from trainmark.report.html.axes import Axis
@@ -75,7 +75,11 @@ def _table(block: Table) -> Content:
     headings = [" ".join(each.split()) for each in block.rows[0]]
     if block.has_prose:
         return [prose_table(block), note(block.caption) if block.caption else None]
-    body = table([headings, *(list(map(_cell, row)) for row in block.rows[1:])])
+    rows = (
+        [tag("strong", _cell(each)) if row[0] == block.total else _cell(each) for each in row]
+        for row in block.rows[1:]
+    )
+    body = table([headings, *rows])
     if block.title:
         return tag(
             "div.listing", tag("h3", block.title), note(block.caption) if block.caption else None, body
@@ -133,7 +137,7 @@ def _by_host(
     x: Axis, points: Sequence[Point], hosts: Sequence[Host], pick: Callable[..., Point]
 ) -> tuple[Axis, str]:
     """Name the hosts under their ranks' bars, and say which has the bar that `pick` chooses."""
-    host_of = [host.name for host in hosts for _ in range(host.ranks)]
+    host_of = host_of_each_rank(hosts)
     ranks_of: dict[str, list[float]] = defaultdict(list)
     for each in sorted(points, key=lambda each: each.x):
         ranks_of[host_of[int(each.x)]].append(each.x)

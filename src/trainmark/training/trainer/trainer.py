@@ -45,7 +45,7 @@ Batch = TypeVar("Batch")
 class Trainer:
     """Trains `model` with DDP or FSDP, on its own device: in `trainmark.launch`, under torchrun, or alone.
 
-    Every rank must make the same calls in the same order. docs/guides/trainer.md explains the arguments.
+    Every rank must make the same calls in the same order. docs/reference/trainer.md explains the arguments.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from trainmark.benchmarks.base import Context, Summary
 from trainmark.benchmarks.profile import metrics, summary
 from trainmark.benchmarks.profile.account import Account
-from trainmark.benchmarks.profile.job import Job, Rank
+from trainmark.benchmarks.profile.job import ProfiledJob, ProfiledRank
 from trainmark.benchmarks.profile.messages import Identity, State, Window
 from trainmark.benchmarks.profile.settings import Request
 from trainmark.benchmarks.profile.traces import files, trace
@@ -120,11 +120,11 @@ def _describe(own: Trace) -> tuple[Identity, State]:
     return who, State(device=device, gpu=next(iter(gpus), None), has_subgroups=has_subgroups)
 
 
-def _job_of(found: list[_Found]) -> Job:
+def _job_of(found: list[_Found]) -> ProfiledJob:
     """A rank has several traces if the profiler's schedule repeats."""
-    job, by_rank = Job(Account(found[0][0].size), is_from_traces=True), defaultdict(list)
+    job, by_rank = ProfiledJob(Account(found[0][0].size), is_from_traces=True), defaultdict(list)
     for who, state, own in sorted(found, key=lambda each: (each[0].rank, each[2].start_us)):
-        job.ranks.setdefault(who.rank, Rank(who, state))
+        job.ranks.setdefault(who.rank, ProfiledRank(who, state))
         by_rank[who.rank].append(own)
     for rank, traces in by_rank.items():
         for earlier, later in itertools.pairwise(traces):
