@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.benchmarks.plan.evidence import Evidence
+from trainmark.benchmarks.plan.evidence import Measurements
 from trainmark.benchmarks.plan.model.case import Case
 from trainmark.benchmarks.plan.rows import RowMaker
 
@@ -71,7 +71,7 @@ def read(*, literally=False):
 
     `literally` leaves each empty cell to `plan`'s default.
     """
-    runs, maker = [], RowMaker("cuda", Evidence())
+    runs, maker = [], RowMaker("cuda", Measurements())
     for source in SOURCES:
         with (FOLDER / f"{source}.csv").open(newline="") as file:
             rows = [row for row in csv.DictReader(file) if row["status"] == "ok" and row["layers"]]
