@@ -11,7 +11,7 @@ from tools import READERS, Dlio, bare_loop, fio_bytes_per_s, wall_s
 
 BIN = Path(sys.executable).parent
 OURS = Dlio(BIN / "dlio_benchmark")
-MIB, GIB = 2**20, 2**30
+MIB, GIB, GB = 2**20, 2**30, 10**9
 
 _GENERATE = {"workflow.generate_data": True, "workflow.train": False}
 _WARM = {"reader.cache": "keep"}
@@ -107,15 +107,15 @@ def direct(folder, peers):
     common = ["--readonly", "--file_service_type=sequential", "--group_reporting"]
 
     def fio(*options):
-        return fio_bytes_per_s(peers["fio"], folder, "read", *options, *common, *_fio_readers(folder)) / GIB
+        return fio_bytes_per_s(peers["fio"], folder, "read", *options, *common, *_fio_readers(folder)) / GB
 
     others = _fio_ways(peers, fio)
     settings = (
         LARGE | _NATIVE | {"reader.odirect": True, "reader.queue_depth": 8, "reader.transfer_size": "4MiB"}
     )
     return Work(
-        "GiB/s",
-        others | {"native": lambda: OURS.bytes_per_s(folder, settings) / GIB},
+        "GB/s",
+        others | {"native": lambda: OURS.bytes_per_s(folder, settings) / GB},
         [("The same with O_DIRECT at depth 8, on the disk", "native", list(others), 0.9)],
     )
 
@@ -201,7 +201,7 @@ def _our_checkpoint(folder, phase, direct):
     settings[f"checkpoint.num_checkpoints_{'write' if phase == 'save' else 'read'}"] = 1
     if phase == "save":
         _remove(folder / _SAVED)
-    return _CHECKPOINT_BYTES / GIB / OURS.checkpoint_s(folder, settings, phase)
+    return _CHECKPOINT_BYTES / GB / OURS.checkpoint_s(folder, settings, phase)
 
 
 def _fio_checkpoint(folder, peers, way, *options):
@@ -212,7 +212,7 @@ def _fio_checkpoint(folder, peers, way, *options):
         ["--filename=fio.data", "--end_fsync=1"] if way == "write" else [f"--filename={_SAVED}", "--readonly"]
     )
     job = ["--name=rank", f"--size={_CHECKPOINT_BYTES}", *file, *options]
-    return fio_bytes_per_s(peers["fio"], folder, way, *job) / GIB
+    return fio_bytes_per_s(peers["fio"], folder, way, *job) / GB
 
 
 def checkpoints(folder, peers):
@@ -221,13 +221,13 @@ def checkpoints(folder, peers):
     contestants["fio writing"] = peers["fio"] and partial(fio, "write", "--bs=4M", "--fallocate=none")
     contestants["fio reading"] = peers["fio"] and partial(fio, "read", "--bs=4M", "--invalidate=1")
     ratios = [("Save 1.65 GiB with fsync, on the disk", "save", ["fio writing"], 0.8)]
-    return Work("GiB/s", contestants, [*ratios, ("Load it", "load", ["fio reading"], 0.8)])
+    return Work("GB/s", contestants, [*ratios, ("Load it", "load", ["fio reading"], 0.8)])
 
 
 def direct_checkpoints(folder, peers):
     others = _fio_ways(peers, partial(_fio_checkpoint, folder, peers, "write"))
     contestants = others | {"save": partial(_our_checkpoint, folder, "save", True)}
-    return Work("GiB/s", contestants, [("Save it with O_DIRECT", "save", list(others), 0.9)])
+    return Work("GB/s", contestants, [("Save it with O_DIRECT", "save", list(others), 0.9)])
 
 
 def _remove(path):
