@@ -25,6 +25,7 @@ SUFFIXES = {
     "trace": "json",
     "prometheus": "prom",
 }
+SHOWN = (*KINDS, "accept", "plan", "profile", "breakdown")
 ONLY_FOR = {"trace": "io", "prometheus": "validate"}
 
 
@@ -40,7 +41,7 @@ def path_of(kind):
     return DATA / "result-1.json" if kind == "validate" else DATA / "reports" / kind
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SHOWN)
 def test_the_terminal(kind):
     console = Console(file=io.StringIO(), width=100, highlight=False)
     console.print(terminal.render(stored(kind), console.width))
@@ -50,7 +51,8 @@ def test_the_terminal(kind):
 
 @pytest.mark.parametrize(
     ("kind", "export"),
-    [(kind, export) for kind in KINDS for export in SUFFIXES if ONLY_FOR.get(export, kind) == kind],
+    [(kind, export) for kind in KINDS for export in SUFFIXES if ONLY_FOR.get(export, kind) == kind]
+    + [(kind, "html") for kind in SHOWN if kind not in KINDS],
 )
 def test_the_page_and_the_exports(cli_here, kind, export):
     done = cli_here("report", path_of(kind), "--format", export, "-o", "out")
