@@ -113,6 +113,28 @@ def test_an_epoch_that_was_read_ahead_during_its_first_step_is_no_pass(given, su
     assert judge(evidence_of({"compute_s": 9.9, "supplied_s": supplied_s}, **given))[0].verdict == verdict
 
 
+def prefetching(steps, supplied_s):
+    """Four readers, which prefetch eight batches."""
+    evidence = evidence_of({"compute_s": 9.9, "supplied_s": supplied_s}, files=steps, reader__batch_size=1)
+    assert evidence.phase.steps == steps
+    reader = evidence.workload.reader.model_copy(update={"read_threads": 4, "prefetch_size": 8})
+    return replace(evidence, workload=evidence.workload.model_copy(update={"reader": reader}))
+
+
+@pytest.mark.parametrize(
+    ("steps", "supplied_s", "verdict"), [(8, 20, "inconclusive"), (8, 8, "pass"), (32, 36, "pass")]
+)
+def test_a_short_epoch_passes_only_if_its_readers_kept_up(steps, supplied_s, verdict):
+    assert judge(prefetching(steps, supplied_s))[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(8, "inconclusive"), (16, "pass")])
+def test_a_search_does_not_pass_on_a_trial_that_was_mostly_prefetched(steps, verdict):
+    trials = {1: capacity.judge(prefetching(steps, supplied_s=steps))}
+    check, _ = capacity.conclude(trials, Finding(kind="asked_limit", message=""))
+    assert check.verdict == verdict and ("at least 16 steps" in (check.advice or "")) == (verdict != "pass")
+
+
 def test_the_shuffle_buffer_gives_no_pass_where_tensorflow_runs_our_reader():
     given = {"format": "tfrecord", "loader": "tensorflow", "files": 4, "per_file": 2, "shuffle": "seed"}
     evidence = evidence_of({"compute_s": 9.9, "supplied_s": 20}, reader__odirect=True, **given)

@@ -18,6 +18,7 @@ from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.9
+_READ_AHEAD_SHARE = 0.25
 _LEAST_GAIN = 1.4
 _LEAST_READING_S = 1.0
 """A shorter run without compute says too little about what limits it."""
@@ -68,6 +69,20 @@ class PhaseEvidence:
         supplied_s = max(each.supplied_s for each in self.sums.ranks)
         computed_s = self.phase.compute.expected_s * self.phase.steps * self.sums.epochs
         return min(self.sums.utilization, computed_s / supplied_s if supplied_s else 1.0)
+
+    @property
+    def batches_ahead(self) -> int:
+        """The batches that a rank's readers and their queues may fetch before they are needed."""
+        workload, sums, reader = self.workload, self.sums, self.workload.reader
+        queued = 2 * reader.queue_depth * sums.total.steps // max(1, sums.reads.count)
+        prefetched = reader.read_threads * workload.reader_depth
+        return prefetched + (workload.readers * queued if reader.queue_depth > 1 else 0)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether much of an epoch may be read during its first step, which utilization leaves out."""
+        is_long = self.batches_ahead <= max(2, _READ_AHEAD_SHARE * self.phase.steps)
+        return bool(self.sums.total.bytes_read) and not is_long
 
     @property
     def disturbed(self) -> Load | None:
@@ -345,13 +360,13 @@ def _beside_queue(evidence: PhaseEvidence, storage: _Part) -> Iterator[_Part]:
 
 
 def _reads_far_ahead(evidence: PhaseEvidence) -> bool:
-    """Whether a queue, or a shuffle buffer of trainmark's own, adds to the batches that are prefetched."""
+    """Whether the epoch is short, or a queue or trainmark's own shuffle buffer adds to the prefetching."""
     workload, reader = evidence.workload, evidence.workload.reader
     is_sequential = (
         layout_of(workload.format_key).access == "sequential" and evidence.phase.samples_per_file > 1
     )
     has_buffer = is_sequential and reader.sample_shuffle != "off" and not _is_opaque(evidence)
-    return has_buffer or reader.queue_depth > 1
+    return evidence.is_short or has_buffer or reader.queue_depth > 1
 
 
 def _is_opaque(evidence: PhaseEvidence) -> bool:

@@ -19,11 +19,14 @@ class Trial:
     """What other work did on a host meanwhile, if that may have mattered."""
     is_spoiled: bool = False
     """Whether it might have reached the threshold on a quiet host."""
+    least_steps: int = 0
+    """The steps that it needed, if it reached the threshold but most of them could be prefetched."""
 
 
 def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
     if (utilization := evidence.lasting_utilization) >= evidence.workload.metric.au:
-        return Trial(utilization, None)
+        ahead = evidence.batches_ahead if evidence.is_short else 0
+        return Trial(utilization, None, least_steps=2 * ahead if 2 * ahead > evidence.phase.steps else 0)
     cause, busy = bottleneck.find_cause(evidence, utilization), evidence.disturbed
     return Trial(utilization, cause, f", while {busy.other_work}" if busy else "", evidence.is_spoiled(cause))
 
@@ -43,6 +46,21 @@ def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
 
 def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
     """`stop` says why no more ranks were tried, in case that ended the search."""
+    (check, finding), (fed, _) = _by_what_ended_it(trials, stop), bounds(trials)
+    if not (fed and (steps := trials[fed].least_steps)):
+        return check, finding
+    cause = (
+        f"With {plural(fed, 'accelerator')}, most of the trial was prefetched during its first step, so it "
+        "does not show that the reading keeps up beside the steps."
+    )
+    advice = (
+        f"Raise dataset.num_files_train and train.total_training_steps, to give each at least {steps} steps."
+    )
+    update = {"verdict": "inconclusive", "reason": "in too short a trial", "cause": cause, "advice": advice}
+    return check.model_copy(update=update), finding
+
+
+def _by_what_ended_it(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
     fed, missed = bounds(trials)
     check = Check(name=FED.name, verdict="inconclusive", value=fed, unit="count")
     if missed != fed + 1 or (cause := trials[fed + 1].cause) is None:

@@ -18,7 +18,6 @@ from trainmark.workload.phases import Phase, counted_steps
 from trainmark.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.5
-_READ_AHEAD_SHARE = 0.25
 _NOTABLE_AMPLIFICATION = 1.5
 _NOTABLE_READ_AHEAD = 2
 _STRAY_BYTES = 8 << 20
@@ -143,16 +142,12 @@ class EpochCollector:
 
     def warnings(self) -> Iterator[str]:
         yield from self.storage_warnings()
-        if (sums := self.sums_by_phase.get("train")) is None or not sums.total.bytes_read:
+        if "train" not in self.sums_by_phase:
             return
-        phase, reader, total = self._phases["train"], self._workload.reader, sums.total
-        queued = (
-            0 if reader.queue_depth == 1 else 2 * reader.queue_depth * total.steps // max(1, sums.reads.count)
-        )
-        ahead = reader.read_threads * self._workload.reader_depth + self._workload.readers * queued
-        if ahead > max(2, _READ_AHEAD_SHARE * phase.steps) and phase.compute.expected_s:
+        if (evidence := self.evidence("train")).is_short and evidence.phase.compute.expected_s:
             yield (
-                f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
+                f"An epoch has {plural(evidence.phase.steps, 'step')}, and the readers fetch up to "
+                f"{evidence.batches_ahead} batches "
                 "during the first, which utilization leaves out. Use more files before relying on it."
             )
 
