@@ -245,3 +245,14 @@ def test_one_result_is_in_memory_at_a_time(monkeypatch):
 
     monkeypatch.setattr(reading, "load", load)
     assert len(trainmark.history(*paths).runs) == 3 and len(set(alive)) == 1
+
+
+@pytest.mark.parametrize("nights", ["gbggbbb", "gbggbb", "bgggbb"])
+def test_an_earlier_bad_night_does_not_let_a_step_pass(nights):
+    def slowed(metric, night):
+        is_slow = nights[night] == "b" and (metric.name, metric.labels.get("ranks")) == ("step_time", 2)
+        return metric.value * (1 + night / 1000) * (1.3 if is_slow else 1)
+
+    assert trainmark.history(*copies(stored("validate"), slowed, len(nights))).verdict != "pass"
+    nights = nights[:-2] + "gg"
+    assert trainmark.history(*copies(stored("validate"), slowed, len(nights))).verdict == "pass"

@@ -21,6 +21,8 @@ from trainmark.declarations import Declarations
 _FALSE_ALARMS = 0.01
 """The chance of a false step in any series of the cluster, and again in any of the hosts."""
 _BLIND_TO = 0.25
+_FAR_DEVIATIONS = 12
+"""In median absolute deviations, which makes it eight standard deviations of a normal distribution."""
 
 
 def history(paths: Iterable[str | os.PathLike[str]], threshold: float | str) -> History:
@@ -39,13 +41,15 @@ def judge(
     host_alarms = _FALSE_ALARMS / max(1, sum(map(_series_of_hosts, tables)))
     changes: list[ChangePoint] = []
     trends: list[Trend] = []
+    unsure: list[Trend] = []
     odd: dict[str, list[str]] = {}
     tested = 0
     for table in tables:
         scale = Scale(table, threshold)
         found = places.locate(table.places, scale.values, cluster_alarms, host_alarms)
-        changes += change_points(table, scale, found.changed, runs)
+        changes += (own := list(change_points(table, scale, found.changed, runs)))
         trends.append(_trend(table, scale, found.detectable))
+        unsure += [trends[-1]] if found.detectable and not own and _ends_worse(scale) else []
         tested += len(found.detectable)
         for each in found.changed:
             if scale.is_worse(each.last_run) and scale.counts(each.last_run):
@@ -53,6 +57,11 @@ def judge(
     changes.sort(key=lambda each: (get_args(Outcome).index(each.verdict), -abs(each.change), each.run))
     is_worse = any(each.verdict == "regression" for each in changes)
     doubts = [] if is_worse else list(_doubts(trends, len(runs), len(left_out), threshold))
+    if unsure and not is_worse:
+        doubts.append(
+            f"The last two runs are far worse than most earlier ones in {_names(unsure)}, but the earlier "
+            "ones vary too much to call that a step. Leave out those that were disturbed, or give more runs."
+        )
     return History(
         verdict="regression" if is_worse else "inconclusive" if doubts else "pass",
         reasons=doubts,
@@ -64,6 +73,17 @@ def judge(
         series=tested,
         trends=trends,
     )
+
+
+def _ends_worse(scale: Scale) -> bool:
+    """In a short history, one more bad run can raise the estimated noise enough to hide a step."""
+    values = median(scale.values, axis=0)
+    earlier, last = values[:-2][~np.isnan(values[:-2])], values[-2:]
+    if len(earlier) < MIN_RUNS - 2:
+        return False
+    usual = float(np.median(earlier))
+    least = _FAR_DEVIATIONS * float(np.median(np.abs(earlier - usual)))
+    return all(scale.is_worse(each) and scale.counts(each) and abs(each) > least for each in last - usual)
 
 
 def _series_of_hosts(table: Table) -> int:
