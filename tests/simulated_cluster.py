@@ -109,7 +109,6 @@ class SimulatedCluster(Cluster):
                 torch_uuids=(uuid,),
                 serial=f"165{host:06}{local:04}",
                 vbios="96.00.74.00.01",
-                has_ecc=True,
                 pcie=link,
                 active_links=18,
                 **counts,

@@ -18,7 +18,6 @@ OTHER_MEANINGS = {
     "comparison/verdict.py": {"steps"},  # a kind of noise
     "data/feed.py": {"memory"},  # a value of reader.read_type
     "runner/judging.py": {"throughput_drift"},  # a kind of finding
-    "runner/scope.py": {"memory_growth"},  # a kind of finding
     "runner/notes.py": {"step_time"},  # the setting
     "training/benchmark_trainer.py": {"memory"},  # a value of balance
     "training/trainer/trainer.py": {"memory"},

@@ -296,6 +296,7 @@ def test_the_command_that_verifies_a_plan_runs_and_calibrates_the_next(cli_here)
     step_s = trainmark.load("verified").metric("step_time").value
     again = forecast(first.forecast.rows[0], **job, from_runs="verified")
     assert inputs(again)["Calibrating steps"].value == 1
+    assert again.forecast.recipes[0].title == "This layout was verified by verified"
     verified = inputs(again)["Step time on 2 ranks"]
     assert verified.value == pytest.approx(step_s, rel=0.05)
     assert verified.source == f"verified, forecast at {format_seconds(values(first)[0])}"

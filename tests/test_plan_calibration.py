@@ -131,7 +131,9 @@ def test_an_acceptance_gives_the_gpu_and_its_rates():
     assert found["Network out of a host"].value == pytest.approx(BUS / 4, rel=0.05)
     assert found["Matrix products"].value == pytest.approx(accepted.select("gemm")[0].value, rel=0.05)
     rates = ("Matrix products", "Memory bandwidth", "Links inside a host", "Network out of a host")
-    assert {(found[name].origin, found[name].source) for name in rates} == {("measured", "accepted")}
+    assert {(found[name].origin, found[name].source.split()[-1]) for name in rates} == {
+        ("measured", "accepted")
+    }
     assert (
         values(result, "time_spent", part="dp")[0] > 3 * values(forecast(LARGE), "time_spent", part="dp")[0]
     )
@@ -194,7 +196,7 @@ def test_a_run_without_gpus_calibrates_a_forecast_of_such_runs():
 
 
 def test_a_plan_that_lacks_a_gpu_says_why_its_run_gave_none():
-    with pytest.raises(trainmark.UsageError, match=r"name the GPU.*without GPUs.*needs --device cpu"):
+    with pytest.raises(trainmark.UsageError, match=r"without GPUs.*needs --device cpu.*Or else name the GPU"):
         trainmark.plan(model="llm", ranks=2, from_runs=DATA / "reports" / "network")
 
 

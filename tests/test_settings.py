@@ -124,7 +124,6 @@ CLEAN = "steps: 7\nfault: hang\nscenarios: [4:1, 8:2+5]\ntargets:\n  memory_imba
         CLEAN.replace("7", '"7"').replace("hang", "Hang").replace("0.2", "20%"),
         CLEAN.replace("targets:\n  ", "targets.") + "inject:\n  # slow_rank: 1\n",
         CLEAN.replace("[4:1, 8:2+5]", "\n- {ranks: 4, failed: 1}\n- [8, [5, 2]]"),
-        ("steps:\u00a03\nwarmup: 1\n".encode(), "line 1 has the space U.00A0"),
     ],
 )
 def test_a_file_as_people_save_it_equals_a_clean_one(data):
@@ -148,6 +147,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("- steps\n", "key: value"),
         ("steps: 1\n---\nsteps: 2\n", "second document"),
         ("steps: [1\n", "line 2"),
+        ("steps:\u00a03\nwarmup: 1\n", "line 1 has the space U.00A0"),
         (b"\x00\x01\x02", "not a text file"),
         ("#" * 200_000, "limit"),
         ("steps: !!python/object/apply:os.getpid []\n", "whole number"),

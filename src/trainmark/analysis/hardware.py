@@ -66,7 +66,6 @@ class GpuState:
     pci_address: str | None = None
     is_lost: bool = False
     """It has fallen off the bus, or answers nothing until it is reset."""
-    has_ecc: bool | None = None
     corrected_errors: int | None = None
     """This and the next two count ECC errors since the driver was loaded."""
     uncorrected_errors: int | None = None

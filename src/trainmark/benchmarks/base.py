@@ -159,6 +159,8 @@ class Benchmark:
     """It calculates its metrics in place of measuring them, and gives the result a `Forecast`."""
     shown_settings: Callable[[Result], Mapping[str, Mapping[str, Any]]] | None = None
     """Gives the groups of settings that reports list, by their titles, if not those of `run` or of `io`."""
+    under_test: Collection[str] = ()
+    """The settings that say what it measures. Runs that differ in them are no less fair to compare."""
     background: bool = False
     """It is recorded beside every benchmark, and is never run on its own."""
     series: Callable[[Metric, SampleReader], list[float]] | None = None

@@ -69,7 +69,7 @@ def run(typed: Sequence[str]) -> Page:
         summaries |= dict.fromkeys(registry.plug_ins(), "A plug-in")
         return Page(
             usage=f"BENCHMARK... {_WITH_KEYS}",
-            examples=[every[name].example for name in registry.RUNNABLE[:3]],
+            examples=_of_benchmarks(every).examples[:3],
             settings=_of_benchmarks(every).settings | entries(all_settings.fields().items()),
             usual=all_settings.USUAL_MODEL_KEYS,
             listing=Listing("Benchmarks, each with its own page at run BENCHMARK --help:", summaries.items()),

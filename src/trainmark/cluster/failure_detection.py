@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from trainmark.cluster.channel import JOINING, Heartbeat, Raised, Returned
 from trainmark.core.errors import RankError
-from trainmark.core.units import format_seconds, name_all, name_ranks
+from trainmark.core.units import format_seconds, name_ranks
 
 _MISSED_HEARTBEATS_S = 0.75
 _JOINING_ADVICE = (
@@ -175,8 +175,7 @@ def _of_the_job(example: RankStatus, reason: str, *, lost: bool = False) -> Rank
 
 
 def _name(ranks: Sequence[RankStatus]) -> str:
-    hosts = list(dict.fromkeys(rank.host for rank in ranks if rank.host))
-    return name_ranks(sorted(rank.rank for rank in ranks)) + (f" on {name_all(hosts)}" if hosts else "")
+    return name_ranks(sorted(rank.rank for rank in ranks), (rank.host for rank in ranks if rank.host))
 
 
 def _describe_exit(code: int) -> str:

@@ -43,9 +43,15 @@ class Difference(Record):
 def differences(baseline: Result, run: Result) -> Iterator[Difference]:
     """A setting that only one run has belongs to another benchmark or version, and is left out."""
     before, after = _settings(baseline), _settings(run)
+    tested = {key for each in Declarations(run).benchmarks.values() for key in each.under_test}
     for name in before:
         if name in after and before[name] != after[name]:
-            yield Difference(kind="setting", name=name, baseline=before[name], run=after[name])
+            yield Difference(
+                kind="software" if name in tested else "setting",
+                name=name,
+                baseline=before[name],
+                run=after[name],
+            )
     for kind, facts in (("hardware", _hardware), ("software", _software)):
         before, after = facts(baseline), facts(run)
         for name in before | after:

@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,5 +124,5 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def install_command(extra: str) -> str:
-    """pip adds an extra to the trainmark that is installed, wherever that came from."""
-    return f"pip install 'trainmark[{extra}]'"
+    """It names this Python, since the pip of another would look for a package of that name on the index."""
+    return f"{shlex.quote(sys.executable)} -m pip install 'trainmark[{extra}]'"

@@ -50,8 +50,8 @@ def parse_yaml(text: str, source: str) -> Tree:
 def _on_odd_spaces(text: str) -> str:
     """Text from a web page can have spaces that look plain, and that YAML takes for letters."""
     for number, line in enumerate(text.split("\n"), start=1):
-        if odd := re.search(r"[^\S\x00-\x7f]", line.partition("#")[0]):
-            return f"; line {number} has the space U+{ord(odd[0]):04X}, so type a plain one in its place"
+        if odd := re.search(r"^ *(?:-|[\w.-]+:)? *([^\S\x00-\x7f])", line.partition("#")[0]):
+            return f"; line {number} has the space U+{ord(odd[1]):04X}, so type a plain one in its place"
     return ""
 
 

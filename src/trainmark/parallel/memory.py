@@ -34,7 +34,7 @@ class Estimate:
         return sum(vars(self).values())
 
 
-def bytes_by_stage(job: LlmJob, optimizer: Literal["sgd", "adamw"]) -> list[int]:
+def bytes_by_stage(job: LlmJob, optimizer: Optimizer) -> list[int]:
     """The estimate for a rank of each place in the pipeline."""
     return [estimate(job, first, optimizer).total_bytes for first in job.layout.members("pp", 0)]
 

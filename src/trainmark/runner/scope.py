@@ -37,5 +37,3 @@ def _not_covered(plan: Plan, result: Result) -> Iterator[str]:
         yield "storage"
     if left_out := [*plan.turned_off, *plan.skipped]:
         yield f"{name_all(left_out)}, which did not run"
-    if any(each.kind == "memory_growth" for each in result.findings):
-        yield "the growth of memory, which has no target"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainmark.analysis.stragglers import RankToHost
 from trainmark.core import keys
 from trainmark.core.settings import Settings
-from trainmark.parallel.layout import Axis, Layout
+from trainmark.parallel.layout import Axis, Layout, divisors
 from trainmark.parallel.nearest import Changes, changed
 from trainmark.parallel.refusals import Room, why_not_largest
 
@@ -76,8 +76,9 @@ class Adviser:
         layout, size = self._layout, self._layout.size(axis)
         on_host = self._on_first_host(layout.members(axis, 0)) if axis != "pp" else size
         most = on_host if 1 < on_host < size else size - 1
-        if not (smaller := max((each for each in range(1, most + 1) if size % each == 0), default=0)):
+        if size == 1:
             return
+        smaller = divisors(size, most)[-1]
         name = f"a {axis} group within one host" if 1 < smaller <= on_host < size else f"less {axis}"
         own: Changes = {f"parallel.{axis}": smaller}
         others: list[Changes] = [{}, {"strategy": "fsdp"}]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trainmark.analysis.targets import Evidence
 from trainmark.core.result import Metric
 from trainmark.core.settings import Settings
+from trainmark.core.units import capitalized
 from trainmark.parallel.layout import Layout
 
 _MOST_FACTOR = 100
@@ -39,7 +40,7 @@ def less_communication(metric: Metric, evidence: Evidence) -> str:
         options.insert(0, "set step_time to your real job's")
     elif settings.device == "emulated":
         options.insert(0, "run on the GPUs, since here Gloo must keep up with an accelerator's compute")
-    return "; or ".join([options[0][0].upper() + options[0][1:], *options[1:]]) + "."
+    return capitalized("; or ".join(options)) + "."
 
 
 def _has_buckets(settings: Settings) -> bool:

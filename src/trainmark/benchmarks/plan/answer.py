@@ -45,7 +45,8 @@ def calculate(context: Context) -> list[Metric | Unknown]:
     if len(steps) > 1:
         found.append(metrics.FIT_ERROR.metric(measured.mean_error(steps, calibration)))
 
-    before_s = measured.forecasts_before(steps, len(reader.evidence.steps), reader.device)
+    verified = list(measured.verified(steps, len(reader.evidence.steps), reader.device))
+    notes += (note for each in verified for note in each.notes())
     stored, gpu = context.stored, first.row.hardware.accelerator
     stored.warnings += [*reader.notes, *notes, *_notes(rows, reader, steps)]
     stored.settings = first.row.stored_settings()
@@ -54,8 +55,8 @@ def calculate(context: Context) -> list[Metric | Unknown]:
         files=context.options.files,
         rows=[each.keys() for each in rows],
         is_search=base is not None,
-        inputs=list(inputs.of(first, reader.evidence, steps, before_s)),
-        recipes=list(recipes(first.row, forecaster)) if base or len(rows) == 1 else [],
+        inputs=list(inputs.of(first, reader.evidence, steps, verified)),
+        recipes=list(recipes(first.row, forecaster, verified)) if base or len(rows) == 1 else [],
     )
     peaks = gpu and Peaks.model_validate(gpu, from_attributes=True)
     system = {"device": reader.device, "backend": "nccl" if reader.device == "cuda" else "gloo"}

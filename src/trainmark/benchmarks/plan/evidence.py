@@ -54,6 +54,10 @@ class Rates:
     of_pairs: Curve | None = None
     paths: list[str] = field(default_factory=list)
 
+    @property
+    def source(self) -> str:
+        return f"{'the collectives' if self.by_op else 'the links'} of {name_all(self.paths)}"
+
     def fabric(self, device: Device, *, crosses_hosts: bool) -> Fabric | None:
         """An operation that was not timed takes the curve of the largest ring that was."""
         curves, largest = dict(self.by_op), {op: own[max(own)] for op, own in self.by_op.items()}
@@ -268,6 +272,7 @@ def _take_steps(evidence: Measurements, run: SavedRun, device: Device) -> Iterat
     settings = keys.build(Settings, keys.dotted(result.settings) | {"device": device})
     if not settings.is_llm or settings.inject.slow_by or settings.inject.sync_delay:
         return
+    evidence.notes += (f"{run.path}, whose steps calibrate this, notes: {each}" for each in result.warnings)
     for each in (each for each in rates if each.labels.keys() == {"ranks"}):
         ranks = int(each.labels["ranks"])
         tokens = settings.samples_per_step(ranks) * settings.sequence_length

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from trainmark.benchmarks.plan.evidence import Measurements
 from trainmark.benchmarks.plan.failures import Origin
-from trainmark.benchmarks.plan.measured import MeasuredStep
+from trainmark.benchmarks.plan.measured import MeasuredStep, Verified
 from trainmark.benchmarks.plan.model import hardware
 from trainmark.benchmarks.plan.outcomes import Outcome
 from trainmark.benchmarks.plan.rows import Row
@@ -13,13 +13,10 @@ from trainmark.core.units import format_rate, format_seconds, name_all, plural
 
 Source = tuple[Origin, str]
 
-_MOST_SHOWN_STEPS = 5
-
 
 def of(
-    outcome: Outcome, evidence: Measurements, steps: Sequence[MeasuredStep], before_s: Iterable[float]
+    outcome: Outcome, evidence: Measurements, steps: Sequence[MeasuredStep], verified: Iterable[Verified]
 ) -> Iterator[Input]:
-    """`before_s` has the steps of `--from`, as they were forecast before they were measured."""
     row, job = outcome.row, outcome.row.case.job
     batch: Source = "assumed", "about 4M tokens; set global_batch"
     if named := [key for key in ("global_batch", "accumulate", "batch_size") if row.given.get(key)]:
@@ -41,9 +38,9 @@ def of(
         "count",
         ("measured", name_all(files)) if steps else ("assumed", unfitted),
     )
-    for step, forecast_s in zip(evidence.steps[:_MOST_SHOWN_STEPS], before_s, strict=False):
-        text = f"{step.run.path}, forecast at {format_seconds(forecast_s)}"
-        yield _input(f"Step time on {plural(step.ranks, 'rank')}", step.step_s, "seconds", ("measured", text))
+    for step, forecast_s, _ in verified:
+        text, ranks = f"{step.where}, forecast at {format_seconds(forecast_s)}", step.case.job.layout.ranks
+        yield _input(f"Step time on {plural(ranks, 'rank')}", step.step_s, "seconds", ("measured", text))
     yield from outcome.failures.inputs
 
 
@@ -81,7 +78,7 @@ def _fabrics(row: Row, evidence: Measurements) -> Iterator[Input]:
     if on.gpu and not on.gpu.link_bytes_per_s:
         source = "assumed", "PCIe, as the catalogue has no link_bandwidth"
     if "links" in on.measured:
-        source = "measured", name_all(evidence.links.paths)
+        source = "measured", evidence.links.source
     if (linked := on.linked_ranks(row.ranks)) > 1:
         title = "Links inside a host" if linked == on.gpus_per_host else "Links inside a rack"
         yield _input(title, on.links.usual.bytes_per_s, "bytes/s", source)
@@ -91,7 +88,7 @@ def _fabrics(row: Row, evidence: Measurements) -> Iterator[Input]:
     if row.options.network:
         source = "given", f"{share} network"
     elif "network" in on.measured:
-        source = "measured", name_all(evidence.network.paths)
+        source = "measured", evidence.network.source
     yield _input("Network out of a host", on.network.usual.bytes_per_s, "bytes/s", source)
 
 

@@ -1,5 +1,6 @@
 """The measured steps that calibrate a forecast: those of `--measured` and of `--from`."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ _LEAST_WEIGHT_BYTES = 2
 _FAR_OFF = 1.5
 """A run that differs by this factor from what the others forecast gets a note."""
 _UNLIKE_ANY = 5
+_MOST_VERIFIED = 4
 _WRONG_UNIT = 300
 """The slowest published runs take under 100 times their forecast. Milliseconds give 1,000 times."""
 
@@ -40,12 +42,31 @@ def calibrate(steps: Sequence[MeasuredStep], device: Device) -> tuple[Calibratio
     return calibration, list(_notes(steps, calibration, min(factors)))
 
 
-def forecasts_before(steps: Sequence[MeasuredStep], count: int, device: Device) -> list[float]:
-    """The first `count` steps, as a plan that was given only the others forecasts them."""
-    if not count:
-        return []
-    calibration, _ = calibrate(steps[count:], device)
-    return [float(each) for each in calibration.forecast(Jobs.of([own.case for own in steps[:count]])).step_s]
+class Verified(NamedTuple):
+    """A step of `--from`, and what a plan without that run forecasts of it."""
+
+    step: MeasuredStep
+    forecast_s: float
+    margin: float
+    """The factor from the forecast to either end of its 95% interval."""
+
+    def notes(self) -> Iterator[str]:
+        low_s, high_s = self.forecast_s / self.margin, self.forecast_s * self.margin
+        if not low_s <= self.step.step_s <= high_s:
+            yield (
+                f"A step of {self.step.where} took {format_seconds(self.step.step_s)}, outside the "
+                f"{format_seconds(low_s)} to {format_seconds(high_s)} that was forecast without it. The plan "
+                "now follows that run, so make sure that nothing disturbed it."
+            )
+
+
+def verified(steps: Sequence[MeasuredStep], count: int, device: Device) -> Iterator[Verified]:
+    """Yield some of the first `count` steps, which are those of `--from`. The latest runs are preferred."""
+    for where, own in itertools.groupby(steps[:count][-_MOST_VERIFIED:], lambda each: each.where):
+        calibration, _ = calibrate([each for each in steps if each.where != where], device)
+        for step in own:
+            steps_s, margins, _parts = calibration.forecast(Jobs.of([step.case]))
+            yield Verified(step, float(steps_s[0]), float(margins[0]))
 
 
 def mean_error(steps: Sequence[MeasuredStep], calibration: Calibration) -> float:

@@ -1,10 +1,11 @@
 """The `trainmark run` command that verifies a layout, and the options that give it to other frameworks."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from trainmark.benchmarks.plan import frameworks
+from trainmark.benchmarks.plan.measured import Verified
 from trainmark.benchmarks.plan.outcomes import Forecaster
 from trainmark.benchmarks.plan.rows import Row
 from trainmark.benchmarks.plan.settings import fields
@@ -17,9 +18,11 @@ from trainmark.parallel.refusals import Room, why_not
 _STEPS = {"steps": 10, "warmup": 2}
 
 
-def recipes(row: Row, forecaster: Forecaster) -> Iterator[Recipe]:
-    yield _verification(row, forecaster)
-    case = row.case
+def recipes(row: Row, forecaster: Forecaster, verified: Iterable[Verified]) -> Iterator[Recipe]:
+    case, recipe = row.case, _verification(row, forecaster)
+    if done := [each.step.where for each in verified if each.step.case.job == case.job]:
+        recipe = Recipe(title=f"This layout was verified by {name_all(done)}", words=recipe.words)
+    yield recipe
     if case.hardware.device == "cuda":
         own = frameworks.megatron(case.job, precision=case.precision, optimizer=case.optimizer)
         yield Recipe(title=f"Megatron-LM {frameworks.MEGATRON_VERSION}", words=own.words, remarks=own.remarks)

@@ -122,7 +122,7 @@ class RowMaker:
         known = self._catalogue(file)
         if name is None and self._device == "cuda":
             text = f"name the GPU with accelerator=NAME: {', '.join(known)}"
-            raise UsageError(". ".join([text, *(each.rstrip(".") for each in self._evidence.notes)]))
+            raise UsageError(" Or else ".join([*self._evidence.notes[:1], text]))
         return self._with_evidence(accelerators.named(known, name) if name else None, gpus_per_host, network)
 
     def _with_evidence(self, gpu: Accelerator | None, gpus_per_host: int, network: float | None) -> Hardware:

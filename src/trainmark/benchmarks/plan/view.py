@@ -8,6 +8,7 @@ from typing import Any
 from trainmark.benchmarks.base import SampleReader
 from trainmark.benchmarks.common import time_parts
 from trainmark.benchmarks.plan import metrics
+from trainmark.core import keys
 from trainmark.core.blocks import (
     Block,
     Heading,
@@ -107,7 +108,8 @@ def _gpus(row: Mapping[str, Any]) -> str:
 
 
 def _layout(row: Mapping[str, Any]) -> Layout:
-    degrees = Parallel.model_construct(**{name: row[f"parallel.{name}"] for name in Parallel.model_fields})
+    """A setting that an earlier release lacked has its default."""
+    degrees = Parallel.model_construct(**keys.nested(row)["parallel"])
     return Layout.of_degrees(degrees, row["strategy"], row["ranks"])
 
 
@@ -238,6 +240,7 @@ def _changes(result: Result) -> Iterator[Text]:
         )
         text = f"{capitalized(best[0])} would help most, and save {best[1]} of the time."
         text += "".join(f" {capitalized(change)} would save {share}." for change, share in others)
+        text += " That includes any gain from another layout."
         yield Text(text, kind="conclusion")
     elif saved:
         changes = name_all([metrics.CHANGES[str(each.labels["change"])] for each in saved])

@@ -61,6 +61,7 @@ benchmark = Benchmark(
     scope=view.scope,
     track=view.track,
     repeat=_repeat,
+    under_test=("command", "traces"),  # a command names other ports and folders from night to night
     shown_settings=lambda result: {"Given": result.settings},
 )
 

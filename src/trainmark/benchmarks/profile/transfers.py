@@ -46,7 +46,8 @@ class Transfers:
             return f"{text}."
         verdict = "slow for this cluster" if self.is_slow else "not slow for this cluster, only large"
         expected = f"{format_seconds(self.expected_s)} at the rates of {name_all(self.paths)}"
-        return f"{text}, against {expected}, so communication is {verdict}."
+        side = f"{'at least' if self.is_slow else 'under'} {_SLOW_FROM:g} times as long"
+        return f"{text}, against {expected}. That is {side}, so communication is {verdict}."
 
     def observations(self) -> Iterator[Metric | Unknown]:
         for op in dict.fromkeys(op for op, _ in self.messages):

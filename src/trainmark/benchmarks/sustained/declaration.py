@@ -24,6 +24,11 @@ def view(result: Result, _: SampleReader) -> Iterator[Block]:
         )
 
 
+def scope(result: Result) -> Iterator[str]:
+    if any(each.kind == metrics.GROWTH.name for each in result.findings):
+        yield "The growth of memory has no target."
+
+
 def track(_: Result, series: Mapping[str, Samples]) -> Track | None:
     size = int(next(iter(series.values())).labels.get("ranks", 0))
     return timeline.track(f"sustained, {plural(size, 'rank')}", series)
@@ -37,5 +42,6 @@ benchmark = Benchmark(
     diagnose=FIND_SLOW_ENDS,
     metrics=metrics_in(metrics),
     view=view,
+    scope=scope,
     track=track,
 )

@@ -77,7 +77,6 @@ class _Gpu:
             serial=_text(ask("the serial number", "amdsmi_get_gpu_board_info"), "product_serial"),
             vbios=_text(ask("the VBIOS version", "amdsmi_get_gpu_vbios_info"), "version"),
             pci_address=ask("the PCI address", "amdsmi_get_gpu_device_bdf"),
-            has_ecc=None if ecc_blocks is None else bool(ecc_blocks),
             corrected_errors=_number(counts, "correctable_count"),
             uncorrected_errors=_number(counts, "uncorrectable_count"),
             repair_pending=pending,

@@ -70,7 +70,6 @@ class _Gpu:
             serial=ask("the serial number", nvml.nvmlDeviceGetSerial),
             vbios=ask("the VBIOS version", nvml.nvmlDeviceGetVbiosVersion),
             pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None,
-            has_ecc=has_ecc,
             corrected_errors=corrected,
             uncorrected_errors=uncorrected,
             uncorrected_sram_errors=uncorrected_sram,

@@ -120,16 +120,9 @@ def _is_timed_otherwise(earlier: Result, latest: Result) -> bool:
 
 
 def _is_noted(difference: Difference) -> bool:
-    """New software is what a history is meant to test, and so is a new mount or an injected fault.
-
-    A profiled command names other ports and folders from night to night.
-    """
+    """New software is what a history is meant to test, and so is a new mount or an injected fault."""
     name = difference.name
-    return (
-        difference.kind == "software"
-        or name.startswith("inject.")
-        or name in ("command", "traces", *STORAGE_NAMES)
-    )
+    return difference.kind == "software" or name.startswith("inject.") or name in STORAGE_NAMES
 
 
 def _is_unfair(difference: Difference) -> bool:
