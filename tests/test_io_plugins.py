@@ -86,5 +86,5 @@ def test_a_faulty_plug_in_is_refused(name, message):
 )
 def test_a_missing_extra_gives_its_install_command(monkeypatch, given, extra):
     monkeypatch.setattr(catalog, "is_installed", lambda _: False)
-    with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(UsageError, match=rf"pip install 'trainmark\[{extra}\]'"):
         attempt(generate=True, **given)

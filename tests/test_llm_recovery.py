@@ -65,7 +65,9 @@ def test_one_wrong_value_of_adams_state_in_one_shard_fails(before_restart):
     before_restart(damage)
     result = trainmark.run("recovery", device="cpu", scenarios="2:0", parallel={"pp": 2}, **LLM)
     check = result.check("recovered_state")
-    assert (result.verdict, check.verdict) == ("fail", "fail") and check.cause.endswith(" rank 1.")
+    assert (result.verdict, check.verdict) == ("fail", "fail")
+    # Whether the error reaches the first stage through its gradients depends on how the CPU rounds.
+    assert check.cause.endswith((" rank 1.", " ranks 0 and 1."))
 
 
 @pytest.mark.ranks

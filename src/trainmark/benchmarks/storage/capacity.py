@@ -47,7 +47,8 @@ def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
 def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
     """`stop` says why no more ranks were tried, in case that ended the search."""
     (check, finding), (fed, _) = _by_what_ended_it(trials, stop), bounds(trials)
-    if not (fed and (steps := trials[fed].least_steps)):
+    # The storage's limit follows from the readers' rate, which a short trial shows too.
+    if finding.kind == "storage_limit" or not (fed and (steps := trials[fed].least_steps)):
         return check, finding
     cause = (
         f"With {plural(fed, 'accelerator')}, most of the trial was prefetched during its first step, so it "
