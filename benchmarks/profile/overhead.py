@@ -49,6 +49,9 @@ def train(steps, layers, sleep_s):
             memory[step] = [*sizes, sum(each.stat().st_size for each in Path("run").iterdir())]
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"step_s": (ends[steps] - ends[0]) / steps, "memory": memory}))
+    if "RANK" in os.environ:  # or Gloo's threads may abort the process as it exits
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 def run(ranks, *words, is_profiled):
@@ -58,7 +61,9 @@ def run(ranks, *words, is_profiled):
     job = [sys.executable, *launcher, str(Path(__file__).absolute()), JOB, *map(str, words)]
     profile = [sys.executable, "-m", "trainmark", "profile", "-o", "run", "--"] if is_profiled else []
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([*profile, *job], cwd=folder, capture_output=True, text=True, check=True)
+        done = subprocess.run([*profile, *job], cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
     return json.loads(done.stdout)
 
 
