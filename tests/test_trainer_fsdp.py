@@ -6,6 +6,7 @@ import pickle
 import resource
 import shutil
 import signal
+import sys
 import zlib
 from pathlib import Path
 
@@ -125,7 +126,10 @@ def test_a_checkpoint_goes_on_at_any_world_size_and_under_any_strategy():
 def test_a_rank_that_is_killed_in_a_save_is_replaced_and_changes_nothing():
     def work():
         def die_in_the_save(trainer, _, step):
-            if step == 4 and trainer.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            is_due = step == 4 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+            if is_due and trainer.rank == 0:  # or it may remove the unfinished shards before it is ended
+                sys.modules["trainmark.training.trainer.checkpoints"]._remove_shards = lambda _: None
+            if is_due and trainer.rank == 1:
                 signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
                 resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
             if step == 0:
