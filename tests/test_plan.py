@@ -297,6 +297,8 @@ def test_the_command_that_verifies_a_plan_runs_and_calibrates_the_next(cli_here)
     again = forecast(first.forecast.rows[0], **job, from_runs="verified")
     assert inputs(again)["Calibrating steps"].value == 1
     assert again.forecast.recipes[0].title == "This layout was verified by verified"
+    elsewhere = forecast(first.forecast.rows[0] | {"accelerator": "h100"}, **job, from_runs="verified")
+    assert elsewhere.forecast.recipes[0].title == "Verify it"
     verified = inputs(again)["Step time on 2 ranks"]
     assert verified.value == pytest.approx(step_s, rel=0.05)
     assert verified.source == f"verified, forecast at {format_seconds(values(first)[0])}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trainmark.benchmarks.plan import frameworks
 from trainmark.benchmarks.plan.measured import Verified
+from trainmark.benchmarks.plan.model.case import Case
 from trainmark.benchmarks.plan.outcomes import Forecaster
 from trainmark.benchmarks.plan.rows import Row
 from trainmark.benchmarks.plan.settings import fields
@@ -20,7 +21,7 @@ _STEPS = {"steps": 10, "warmup": 2}
 
 def recipes(row: Row, forecaster: Forecaster, verified: Iterable[Verified]) -> Iterator[Recipe]:
     case, recipe = row.case, _verification(row, forecaster)
-    if done := [each.step.where for each in verified if each.step.case.job == case.job]:
+    if done := [each.step.where for each in verified if _is_same(each.step.case, case)]:
         recipe = Recipe(title=f"This layout was verified by {name_all(done)}", words=recipe.words)
     yield recipe
     if case.hardware.device == "cuda":
@@ -30,6 +31,12 @@ def recipes(row: Row, forecaster: Forecaster, verified: Iterable[Verified]) -> I
         yield Recipe(
             title=f"torchtitan {frameworks.TORCHTITAN_VERSION}", words=own.words, remarks=own.remarks
         )
+
+
+def _is_same(measured: Case, planned: Case) -> bool:
+    """A run on another GPU, or in bf16 for a plan in fp8, has not verified the plan."""
+    gpus = {gpu and gpu.name for gpu in (measured.hardware.accelerator, planned.hardware.accelerator)}
+    return len(gpus) == 1 and (measured.job, measured.precision) == (planned.job, planned.precision)
 
 
 def _verification(row: Row, forecaster: Forecaster) -> Recipe:
