@@ -39,10 +39,8 @@ def biggest_loss(losses: Iterable[Loss], whole: str, whole_s: float, unexplained
     for each in losses:
         cause = f"The biggest loss, {each.lost_s / whole_s:.1%} of {whole}, is {each.name}. {each.evidence}"
         kinds[Candidate(each.name, each.lost_s, cause.rstrip(), each.advice)] = each.kind
-    loss_s, biggest = (
-        sum(each.lost_s for each in kinds) + unexplained_s,
-        max(kinds, key=lambda each: each.lost_s),
-    )
+    loss_s = sum(each.lost_s for each in kinds) + unexplained_s
+    biggest = max(kinds, key=lambda each: each.lost_s)
     message = f"{biggest.cause} {biggest.advice}".rstrip()
     if main_cause(kinds, loss_s):
         return Finding(kind=LOSS + kinds[biggest], message=message)

@@ -96,6 +96,10 @@ class Parallel(Section):
         """The ranks that work on one micro-batch."""
         return self.tp * self.pp * self.cp
 
+    def data_ranks(self, ranks: int) -> int:
+        """The degree of data parallelism at this world size."""
+        return max(1, ranks // self.model_ranks)
+
     @property
     def splits_model(self) -> bool:
         return self.model_ranks * self.ep > 1

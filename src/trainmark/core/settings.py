@@ -296,7 +296,7 @@ class Settings(Section):
 
     def data_ranks(self, ranks: int) -> int:
         """The degree of data parallelism at this world size."""
-        return max(1, ranks // self.parallel.model_ranks)
+        return self.parallel.data_ranks(ranks)
 
     def rank_batch(self, ranks: int) -> int:
         return self.batch_size // self.data_ranks(ranks) if self.mode == "strong" else self.batch_size

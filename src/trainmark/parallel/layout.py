@@ -47,7 +47,7 @@ class Layout:
     @classmethod
     def of_degrees(cls, own: Parallel, strategy: Strategy, ranks: int) -> Self:
         return cls(
-            max(1, ranks // own.model_ranks),
+            own.data_ranks(ranks),
             own.tp,
             own.pp,
             own.cp,

@@ -45,7 +45,18 @@ _FIGURES = {
     "Training time": metrics.TRAINING_TIME,
     "Cost": metrics.COST,
 }
-_LISTED = ("Ranks", "tp", "pp", _STEP_TIME, "  95% from", "  to", *(_FIGURES.keys() - {"Tokens/s"}))
+_LISTED = (
+    "Ranks",
+    "tp",
+    "pp",
+    _STEP_TIME,
+    "  95% from",
+    "  to",
+    "MFU",
+    "Peak memory",
+    "Training time",
+    "Cost",
+)
 _SPANS = (("days", 86400), ("hours", 3600), ("seconds", 1))
 _LEAST_SHARE = 0.005
 

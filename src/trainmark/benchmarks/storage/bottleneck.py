@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from trainmark.analysis import causes
 from trainmark.analysis.causes import MOST, Candidate
+from trainmark.benchmarks.storage import prefetching
 from trainmark.benchmarks.storage.client_load import SATURATED, Load
 from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.metrics import PHASE_CHECKS
@@ -18,7 +19,6 @@ from trainmark.workload.phases import Phase
 from trainmark.workload.schema import Workload
 
 _MOSTLY_CACHED = 0.9
-_READ_AHEAD_SHARE = 0.25
 _LEAST_GAIN = 1.4
 _LEAST_READING_S = 1.0
 """A shorter run without compute says too little about what limits it."""
@@ -69,20 +69,6 @@ class PhaseEvidence:
         supplied_s = max(each.supplied_s for each in self.sums.ranks)
         computed_s = self.phase.compute.expected_s * self.phase.steps * self.sums.epochs
         return min(self.sums.utilization, computed_s / supplied_s if supplied_s else 1.0)
-
-    @property
-    def batches_ahead(self) -> int:
-        """The batches that a rank's readers and their queues may fetch before they are needed."""
-        workload, sums, reader = self.workload, self.sums, self.workload.reader
-        queued = 2 * reader.queue_depth * sums.total.steps // max(1, sums.reads.count)
-        prefetched = reader.read_threads * workload.reader_depth
-        return prefetched + (workload.readers * queued if reader.queue_depth > 1 else 0)
-
-    @property
-    def is_short(self) -> bool:
-        """Whether much of an epoch may be read during its first step, which utilization leaves out."""
-        is_long = self.batches_ahead <= max(2, _READ_AHEAD_SHARE * self.phase.steps)
-        return bool(self.sums.total.bytes_read) and not is_long
 
     @property
     def disturbed(self) -> Load | None:
@@ -366,7 +352,8 @@ def _reads_far_ahead(evidence: PhaseEvidence) -> bool:
         layout_of(workload.format_key).access == "sequential" and evidence.phase.samples_per_file > 1
     )
     has_buffer = is_sequential and reader.sample_shuffle != "off" and not _is_opaque(evidence)
-    return evidence.is_short or has_buffer or reader.queue_depth > 1
+    is_short = prefetching.notable_batches(workload, evidence.phase, evidence.sums) > 0
+    return is_short or has_buffer or reader.queue_depth > 1
 
 
 def _is_opaque(evidence: PhaseEvidence) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainmark.benchmarks.storage import bottleneck
+from trainmark.benchmarks.storage import bottleneck, prefetching
 from trainmark.benchmarks.storage.metrics import FED
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import plural
@@ -25,7 +25,7 @@ class Trial:
 
 def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
     if (utilization := evidence.lasting_utilization) >= evidence.workload.metric.au:
-        ahead = evidence.batches_ahead if evidence.is_short else 0
+        ahead = prefetching.notable_batches(evidence.workload, evidence.phase, evidence.sums)
         return Trial(utilization, None, least_steps=2 * ahead if 2 * ahead > evidence.phase.steps else 0)
     cause, busy = bottleneck.find_cause(evidence, utilization), evidence.disturbed
     return Trial(utilization, cause, f", while {busy.other_work}" if busy else "", evidence.is_spoiled(cause))
@@ -46,7 +46,8 @@ def next_count(trials: Mapping[int, Trial], ceiling: int) -> int | None:
 
 def conclude(trials: Mapping[int, Trial], stop: Finding) -> tuple[Check, Finding]:
     """`stop` says why no more ranks were tried, in case that ended the search."""
-    (check, finding), (fed, _) = _by_what_ended_it(trials, stop), bounds(trials)
+    check, finding = _by_what_ended_it(trials, stop)
+    fed, _ = bounds(trials)
     # The storage's limit follows from the readers' rate, which a short trial shows too.
     if finding.kind == "storage_limit" or not (fed and (steps := trials[fed].least_steps)):
         return check, finding

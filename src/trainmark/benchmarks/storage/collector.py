@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainmark.analysis import peers, stragglers
 from trainmark.analysis.timings import Timings
-from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_stats, slow_peers
+from trainmark.benchmarks.storage import bottleneck, caches, client_load, epoch_stats, prefetching, slow_peers
 from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.epochs import EpochRecord
 from trainmark.benchmarks.storage.metrics import CACHED, PHASE_CHECKS
@@ -142,12 +142,12 @@ class EpochCollector:
 
     def warnings(self) -> Iterator[str]:
         yield from self.storage_warnings()
-        if "train" not in self.sums_by_phase:
+        if (sums := self.sums_by_phase.get("train")) is None:
             return
-        if (evidence := self.evidence("train")).is_short and evidence.phase.compute.expected_s:
+        phase = self._phases["train"]
+        if (ahead := prefetching.notable_batches(self._workload, phase, sums)) and phase.compute.expected_s:
             yield (
-                f"An epoch has {plural(evidence.phase.steps, 'step')}, and the readers fetch up to "
-                f"{evidence.batches_ahead} batches "
+                f"An epoch has {plural(phase.steps, 'step')}, and the readers fetch up to {ahead} batches "
                 "during the first, which utilization leaves out. Use more files before relying on it."
             )
 

@@ -47,9 +47,11 @@ def judge(
     for table in tables:
         scale = Scale(table, threshold)
         found = places.locate(table.places, scale.values, cluster_alarms, host_alarms)
-        changes += (own := list(change_points(table, scale, found.changed, runs)))
+        own = list(change_points(table, scale, found.changed, runs))
+        changes += own
         trends.append(_trend(table, scale, found.detectable))
-        unsure += [trends[-1]] if found.detectable and not own and _ends_worse(scale) else []
+        if found.detectable and not own and _ends_worse(scale):
+            unsure.append(trends[-1])
         tested += len(found.detectable)
         for each in found.changed:
             if scale.is_worse(each.last_run) and scale.counts(each.last_run):
