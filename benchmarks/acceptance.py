@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from hosts import Hosts
-from support import Command, wait_for
+from support import Command, signal_all, wait_for
 
 import trainmark
 
@@ -39,8 +39,7 @@ def is_right(hosts, out, has_faults):
     try:
         if has_faults:
             wait_for(lambda: "] rails" in commands[0].output()[1])
-            for process in (process for each in commands[10:] for process in each.family()):
-                process.kill()
+            signal_all(process for each in commands[10:] for process in each.family())
         code, took_s = commands[0].finish().code, time.monotonic() - start
     finally:
         left = [process for each in commands for process in each.clean_up()]

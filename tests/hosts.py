@@ -11,7 +11,7 @@ from subprocess import PIPE
 
 import psutil
 import pytest
-from support import program, require_containment, wait_for
+from support import program, require_containment, signal_all, wait_for
 
 _SLURM = """ClusterName=test
 SlurmctldHost={first}
@@ -60,8 +60,7 @@ class Hosts:
         self._holders.clear()
         for process in reversed(self._processes):
             with contextlib.suppress(psutil.Error):
-                for each in (process, *psutil.Process(process.pid).children(recursive=True)):
-                    each.kill()
+                signal_all([process, *psutil.Process(process.pid).children(recursive=True)])
             process.communicate()
 
     def _build(self):

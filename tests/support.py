@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -70,7 +71,7 @@ class Command:
     def family(self):
         return [
             process
-            for process in psutil.process_iter(["environ"])
+            for process in psutil.process_iter(["environ", "name"])
             if (process.info["environ"] or {}).get("TEST_MARK") == self._mark
         ]
 
@@ -78,15 +79,19 @@ class Command:
         """Kill what is still there after some seconds, and return it."""
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not self.family(), within_s=10)
-        left = self.family()
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        signal_all(left := self.family())
         self.process.wait()
         self.output()  # guards.py reads along, also if the test never asked for it
         for file in self._files:
             file.close()
         return left
+
+
+def signal_all(processes, number=signal.SIGKILL):
+    """Any of them may have ended since it was listed, as a child does when its parent is killed."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def program(name):

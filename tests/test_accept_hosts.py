@@ -1,11 +1,12 @@
 """`accept` on hosts that are network namespaces, each with two rails."""
 
+import signal
 import subprocess
 import sys
 
 import pytest
 from hosts import Hosts
-from support import Command, program, wait_for
+from support import Command, program, signal_all, wait_for
 
 import trainmark
 
@@ -43,8 +44,7 @@ def test_one_run_names_four_faults_and_nothing_else(tmp_path):
             for each in hosts.by_hand([number for number in range(6) for _ in range(2)])
         ]
         has_begun(commands[0], "rails")
-        for process in (process for each in commands[10:] for process in each.family()):
-            process.kill()
+        signal_all(process for each in commands[10:] for process in each.family())
         result, drain = finish(commands, hosts)
     assert named(result) == [
         ("host_lost", "node5"),
@@ -82,14 +82,11 @@ def test_a_dead_rail_and_a_frozen_host_are_left_out_and_equally_slow_links_miss_
             for each in hosts.by_hand(range(4))
         ]
         has_begun(commands[0], "devices")
-        frozen = commands[3].family()
-        for process in frozen:
-            process.suspend()
+        signal_all(frozen := commands[3].family(), signal.SIGSTOP)
         try:
             has_begun(commands[0], "rails")
         finally:
-            for process in frozen:
-                process.kill()
+            signal_all(frozen)
         result, drain = finish(commands, hosts)
     assert (named(result), drain) == ([("host_lost", "node3"), ("link_down", "node2")], ["node2", "node3"])
     check = result.check("link_bandwidth")

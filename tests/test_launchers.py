@@ -4,14 +4,13 @@ import json
 import os
 import shlex
 import shutil
-import signal
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from hosts import Hosts
-from support import ROOT, TINY_WORDS, program, wait_for
+from support import ROOT, TINY_WORDS, program, signal_all, wait_for
 from workloads import checkpoint_settings, words
 
 import trainmark
@@ -159,9 +158,7 @@ def test_a_rank_that_never_joins_is_named_under_mpi(start, hosts, launcher, rank
     )
     said = hosts.shared / launcher
     wait_for(lambda: said.exists() and "never joined" in said.read_text())
-    for process in command.family():
-        if process.name() == "sleep":
-            process.kill()
+    signal_all(each for each in command.family() if each.info["name"] == "sleep")
     assert command.finish().code and "rank 1 never joined at 10.77.0.1" in said.read_text()
     assert "No rank came from node1, which mpiexec's command lists" in said.read_text()
 
@@ -292,8 +289,7 @@ def test_a_loss_on_the_second_host_is_named_and_ends_all(start, hosts, victim):
     saved = hosts.path(0, victim)
     wait_for(lambda: (saved / "result.json").exists() and trainmark.load(saved).select("steps", epoch=1))
     family = sorted(second.family(), key=lambda each: len(each.parents()))
-    for process in family if victim == "host" else family[-1:]:
-        psutil.Process.send_signal(process, signal.SIGKILL)
+    signal_all(family if victim == "host" else family[-1:])
     assert first.finish().code == 3 and second.finish().code == (3 if victim == "rank" else -9)
     [error] = trainmark.load(saved).errors
     assert (error.rank, error.host) == (1, "node1") and "rank 1 on node1 failed" in first.err

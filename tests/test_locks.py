@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from saved_runs import STORED
-from support import wait_for
+from support import signal_all, wait_for
 from workloads import attempt, checkpoint, checkpoint_words, generate, run, train_files, words
 
 import trainmark
@@ -160,14 +160,12 @@ def test_checkpoints_are_one_runs_and_a_load_checks_its_bytes(start):
     first = start("-m", "trainmark", *checkpoint_words(**given, checkpoint__time_between_checkpoints=3))
     path = Path("saved/global_epoch1_step1/model_states-0.pt")
     wait_for(path.exists)
-    for process in (family := first.family()):
-        process.suspend()
+    signal_all(family := first.family(), signal.SIGSTOP)
     for second in ({}, {"writes": 0}):
         with pytest.raises(UsageError, match="another run is writing"):
             checkpoint(**given | second)
     path.write_bytes(path.read_bytes()[:1000])
-    for process in family:
-        process.resume()
+    signal_all(family, signal.SIGCONT)
     assert first.finish().code == 3 and "it has 1,000 bytes, where this model's tensors take" in first.err
 
 

@@ -1,12 +1,11 @@
 """A job that hangs or pauses under `trainmark profile`."""
 
-import signal
 import sys
 from pathlib import Path
 
 import pytest
 from profiles import DDP, TWO_RANKS, finding, kinds, profiled
-from support import wait_for
+from support import signal_all, wait_for
 
 import trainmark
 
@@ -37,8 +36,7 @@ def test_a_hang_is_named_while_the_job_goes_on(start, fault, words):
     job.process.kill()  # the ranks outlive the command, and the result stays whole
     job.process.wait()
     ranks = wait_for(lambda: len(family := job.family()) == 2 and family)
-    for each in ranks:
-        each.send_signal(signal.SIGKILL)
+    signal_all(ranks)
     assert "hang" in kinds(trainmark.load("run"))
 
 

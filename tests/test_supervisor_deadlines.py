@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import wait_for
+from support import signal_all, wait_for
 
 from trainmark import RankError, RunError
 from trainmark.cluster import job, spawner
@@ -113,8 +113,7 @@ def test_a_suspended_job_goes_on(start):
     wait_for(Path("showing").exists)
     family = [supervisor := psutil.Process(command.process.pid), *supervisor.children(recursive=True)]
     for number, pause_s in ((signal.SIGSTOP, 4), (signal.SIGCONT, 0)):
-        for process in family:
-            process.send_signal(number)
+        signal_all(family, number)
         time.sleep(pause_s)
     assert command.finish().code == 0, command.err
 
