@@ -1,6 +1,7 @@
 """What `io` gives as the cause of a miss, and whom it accuses of being slow."""
 
 import os
+import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -193,22 +194,43 @@ def test_a_host_is_compared_with_hosts_and_a_rank_with_its_hosts_ranks():
     assert [(list(each.ranks), each.is_host) for each in found] == [([2, 3], True), ([7], False)]
 
 
+def accused(rounds):
+    """The findings about a host whose turns take that long, and the rounds that were timed."""
+    idle, usual, timed = Turn(0, 0), Turn(1, 0), []
+
+    def time_rounds(_, numbers):
+        timed.extend(numbers)
+        own = [each for number in numbers for each in (rounds[number], idle, idle, rounds[number])]
+        return [[[idle, usual, usual, idle] * len(numbers)], [own]]
+
+    names = RankToHost([Host(name="a", ranks=1), Host(name="b", ranks=1)])
+    found = slow_peers.confirmed([Suspect(range(1, 2), range(1), True, 1)], time_rounds, names, 0.1)
+    return [(each.kind, each.hosts) for each in found], len(timed)
+
+
 @pytest.mark.parametrize(
-    ("rounds", "is_slow"),
+    ("rounds", "is_slow", "timed"),
     [
-        ([Turn(1.3, 0)] * 8, True),
-        ([Turn(1.3, 0)] * 7 + [Turn(0.9, 0)], True),
-        ([Turn(3.0, 0)] * 6 + [Turn(1.0, 0)] * 2, False),
-        ([Turn(1.08, 0)] * 8, False),
-        ([Turn(1.3, 0.5)] * 8, False),
+        ([Turn(1.3, 0)] * 24, True, 24),
+        ([Turn(0.9, 0)] * 4 + [Turn(1.3, 0)] * 20, True, 24),
+        ([Turn(3.0, 0)] * 19 + [Turn(1.0, 0)] * 5, False, 24),
+        ([Turn(1.3, 0)] * 8 + [Turn(1.0, 0)] * 16, False, 16),
+        ([Turn(1.08, 0)] * 24, False, 24),
+        ([Turn(1.3, 0.5)] * 24, False, 8),
     ],
 )
-def test_a_suspect_must_lose_nearly_every_round_and_not_for_want_of_a_core(rounds, is_slow):
-    idle, usual = Turn(0, 0), Turn(1, 0)
-    own, peer = [each for turn in rounds for each in (turn, idle, idle, turn)], [idle, usual, usual, idle] * 8
-    names = RankToHost([Host(name="a", ranks=1), Host(name="b", ranks=1)])
-    found = list(slow_peers.confirmed([Suspect(range(1, 2), range(1), True, 1)], [[peer], [own]], names, 0.1))
-    assert [(each.kind, each.hosts) for each in found] == [("slow_host", ["b"])] * is_slow
+def test_a_suspect_must_lose_nearly_every_round_and_not_for_want_of_a_core(rounds, is_slow, timed):
+    assert accused(rounds) == ([("slow_host", ["b"])] * is_slow, timed)
+
+
+def test_noisy_storage_accuses_hardly_any_healthy_suspect_and_still_a_slow_one():
+    noise = random.Random(0)
+
+    def count(factor, tries):
+        drawn = ([Turn(factor * noise.lognormvariate(0, 0.4), 0) for _ in range(24)] for _ in range(tries))
+        return sum(bool(accused(each)[0]) for each in drawn)
+
+    assert count(1, 1000) <= 1 and count(2, 100) >= 95
 
 
 @pytest.mark.ranks

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from trainmark.analysis.hosts import Readings
 from trainmark.benchmarks.base import Context
@@ -191,11 +192,12 @@ class Driver:
         finally:
             folders.remove(self.cluster, workload.ranks, scratch)
         sums, layout = collector.sums_by_phase["train"], self.cluster.layout(workload.ranks)
-        if found := slow_peers.suspects(sums, layout, workload.tolerance):
-            turns = executor.run(slow_peers.take_turns, feeds[0], found, ranks=workload.ranks)
-            collector.slow_readers += slow_peers.confirmed(
-                found, turns, collector.rank_to_host, workload.tolerance
-            )
+        collector.slow_readers += slow_peers.confirmed(
+            slow_peers.suspects(sums, layout, workload.tolerance),
+            partial(executor.run, slow_peers.take_turns, feeds[0], ranks=workload.ranks),
+            collector.rank_to_host,
+            workload.tolerance,
+        )
         if self._seeks_cause:
             self._probe_depth(executor, feeds[0])
 

@@ -7,7 +7,7 @@ and share cores. To confirm it, the suspect and a peer take turns at reading the
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -28,7 +28,9 @@ from trainmark.data.sampler import Run
 _LEAST_COMPUTE_EXCESS_S = 0.005
 _LEAST_READ_EXCESS_S = 0.05
 _MAX_SUSPECTS = 8
-_ROUNDS, _ROUNDS_TO_CONFIRM = 8, 7
+_ROUNDS, _ROUNDS_TO_CONFIRM = 24, 20
+"""However noisy the storage is, a suspect that is as fast as its peer loses so many once in 1,300 tries."""
+_ROUNDS_AT_ONCE = 8
 _TURNS = ("suspect", "peer", "peer", "suspect")
 """The turns of a round. Each side reads some files first, and then finds others in a server's cache."""
 _TURN_S = 0.03
@@ -94,7 +96,7 @@ def suspects(sums: PhaseStats, layout: Sequence[int], tolerance: float) -> list[
     return [suspect for _, suspect in sorted(found, key=lambda each: -each[0])[:_MAX_SUSPECTS]]
 
 
-def take_turns(worker: Worker, feed: Feed, found: Sequence[Suspect]) -> list[list[Turn]]:
+def take_turns(worker: Worker, feed: Feed, found: Sequence[Suspect], rounds: range) -> list[list[Turn]]:
     """Return this rank's part in each turn, for each suspect. Only one side reads at a time."""
     settings = feed.workload.reader.model_copy(update={"decode": False, "verify": False})
     feed = replace(feed, workload=feed.workload.model_copy(update={"reader": settings}))
@@ -112,7 +114,7 @@ def take_turns(worker: Worker, feed: Feed, found: Sequence[Suspect]) -> list[lis
     with ThreadPoolExecutor(len(readers)) as pool:
         for own, suspect in zip(turns, found, strict=True):
             worker.progress("timing a slow reader against a peer", 0.0)
-            for number, side in enumerate(_TURNS * _ROUNDS):
+            for number, side in enumerate(_TURNS * len(rounds), len(_TURNS) * rounds.start):
                 # Hosts may differ in their ranks, so each side uses as many as the smaller has.
                 ranks = (suspect.ranks if side == "suspect" else suspect.peers)[: _width(suspect)]
                 shares = []
@@ -129,22 +131,38 @@ def take_turns(worker: Worker, feed: Feed, found: Sequence[Suspect]) -> list[lis
 
 
 def confirmed(
-    found: Sequence[Suspect], by_rank: Sequence[list[list[Turn]]], rank_to_host: RankToHost, tolerance: float
+    found: Sequence[Suspect],
+    time_rounds: Callable[[Sequence[Suspect], range], Sequence[list[list[Turn]]]],
+    rank_to_host: RankToHost,
+    tolerance: float,
 ) -> Iterator[Finding]:
-    """A suspect is slow if it lost nearly every round clearly, and the median round by over `tolerance`."""
-    for index, suspect in enumerate(found):
-        turns = [_added(ranks) for ranks in zip(*(each[index] for each in by_rank), strict=True)]
-        excesses = [
-            _excess(turns[first : first + len(_TURNS)]) for first in range(0, len(turns), len(_TURNS))
-        ]
-        lost, excess = sum(each > tolerance / 2 for each in excesses), statistics.median(excesses)
-        if lost < _ROUNDS_TO_CONFIRM or excess <= tolerance:
+    """A suspect is slow if it lost nearly every round clearly, and the median round by over `tolerance`.
+
+    `time_rounds` runs `take_turns` on every rank. A suspect is let go once it cannot lose enough rounds.
+    """
+
+    def lost(own: list[float]) -> int:
+        return sum(each > tolerance / 2 for each in own)
+
+    excesses: dict[Suspect, list[float]] = {suspect: [] for suspect in found}
+    for start in range(0, _ROUNDS, _ROUNDS_AT_ONCE):
+        if not excesses:
+            return
+        rounds = range(start, start + _ROUNDS_AT_ONCE)
+        by_rank = time_rounds(list(excesses), rounds)
+        for index, own in enumerate(excesses.values()):
+            turns = [_added(ranks) for ranks in zip(*(each[index] for each in by_rank), strict=True)]
+            own.extend(_excess(turns[at : at + len(_TURNS)]) for at in range(0, len(turns), len(_TURNS)))
+        least = _ROUNDS_TO_CONFIRM - (_ROUNDS - rounds.stop)
+        excesses = {suspect: own for suspect, own in excesses.items() if lost(own) >= least}
+    for suspect, own in excesses.items():
+        if (excess := statistics.median(own)) <= tolerance:
             continue
         first, peer = suspect.ranks[0], suspect.peers[0]
         other = rank_to_host.host(peer) if suspect.is_host else f"rank {peer}"
         predicate = (
             f"takes {1 + excess:.2f} times as long as {other} to read the same files, and was slower in "
-            f"{lost} of {_ROUNDS} rounds"
+            f"{lost(own)} of {_ROUNDS} rounds"
         )
         finding = rank_to_host.slow_rank(first, "loading", excess, predicate)
         if suspect.is_host:
