@@ -232,6 +232,24 @@ def test_messages_grow_until_queueing_them_no_longer_shows():
     assert fixed < 0.75 * 450e9 and grown == pytest.approx(450e9, rel=0.01)
 
 
+@pytest.mark.parametrize("delayed_call", range(1, 6))
+@pytest.mark.parametrize(("rate", "free_bytes", "overhead_s"), [(25e6, 48_000, 1e-4), (45e9, 0, 15e-6)])
+def test_a_delayed_trial_does_not_change_the_rate(delayed_call, rate, free_bytes, overhead_s):
+    """A short message passes a switch faster than its rate, and a GPU more slowly."""
+
+    def measured(delayed):
+        calls = itertools.count()
+
+        def round_trips(size_bytes, *, count, burst=1):
+            own_s = burst * (overhead_s + max(0, size_bytes - free_bytes) / rate)
+            return [own_s + 0.02 * (next(calls) == delayed and count < 3)] * count
+
+        messages = link_timing.Messages(2**16, 2**30, 0.01, 0.05, counts_answer=True)
+        return link_timing._drive(SimpleNamespace(round_trips=round_trips), messages).rate
+
+    assert measured(delayed_call) == pytest.approx(measured(None), rel=0.15)
+
+
 def test_a_few_rounds_find_a_slow_host_among_many():
     network = Network(30, lambda *pair: 0.75 if 17 in pair else 1, noise=0.002)
     assert network.judge(link_survey.find_slow_ends) == [("slow_host", "n17")]

@@ -18,6 +18,7 @@ from trainmark.training.devices import synchronize
 _PINGS = 20
 _MIN_BURSTS, _MAX_BURSTS = 3, 30
 _SECONDS_FOR_A_BURST, _LONGEST_BURST = 0.005, 64
+_NEARLY_ENOUGH = 0.75
 
 
 @dataclass(frozen=True)
@@ -142,13 +143,18 @@ def _drive(link: _Link, messages: Messages) -> LinkTimes:
     latencies_s = [each / 2 for each in link.round_trips(8, count=_PINGS)]
     size_bytes = messages.least_bytes
     trial_s = link.round_trips(size_bytes, count=2)[-1]  # the first widens TCP's window
-    while trial_s < messages.enough_s and size_bytes < messages.most_bytes:
-        size_bytes = min(2 * size_bytes, messages.most_bytes)
-        [trial_s] = link.round_trips(size_bytes, count=1)
-    # On a fast link several messages go out together, or the time would be Python's.
-    burst = min(_LONGEST_BURST, math.ceil(_SECONDS_FOR_A_BURST / trial_s))
-    count = max(_MIN_BURSTS, min(_MAX_BURSTS, int(messages.budget_s / trial_s / burst)))
-    trips_s = link.round_trips(size_bytes, count=count, burst=burst)
+    while True:
+        while trial_s < messages.enough_s and size_bytes < messages.most_bytes:
+            size_bytes = min(2 * size_bytes, messages.most_bytes)
+            [trial_s] = link.round_trips(size_bytes, count=1)
+        # On a fast link several messages go out together, or the time would be Python's.
+        burst = min(_LONGEST_BURST, math.ceil(_SECONDS_FOR_A_BURST / trial_s))
+        count = max(_MIN_BURSTS, min(_MAX_BURSTS, int(messages.budget_s / trial_s / burst)))
+        trips_s = link.round_trips(size_bytes, count=count, burst=burst)
+        # A delayed trial ends the growth too early, and a message that is too short gives a wrong rate.
+        trial_s = min(trips_s) / burst
+        if trial_s >= _NEARLY_ENOUGH * messages.enough_s or size_bytes >= messages.most_bytes:
+            break
     link.round_trips(0, count=0)
     answer_s = 0.0 if messages.counts_answer else statistics.median(latencies_s)
     return LinkTimes([max(each - answer_s, each / 2) / (burst * size_bytes) for each in trips_s], latencies_s)
