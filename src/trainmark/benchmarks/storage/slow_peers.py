@@ -29,7 +29,7 @@ _LEAST_COMPUTE_EXCESS_S = 0.005
 _LEAST_READ_EXCESS_S = 0.05
 _MAX_SUSPECTS = 8
 _ROUNDS, _ROUNDS_TO_CONFIRM = 24, 20
-"""However noisy the storage is, a suspect that is as fast as its peer loses so many once in 1,300 tries."""
+"""If the rounds are independent, at most one healthy suspect in 1,300 loses so many."""
 _ROUNDS_AT_ONCE = 8
 _TURNS = ("suspect", "peer", "peer", "suspect")
 """The turns of a round. Each side reads some files first, and then finds others in a server's cache."""
