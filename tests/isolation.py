@@ -11,9 +11,16 @@ from pathlib import Path
 
 import pytest
 
-# The user's terminal, threads, credentials and caches must not reach the tests.
-_HIDDEN_VARIABLES = ("FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "OMP_NUM_THREADS", "DLIO_MAX_AUTO_THREADS")
-_HIDDEN_PREFIXES = ("XDG_", "AWS_", "AIS_", "S3_", "S3DLIO_", "HF_", "JUPYTER", "IPYTHON", "PYTEST_ADDOPTS")
+# The user's terminal, threads, credentials, caches and pytest options must not reach the tests.
+_HIDDEN_VARIABLES = (
+    "FORCE_COLOR",
+    "TTY_COMPATIBLE",
+    "COLUMNS",
+    "OMP_NUM_THREADS",
+    "DLIO_MAX_AUTO_THREADS",
+    "PYTEST_ADDOPTS",
+)
+_HIDDEN_PREFIXES = ("XDG_", "AWS_", "AIS_", "S3_", "S3DLIO_", "HF_", "JUPYTER", "IPYTHON")
 
 
 def pytest_addoption(parser):

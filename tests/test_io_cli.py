@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 import psutil
 import pytest
-from support import ROOT, wait_for
+from support import ROOT, signal_all, wait_for
 from workloads import generate, train_files, value, words
 
 import trainmark
@@ -88,8 +88,7 @@ def test_a_worker_that_is_killed_fails_its_rank(start):
     def kill_workers():
         """Each epoch has its own workers, and one that has already delivered its batches is not missed."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in rank.children():
-                child.kill()
+            signal_all(rank.children())
         return command.process.poll() is not None
 
     wait_for(kill_workers)
