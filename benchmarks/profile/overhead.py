@@ -67,7 +67,7 @@ def run(ranks, *words, is_profiled):
     return json.loads(done.stdout)
 
 
-def main(pairs=6):
+def main(pairs=16):
     is_met = True
     for ranks in (1, 2):
         sleep_s = 0.1 - run(ranks, 40, 25, 0.05, is_profiled=False)["step_s"]
