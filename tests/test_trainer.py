@@ -5,6 +5,8 @@ import re
 import resource
 import shutil
 import socket
+import statistics
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -98,31 +100,46 @@ def test_planted_effects_show_in_the_metrics_and_measurements():
         model.register_forward_pre_hook(lambda *_: time.sleep(0.1 if rank == 2 else 0.05))
         _ballast = torch.ones(2**28 * (rank == 1), dtype=torch.uint8)
         trainer = Trainer(model, optimizer, loss=error, compression="fp16")
-        for batch in batches(3, samples=24):
+        for batch in batches(2, samples=24):
             trainer.step(trainer.share(batch))
-        quick = trainer.metrics
-        found = [trainer.measure_scaling_efficiency(n, steps=3) for n in (2, 3)]
-        found += [trainer.check_memory_balance(), trainer.measure_communication_overhead(steps=3)]
+
+        def medians(*ranks):
+            """Each figure comes from a few steps, so one stall of the host can spoil one of the rounds."""
+            rounds = []
+            for batch in batches(3, samples=24):
+                trainer.step(trainer.share(batch))
+                last = trainer.metrics
+                found = [last.compute_s, last.sync_s, last.samples_per_s]
+                found += [trainer.measure_communication_overhead(steps=2)]
+                rounds.append(found + [trainer.measure_scaling_efficiency(n, steps=2) for n in ranks])
+            return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+        quick, memory = medians(2, 3), (trainer.metrics.memory_bytes, trainer.check_memory_balance())
         # What compresses the gradients calls this, so it stands for a slow network.
         dist.all_reduce = lambda tensor, *args, send=dist.all_reduce, **options: (
             Late(send(tensor, *args, **options))
             if options.get("async_op")
             else send(tensor, *args, **options)
         )
-        trainer.step(trainer.share(batch))
-        return quick, trainer.metrics, *found, trainer.measure_communication_overhead(steps=3)
+        return quick, medians(), memory
 
     class Late:
-        def __init__(self, work):
-            self.get_future = lambda: work.get_future().then(lambda _: time.sleep(0.1))
+        """A finished future runs a callback in the caller's thread, where a sleep would count as compute."""
 
-    quick, delayed, two, three, imbalance, overhead, delayed_overhead = launch(work, ranks=3)[0]
-    assert 0.1 < quick.compute_s < 0.14 and quick.sync_s < 0.04 and quick.memory_bytes > 2**28
-    assert quick.samples_per_s == pytest.approx(24 / 0.1, rel=0.3)
-    assert 0.1 < delayed.compute_s < 0.14 and 0.09 < delayed.sync_s < 0.15
+        def __init__(self, work):
+            late = torch.futures.Future()
+            timer = threading.Timer(0.1, late.set_result, [None])
+            work.get_future().then(lambda _: timer.start())
+            self.get_future = lambda: late
+
+    quick, delayed, (memory_bytes, imbalance) = launch(work, ranks=3)[0]
+    compute_s, sync_s, samples_per_s, overhead, two, three = quick
+    assert 0.1 < compute_s < 0.14 and sync_s < 0.04 and overhead < 0.2
+    assert samples_per_s == pytest.approx(24 / 0.1, rel=0.3)
     assert two > 0.75 and three == pytest.approx(0.5, abs=0.1)
-    assert imbalance == pytest.approx(2**28 / quick.memory_bytes, rel=0.1)
-    assert overhead < 0.2 and delayed_overhead == pytest.approx(0.5, abs=0.1)
+    compute_s, sync_s, _, overhead = delayed
+    assert 0.1 < compute_s < 0.14 and 0.09 < sync_s < 0.15 and overhead == pytest.approx(0.5, abs=0.1)
+    assert memory_bytes > 2**28 and imbalance == pytest.approx(2**28 / memory_bytes, rel=0.1)
 
 
 @pytest.mark.ranks
