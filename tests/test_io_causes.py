@@ -136,6 +136,24 @@ def test_a_search_does_not_pass_on_a_trial_that_was_mostly_prefetched(steps, ver
     assert check.verdict == verdict and ("at least 16 steps" in (check.advice or "")) == (verdict != "pass")
 
 
+@pytest.mark.parametrize(
+    ("steps", "supplied_s", "changes", "is_fed"),
+    [
+        (8, 7, {}, True),
+        (8, 10, {}, False),  # The readers' rate is too low.
+        (16, 14, {}, False),  # Its readers had to wait for steps, as in a long run.
+        (8, 7, {"handover_s": 2.0}, False),
+        (8, 7, {"wait_s": 0.5}, False),  # The time went elsewhere.
+    ],
+)
+def test_the_order_of_a_trials_first_reads_is_no_limit_of_the_storage(steps, supplied_s, changes, is_fed):
+    evidence = prefetching(steps, supplied_s)
+    rank = replace(evidence.sums.ranks[0], **{"compute_s": 8.0, "wait_s": 2.0} | changes)
+    trial = capacity.judge(replace(evidence, sums=PhaseStats.of_epoch([rank])))
+    assert (trial.cause is None, trial.utilization) == (is_fed, pytest.approx(1.0 if is_fed else 0.8))
+    assert capacity.conclude({1: trial}, Finding(kind="asked_limit", message=""))[0].verdict != "pass"
+
+
 def test_the_shuffle_buffer_gives_no_pass_where_tensorflow_runs_our_reader():
     given = {"format": "tfrecord", "loader": "tensorflow", "files": 4, "per_file": 2, "shuffle": "seed"}
     evidence = evidence_of({"compute_s": 9.9, "supplied_s": 20}, reader__odirect=True, **given)

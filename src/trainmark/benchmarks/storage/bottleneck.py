@@ -64,11 +64,16 @@ class PhaseEvidence:
     deeper: DeeperQueue | None = None
 
     @property
-    def lasting_utilization(self) -> float:
-        """Prefetching during the first step flatters a short epoch, so the readers' rate must keep up too."""
+    def readers_utilization(self) -> float:
+        """The most that the readers' rate allows."""
         supplied_s = max(each.supplied_s for each in self.sums.ranks)
         computed_s = self.phase.compute.expected_s * self.phase.steps * self.sums.epochs
-        return min(self.sums.utilization, computed_s / supplied_s if supplied_s else 1.0)
+        return min(1.0, computed_s / supplied_s) if supplied_s else 1.0
+
+    @property
+    def lasting_utilization(self) -> float:
+        """Prefetching during the first step flatters a short epoch, so the readers' rate must keep up too."""
+        return min(self.sums.utilization, self.readers_utilization)
 
     @property
     def disturbed(self) -> Load | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainmark.benchmarks.storage import bottleneck, prefetching
+from trainmark.benchmarks.storage.epoch_stats import PhaseStats
 from trainmark.benchmarks.storage.metrics import FED
 from trainmark.core.result import Check, Finding
 from trainmark.core.units import plural
@@ -24,11 +25,23 @@ class Trial:
 
 
 def judge(evidence: bottleneck.PhaseEvidence) -> Trial:
-    if (utilization := evidence.lasting_utilization) >= evidence.workload.metric.au:
+    utilization, threshold = evidence.lasting_utilization, evidence.workload.metric.au
+    if utilization < threshold and prefetching.holds_all(evidence.workload, evidence.phase):
+        # All its reads start together, and may end in any order. A longer run waits for that only once.
+        settled = min(_without_late_batches(evidence.sums), evidence.readers_utilization)
+        utilization = settled if settled >= threshold else utilization
+    if utilization >= threshold:
         ahead = prefetching.notable_batches(evidence.workload, evidence.phase, evidence.sums)
         return Trial(utilization, None, least_steps=2 * ahead if 2 * ahead > evidence.phase.steps else 0)
     cause, busy = bottleneck.find_cause(evidence, utilization), evidence.disturbed
     return Trial(utilization, cause, f", while {busy.other_work}" if busy else "", evidence.is_spoiled(cause))
+
+
+def _without_late_batches(sums: PhaseStats) -> float:
+    """The utilization if no step had waited for a reader. The time to hand a batch over still counts."""
+    total = sums.total
+    late_s = sums.longest_waits_s * (1 - total.handover_s / total.wait_s) if total.wait_s else 0.0
+    return sums.utilization * sums.counted_s / max(sums.counted_s - late_s, sums.longest_computes_s)
 
 
 def bounds(trials: Mapping[int, Trial]) -> tuple[int, int | None]:

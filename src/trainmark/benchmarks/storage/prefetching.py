@@ -7,6 +7,11 @@ from trainmark.workload.schema import Workload
 _NOTABLE_SHARE = 0.25
 
 
+def holds_all(workload: Workload, phase: Phase) -> bool:
+    """Whether a rank's readers have room for all the batches of an epoch, so that none waits for a step."""
+    return phase.steps <= workload.reader.read_threads * workload.reader_depth
+
+
 def notable_batches(workload: Workload, phase: Phase, sums: PhaseStats) -> int:
     """The batches that a rank's readers and their queues may fetch early, or 0 if those are few."""
     reader, total = workload.reader, sums.total
