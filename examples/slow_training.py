@@ -42,4 +42,5 @@ for index, batch in enumerate(loader, start=1):
         if step % 20 == 0 and dist.get_rank() == 0:
             with tempfile.TemporaryFile() as file:
                 torch.save(model.state_dict(), file)
+del model  # it would keep Gloo's threads alive, and they may abort a process that exits
 dist.destroy_process_group()

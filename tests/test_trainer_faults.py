@@ -133,13 +133,50 @@ pathlib.Path(f"found-{os.environ['RANK']}").write_text(json.dumps(found))
 """
 
 
-def test_under_torchrun_it_resumes_from_its_last_checkpoint(start):
-    Path("job.py").write_text(UNDER_TORCHRUN)
+def run_under_torchrun(start, script, restarts):
+    Path("job.py").write_text(script)
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = start(
-        *("-m", "torch.distributed.run", *options, "--nproc-per-node=2", "--max-restarts=1", "job.py"),
+        *(
+            "-m",
+            "torch.distributed.run",
+            *options,
+            "--nproc-per-node=2",
+            f"--max-restarts={restarts}",
+            "job.py",
+        ),
         env={"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
     ).finish()
     assert done.code == 0, done.err
+
+
+def test_under_torchrun_it_resumes_from_its_last_checkpoint(start):
+    run_under_torchrun(start, UNDER_TORCHRUN, restarts=1)
     assert json.loads(Path("found-1").read_text()) == [launch(train, 8, ranks=2)[0].losses, 3]
+
+
+LATE_THREAD = """
+import pathlib, threading, time, torch, trainmark, users
+
+def linger(_):
+    has_begun.set()
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        pass
+
+trainer, has_begun = trainmark.Trainer(*users.make(), loss=users.error), threading.Event()
+while trainer.rank and not pathlib.Path("planted").exists():
+    time.sleep(0.01)
+future = torch.distributed.all_reduce(torch.ones(1), async_op=True).get_future()
+if trainer.rank == 0:
+    future.then(linger)  # the collective cannot have ended yet, so a thread of Gloo runs this
+    pathlib.Path("planted").touch()
+    has_begun.wait()
+future.wait()
+"""
+
+
+def test_a_thread_of_gloo_that_still_needs_python_does_not_abort_the_exit(start):
+    run_under_torchrun(start, LATE_THREAD, restarts=0)
+    assert Path("planted").exists()

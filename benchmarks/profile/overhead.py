@@ -51,6 +51,7 @@ def train(steps, layers, sleep_s):
         print(json.dumps({"step_s": (ends[steps] - ends[0]) / steps, "memory": memory}))
     if "RANK" in os.environ:  # or Gloo's threads may abort the process as it exits
         torch.distributed.barrier()
+        del model
         torch.distributed.destroy_process_group()
 
 

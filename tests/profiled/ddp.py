@@ -9,6 +9,7 @@ import contextlib
 import gc
 import json
 import os
+import runpy
 import signal
 import time
 from pathlib import Path
@@ -160,6 +161,8 @@ if size > 1:
 times = {"after_first_step": time.time() - first_step, "began": training}
 os.write(1, (json.dumps({"rank": rank, "losses": losses, **times, **measured}) + "\n").encode())
 if size > 1:
+    # Gloo may otherwise abort the exit. This is run by path, since one test has no trainmark to import.
+    runpy.run_path(Path(__file__).parents[2] / "src/trainmark/training/gloo_threads.py")["wait_until_idle"]()
     dist.destroy_process_group()
 if child:
     os.waitpid(child, 0)

@@ -10,6 +10,8 @@ gc.set_threshold(100_000)  # or importing torch is much slower
 
 import torch
 
+from trainmark.training import gloo_threads
+
 STEPS, SAMPLE_S, COMPUTE_S = 6, 0.2, 0.05
 
 
@@ -97,4 +99,5 @@ globals()[f"with_{sys.argv[1]}"](Samples(2 * STEPS * ranks, SAMPLE_S), Samples(2
 os.write(
     1, (json.dumps({"rank": int(os.environ.get("LOCAL_RANK", 0)), "data": Samples.slept_s}) + "\n").encode()
 )
+gloo_threads.wait_until_idle()
 gc.freeze()  # spares the exit a second

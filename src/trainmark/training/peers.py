@@ -15,6 +15,7 @@ import torch.distributed as dist
 from trainmark.core.errors import RunError, UsageError, first_line
 from trainmark.core.launch_env import trainer_joins, why_trainer_is_alone
 from trainmark.core.units import name_ranks
+from trainmark.training import gloo_threads
 from trainmark.training.devices import synchronize
 
 _TIMEOUT = timedelta(minutes=10)
@@ -65,6 +66,8 @@ def find_peers(device: torch.device) -> Peers:
             _join(device)
         elif warning := why_trainer_is_alone(os.environ):
             logging.getLogger("trainmark").warning(warning)
+    atexit.unregister(gloo_threads.wait_until_idle)  # a program may make many Trainers
+    atexit.register(gloo_threads.wait_until_idle)
     return Peers(dist.group.WORLD if dist.is_initialized() else None, device)
 
 
