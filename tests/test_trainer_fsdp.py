@@ -269,7 +269,8 @@ def refusals():
 
     def lack_a_shard():
         steps(checkpoints="shared").save_checkpoint()
-        own = shutil.copytree("shared", f"copy-{dist.get_rank()}")
+        locks = shutil.ignore_patterns(".trainmark-lock.*")  # rank 0 may be removing its own just now
+        own = shutil.copytree("shared", f"copy-{dist.get_rank()}", ignore=locks)
         if dist.get_rank() == 1:
             next(Path(own).glob("*/__0_0.distcp")).unlink()
         trainer(checkpoints=own)
