@@ -123,11 +123,11 @@ class Hosts:
         """Of a file in a host's own folder."""
         return Path(f"/proc/{self._pid(number)}/root{self.own}", name)
 
-    def shape(self, number, rate, towards=None, rail=0):
+    def shape(self, number, rate, towards=None, rail=0, burst="64kb"):
         """Limit all that a host sends, or what it sends to one other. No rate lifts the limit."""
         device = f"dev eth{rail}"
         self.shell(number, f"tc qdisc del {device} root 2>/dev/null || true")
-        bucket = f"tbf rate {rate} burst 64kb latency 50ms"
+        bucket = f"tbf rate {rate} burst {burst} latency 50ms"
         if rate and towards is None:
             self.shell(number, f"tc qdisc add {device} root {bucket}")
         elif rate:

@@ -64,7 +64,8 @@ def test_one_run_names_four_faults_and_nothing_else(tmp_path):
 def test_a_dead_rail_and_a_frozen_host_are_left_out_and_equally_slow_links_miss_the_floor(tmp_path):
     with Hosts(tmp_path, 4, rails=2) as hosts:
         for number in range(4):
-            hosts.shape(number, "100mbit", rail=1)
+            # After a pause the burst passes at once, so it must be small beside a message of 128 KiB.
+            hosts.shape(number, "100mbit", rail=1, burst="8kb")
         hosts.shell(-1, "ip link set node2-1 nomaster")
         words = [
             "accept",
