@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import storage_plugins
 from hosts import Hosts
-from workloads import attempt, generate, run, settings, value, words, write_here
+from workloads import attempt, generate, kept_cached, run, settings, train_files, value, words, write_here
 
 import trainmark
 from trainmark import Finding, UsageError
@@ -315,7 +315,9 @@ def test_slow_storage_stays_the_cause_while_every_core_is_busy(tmp_path, monkeyp
 
 @pytest.mark.ranks
 def test_the_scope_says_what_was_read_and_what_was_not_tested():
-    result = run(generate=True, size="1MiB", compute="1ms", metric__au=0.001, cache="keep")
+    generate(size="1MiB")
+    with kept_cached(train_files()):
+        result = run(size="1MiB", compute="1ms", metric__au=0.001, cache="keep")
     assert value(result, "cached_fraction") > 0.5 and "does not test the storage" in result.scope[0]
     assert "1 emulated accelerator reading 8" in result.scope[0]
     assert "says nothing about the storage" in attempt(loader="synthetic", compute="1ms").scope[0]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from workloads import STORED, generate, ids_read, raw, run, train_files, value, words
+from workloads import STORED, generate, ids_read, kept_cached, raw, run, train_files, value, words
 
 import trainmark
 from trainmark.analysis import stats
@@ -102,8 +102,9 @@ def test_without_decoding_or_with_o_direct_the_same_bytes_are_read(on_a_disk, na
 )
 def test_every_epoch_really_fetches_the_data(on_a_disk, loader, name, decode):
     result = run(generate=True, loader=loader, format=name, decode=decode, size=4 * MIB, files=4, epochs=2)
-    assert pagecache.resident_share(train_files()) == 1
     for epoch in (1, 2):
+        if pagecache.method_on(pagecache.file_system_of(Path())) == "kernel":
+            assert value(result, "fetched_bytes", epoch=epoch) >= 0.99 * 16 * MIB
         assert value(result, "cached_fraction", epoch=epoch) < 0.05
         assert value(result, "bytes_read", epoch=epoch) == pytest.approx(16 * MIB, rel=0.01)
 
@@ -113,10 +114,12 @@ def test_every_epoch_really_fetches_the_data(on_a_disk, loader, name, decode):
 def test_the_cached_share_is_reported_by_epoch(on_a_disk, monkeypatch, method):
     if method == "residency":
         monkeypatch.setattr(pagecache, "_ACCOUNTED", set())
-    generate(size=MIB, files=16)
+    # The kernel also counts code that the ranks page in, so a first run brings that into the cache.
+    run(generate=True, size=4 * MIB, files=16, ranks=2)
     for path in train_files()[::4]:
         pagecache.evict(path, sync=True)
-    result = run(size=MIB, files=16, epochs=2, cache="keep", ranks=2)
+    with kept_cached(set(train_files()) - set(train_files()[::4])):
+        result = run(size=4 * MIB, files=16, epochs=2, cache="keep", ranks=2)
     shares = [value(result, "cached_fraction", epoch=epoch) for epoch in (1, 2, None)]
     assert shares == pytest.approx([0.75, 1, 0.875], abs=0.04)
     assert "came from memory in 2 of 2 epochs" in result.warnings[-1]
@@ -271,7 +274,8 @@ def test_what_the_kernel_reads_ahead_is_reported_and_hides_no_cached_file():
     generate(per_file=64, **given)
     for path in train_files()[::2]:
         pagecache.evict(path, sync=True)
-    assert value(run(per_file=16, **given), "cached_fraction") == pytest.approx(0.5, abs=0.1)
+    with kept_cached(train_files()[1::2]):
+        assert value(run(per_file=16, **given), "cached_fraction") == pytest.approx(0.5, abs=0.1)
     given = {"format": "mmap_indexed_binary", "files": 1, "per_file": 50_000, "shuffle": "seed"}
     result = run(generate=True, train__total_training_steps=500, **given)
     assert value(result, "fetched_bytes") > 3 * value(result, "bytes_read")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import shutil
 import time
 from pathlib import Path
@@ -122,6 +123,17 @@ def train_files(folder="data"):
     return sorted(
         path for path in Path(folder, "train").rglob("*") if path.is_file() and path.suffix != ".idx"
     )
+
+
+@contextlib.contextmanager
+def kept_cached(paths):
+    """Keep these files mapped, since a kernel with proactive reclaim drops other cached pages at any time."""
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            with path.open("rb") as file:
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                stack.enter_context(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+        yield
 
 
 LLAMA = {
