@@ -1,5 +1,6 @@
 """Models as users give them, most with a planted flaw."""
 
+import mmap
 import os
 import time
 from pathlib import Path
@@ -141,6 +142,20 @@ def leaking(batch_size):
             module.kept = torch.ones(100 * 2**20, dtype=torch.uint8)
 
     return plain(batch_size, leak)
+
+
+def mapping_a_file(batch_size):
+    """In its third step, rank 1 maps 48 MiB of torch's code and keeps 24 MiB of shared memory."""
+
+    def map_both(module):
+        if _rank() == 1 and module.calls == 3:
+            library = max(Path(torch.__file__).with_name("lib").iterdir(), key=os.path.getsize)
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            with library.open("rb") as file:
+                module.code = mmap.mmap(file.fileno(), 48 * 2**20, flags, mmap.PROT_READ)
+            module.shared = mmap.mmap(-1, 24 * 2**20, flags)
+
+    return plain(batch_size, map_both)
 
 
 def fails_once(batch_size):

@@ -99,7 +99,7 @@ def test_noise_is_not_a_slow_rank():
 
 
 def test_imbalance_and_drift():
-    assert formulas.imbalance([75, 100, 80]) == 0.25
+    assert formulas.imbalance([75e6, 100e6, 80e6]) == 0.25
     assert throughput_drift([1, 1, 5, 5, 2, 2]).value == -0.5
     assert throughput_drift([1, 1]) is None
 

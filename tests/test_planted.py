@@ -128,6 +128,19 @@ def test_a_leak_is_found():
     assert ("memory_growth", [1]) in [(finding.kind, finding.ranks) for finding in result.findings]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's count of mapped files")
+def test_a_mapped_file_is_neither_a_ranks_memory_nor_a_leak_but_shared_memory_is():
+    given = {"model": f"{MODELS}:mapping_a_file", "device": "cpu", "ranks": 2}
+    usual, mapping = (each.value for each in trainmark.run("memory", **given).select("peak_memory"))
+    growth = trainmark.run("sustained", warmup=2, duration=0.3, **given).metric("memory_growth").value
+    assert [mapping - usual, growth] == pytest.approx([24 * MIB] * 2, abs=4 * MIB)
+
+
+def test_the_small_differences_between_the_ranks_of_a_tiny_model_are_no_imbalance():
+    result = trainmark.run("memory", ranks=3, inject={"ballast_rank": 1, "ballast": "512KiB"}, **TINY)
+    assert result.check("memory_imbalance").verdict == "pass"
+
+
 def test_emulation_that_cannot_keep_up_says_so():
     result = trainmark.run(
         "scaling", device="emulated", ranks=1, steps=2, step_time="1us", tensor_dims=[4096, 4096]

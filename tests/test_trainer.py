@@ -13,6 +13,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -115,13 +116,14 @@ def test_planted_effects_show_in_the_metrics_and_measurements():
             return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
         quick, memory = medians(2, 3), (trainer.metrics.memory_bytes, trainer.check_memory_balance())
+        mapped_bytes = getattr(psutil.Process().memory_info(), "shared", 0)
         # What compresses the gradients calls this, so it stands for a slow network.
         dist.all_reduce = lambda tensor, *args, send=dist.all_reduce, **options: (
             Late(send(tensor, *args, **options))
             if options.get("async_op")
             else send(tensor, *args, **options)
         )
-        return quick, medians(), memory
+        return quick, medians(), memory, mapped_bytes
 
     class Late:
         """A finished future runs a callback in the caller's thread, where a sleep would count as compute."""
@@ -132,14 +134,14 @@ def test_planted_effects_show_in_the_metrics_and_measurements():
             work.get_future().then(lambda _: timer.start())
             self.get_future = lambda: late
 
-    quick, delayed, (memory_bytes, imbalance) = launch(work, ranks=3)[0]
+    quick, delayed, (memory_bytes, imbalance), mapped_bytes = launch(work, ranks=3)[0]
     compute_s, sync_s, samples_per_s, overhead, two, three = quick
     assert 0.1 < compute_s < 0.14 and sync_s < 0.04 and overhead < 0.2
     assert samples_per_s == pytest.approx(24 / 0.1, rel=0.3)
     assert two > 0.75 and three == pytest.approx(0.5, abs=0.1)
     compute_s, sync_s, _, overhead = delayed
     assert 0.1 < compute_s < 0.14 and 0.09 < sync_s < 0.15 and overhead == pytest.approx(0.5, abs=0.1)
-    assert memory_bytes > 2**28 and imbalance == pytest.approx(2**28 / memory_bytes, rel=0.1)
+    assert memory_bytes > 2**28 and imbalance == pytest.approx(2**28 / (memory_bytes - mapped_bytes), rel=0.1)
 
 
 @pytest.mark.ranks

@@ -107,5 +107,8 @@ def communication_overhead(exposed_s: Sequence[float], step_s: Sequence[float]) 
 
 
 def imbalance(peaks: Sequence[float]) -> float:
-    """(max - min) / max."""
-    return (max(peaks) - min(peaks)) / max(peaks) if max(peaks) > 0 else 0.0
+    """(max - min) / max, where the divisor is at least 16 MiB.
+
+    The peaks of equal ranks differ by a few hundred KiB, which would be a tenth of a tiny model's peak.
+    """
+    return (max(peaks) - min(peaks)) / max(*peaks, 16 * 2**20)

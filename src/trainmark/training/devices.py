@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import resource
 import time
 from collections.abc import Iterator, Sequence
@@ -84,10 +85,22 @@ def memory_held_bytes(device: torch.device) -> int:
 
 
 def memory_in_use_bytes(device: torch.device) -> int:
-    """Like `memory_held_bytes`, but on a CPU first return freed memory to the system."""
-    if device.type != "cuda":
-        return_freed_memory()
-    return memory_held_bytes(device)
+    """Like `memory_held_bytes`, but on a CPU leave out freed memory and mapped files."""
+    if device.type == "cuda":
+        return memory_held_bytes(device)
+    return_freed_memory()
+    return memory_held_bytes(device) - _mapped_file_bytes()
+
+
+def _mapped_file_bytes() -> int:
+    """Return how much of the resident memory is the page cache's, or 0 if the system does not tell.
+
+    It is mostly torch's code. How much of that Linux maps depends on how the libraries came into the cache.
+    """
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^RssFile:\s*(\d+) kB", Path("/proc/self/status").read_bytes(), re.MULTILINE):
+            return 1024 * int(found[1])
+    return 0
 
 
 def allocator_bytes(device: torch.device) -> int:
@@ -102,7 +115,7 @@ class PeakMeter:
         self._device = device
         keep_freed_tensors(False)
         self._start_bytes = memory_in_use_bytes(device) if growth_only and device.type != "cuda" else 0
-        self._max_bytes = 0
+        self._max_bytes = self._max_file_bytes = 0
         self._kernel_keeps_peak = False
 
     def begin_training(self) -> None:
@@ -121,13 +134,18 @@ class PeakMeter:
     def sample(self) -> None:
         """Sample the memory. A GPU's allocator and Linux keep the peak; elsewhere only samples find it."""
         self._max_bytes = max(self._max_bytes, memory_in_use_bytes(self._device))
+        if self._kernel_keeps_peak:
+            # The kernel's peak includes mapped files. More are mapped as new code runs, so subtract them now.
+            rss_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            self._max_file_bytes = max(self._max_file_bytes, _mapped_file_bytes())
+            self._max_bytes = max(self._max_bytes, rss_bytes - self._max_file_bytes)
 
     def now_bytes(self) -> int:
         return memory_in_use_bytes(self._device) - self._start_bytes
 
     def peak_bytes(self) -> int:
-        rss_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if self._kernel_keeps_peak else 0
-        return max(self._max_bytes, 1024 * rss_kib) - self._start_bytes
+        """Return the peak up to the last sample."""
+        return self._max_bytes - self._start_bytes
 
     def allocator_peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None

@@ -13,8 +13,8 @@ TOKENS_PER_SECOND = replace(tokens.TOKENS_PER_SECOND, noise=None)  # too few ste
 PEAK = MetricDef(
     "peak_memory",
     "bytes",
-    "On a CPU, the growth of the resident memory of a `rank`. On a GPU, all memory in use on the device. "
-    "For an emulated `llm`, only what the emulator holds between steps",
+    "On a CPU, the growth of the resident memory of a `rank`, without mapped files. On a GPU, all memory "
+    "in use on the device. For an emulated `llm`, only what the emulator holds between steps",
     title="Peak memory of a rank",
     better="lower",
     noise="exact",
