@@ -37,7 +37,8 @@ ESTIMATE = MetricDef(
 IMBALANCE = MetricDef(
     "memory_imbalance",
     "fraction",
-    "(max - min) / max of the peaks of one pipeline stage's ranks, in the stage where that is largest",
+    "(max - min) / max of the peaks of one pipeline stage's ranks, in the stage where that is largest. "
+    "The divisor is at least 16 MiB",
     title="Memory imbalance",
     better="lower",
     noise=None,
