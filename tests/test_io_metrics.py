@@ -102,9 +102,12 @@ def test_without_decoding_or_with_o_direct_the_same_bytes_are_read(on_a_disk, na
 )
 def test_every_epoch_really_fetches_the_data(on_a_disk, loader, name, decode):
     result = run(generate=True, loader=loader, format=name, decode=decode, size=4 * MIB, files=4, epochs=2)
+    # The kernel's count is the safer evidence, since cached pages may be reclaimed at any time.
+    if pagecache.method_on(pagecache.file_system_of(Path())) == "kernel":
+        assert min(value(result, "fetched_bytes", epoch=epoch) for epoch in (1, 2)) >= 0.99 * 16 * MIB
+    else:
+        assert pagecache.resident_share(train_files()) == 1
     for epoch in (1, 2):
-        if pagecache.method_on(pagecache.file_system_of(Path())) == "kernel":
-            assert value(result, "fetched_bytes", epoch=epoch) >= 0.99 * 16 * MIB
         assert value(result, "cached_fraction", epoch=epoch) < 0.05
         assert value(result, "bytes_read", epoch=epoch) == pytest.approx(16 * MIB, rel=0.01)
 
