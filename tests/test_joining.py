@@ -116,6 +116,11 @@ def test_a_port_in_use_ends_every_process_early(rank):
         assert first.finish().code == 3 and "rank 0 cannot listen on port" in first.err
 
 
+def test_a_process_with_another_secret_learns_why_even_if_it_is_more_patient_than_rank_0(rank):
+    for command in (rank(0), rank(1, timeout=56, TRAINMARK_SECRET="x")):
+        gave_up_early(command, "another TRAINMARK_SECRET")
+
+
 def test_a_name_server_that_does_not_answer_is_given_up(rank):
     for command in [rank(index, MASTER_ADDR="silent", timeout=1) for index in (0, 1)]:
         assert command.finish().code == 3 and "the name server has not answered" in " ".join(

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import queue
+import time
 from collections.abc import Collection
 
 from trainmark.cluster.base import Absent, JoinError
@@ -20,6 +21,9 @@ from trainmark.core.units import name_ranks
 
 _LOG = logging.getLogger(__name__)
 _POLL_S = 0.25
+# A rejected process gives up at about the same time as rank 0. If it found rank 0 gone, it would take it for
+# late, and wait for the whole timeout.
+_OUTLAST_REJECTED_S = 3.0
 
 
 class Arrivals:
@@ -70,6 +74,8 @@ class Arrivals:
                 f"Only {membership.describe(hellos)} joined.",
             )
             only_host = hosts[0] if len(hosts) == 1 else None
+            if listener.rejected_addresses:
+                time.sleep(_OUTLAST_REJECTED_S)
             raise JoinError(" ".join(filter(None, sentences)), self.hosts(), missing[0], only_host)
         return hellos
 
